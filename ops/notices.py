@@ -1,0 +1,45 @@
+"""How castwise speaks to its user: the `castwise` logger, audible unless the program says otherwise."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+
+_logger = logging.getLogger("castwise")
+_said: set[str] = set()
+_lock = threading.Lock()
+
+
+def info(message: str) -> None:
+    _say(logging.INFO, message)
+
+
+def warn(message: str) -> None:
+    _say(logging.WARNING, message)
+
+
+def warn_once(message: str, key: str | None = None) -> None:
+    """Warns unless this process has already given the message, or another with the same `key`."""
+    with _lock:
+        if (key or message) in _said:
+            return
+        _said.add(key or message)
+    warn(message)
+
+
+def forget() -> None:
+    """Lets every once-only warning be given again."""
+    with _lock:
+        _said.clear()
+
+
+def _say(level: int, message: str) -> None:
+    # The root logger's default level would hide the line that says what was lowered, so only a
+    # level set on our own logger filters.
+    if level < _logger.level:
+        return
+    if _logger.hasHandlers():
+        _logger.handle(_logger.makeRecord(_logger.name, level, __file__, 0, "castwise: %s", (message,), None))
+    else:
+        print(f"castwise: {'warning: ' * (level >= logging.WARNING)}{message}", file=sys.stderr, flush=True)
