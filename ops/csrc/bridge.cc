@@ -1,0 +1,135 @@
+// The Grappler custom optimizer. It decides nothing: it hands the graph to the Python pass.
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <string>
+#include <thread>
+
+#include "tensorflow/core/framework/graph.pb.h"
+#include "tensorflow/core/framework/node_def.pb.h"
+#include "tensorflow/core/grappler/clusters/cluster.h"
+#include "tensorflow/core/grappler/grappler_item.h"
+#include "tensorflow/core/grappler/optimizers/custom_graph_optimizer.h"
+#include "tensorflow/core/grappler/optimizers/custom_graph_optimizer_registry.h"
+#include "tensorflow/core/lib/core/errors.h"
+
+namespace castwise {
+namespace {
+
+using tensorflow::GraphDef;
+using tensorflow::NodeDef;
+using tensorflow::grappler::Cluster;
+using tensorflow::grappler::CustomGraphOptimizer;
+using tensorflow::grappler::CustomGraphOptimizerRegistry;
+using tensorflow::grappler::GrapplerItem;
+using Entry = tensorflow::RewriterConfig_CustomGraphOptimizer;
+// The status class has had three names; this one is right in every version.
+using Status = decltype(std::declval<CustomGraphOptimizer>().Init(nullptr));
+
+// Takes a GraphDef, the config entry and the facts below, all serialized. To change the graph it
+// calls castwise_reply with `reply`.
+using Pass = void (*)(const char* graph, size_t graph_size, const char* entry, size_t entry_size,
+                      const char* facts, size_t facts_size, void* reply);
+
+std::atomic<Pass> python_pass{nullptr};
+std::atomic<int> calls_in_flight{0};
+
+struct Reply {
+  GraphDef* graph;
+  bool given;
+};
+
+// What the pass must know beside the graph, as the attributes of a NodeDef.
+NodeDef Facts(const Cluster* cluster, const GrapplerItem& item, int round) {
+  NodeDef facts;
+  facts.set_name(item.id);
+  auto& attr = *facts.mutable_attr();
+  attr["round"].set_i(round);
+  for (const auto& feed : item.feed) attr["feeds"].mutable_list()->add_s(feed.first);
+  for (const auto& name : item.fetch) attr["fetches"].mutable_list()->add_s(name);
+  for (const auto& name : item.keep_ops) attr["fetches"].mutable_list()->add_s(name);
+  if (cluster != nullptr) {
+    for (const auto& device : cluster->GetDevices()) {
+      const auto& environment = device.second.environment();
+      const auto architecture = environment.find("architecture");
+      if (device.second.type() == "GPU" && architecture != environment.end()) {
+        attr["gpu_architectures"].mutable_list()->add_s(architecture->second);
+      }
+    }
+  }
+  return facts;
+}
+
+// Grappler also offers each library function on its own, and tf.data offers its functions from its
+// own threads. The pass has seen the former with their callers, and leaves the latter alone.
+bool IsLoneFunction(const GrapplerItem& item) {
+  const auto& options = item.optimization_options();
+  return !options.allow_pruning_stateful_and_dataset_ops && !options.is_eager_mode;
+}
+
+class Bridge : public CustomGraphOptimizer {
+ public:
+  std::string name() const override { return "CastwiseOptimizer"; }
+
+  bool UsesFunctionLibrary() const override { return true; }
+
+  Status Init(const Entry* entry) override {
+    if (entry != nullptr) entry_ = entry->SerializeAsString();
+    return Status();
+  }
+
+  Status Optimize(Cluster* cluster, const GrapplerItem& item, GraphDef* optimized) override {
+    Reply reply{optimized, false};
+    ++calls_in_flight;
+    const Pass pass = python_pass.load();
+    if (pass != nullptr && !IsLoneFunction(item)) {
+      // A graph over protobuf's 2 GB serializes to nothing, which the pass reports.
+      const std::string graph = item.graph.SerializeAsString();
+      const std::string facts = Facts(cluster, item, round_++).SerializeAsString();
+      pass(graph.data(), graph.size(), entry_.data(), entry_.size(), facts.data(), facts.size(), &reply);
+    }
+    --calls_in_flight;
+    if (!reply.given) *optimized = item.graph;
+    return Status();
+  }
+
+  // Pure virtual in TensorFlow 1.15 and absent from later versions, hence no `override`.
+  void Feedback(Cluster*, const GrapplerItem&, const GraphDef&, double) {}
+
+ private:
+  std::string entry_;
+  int round_ = 0;
+};
+
+}  // namespace
+}  // namespace castwise
+
+#define CASTWISE_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Returns false if the name is taken: registering it twice would abort the process.
+CASTWISE_EXPORT bool castwise_register(const char* name) {
+  using castwise::CustomGraphOptimizerRegistry;
+  for (const auto& taken : CustomGraphOptimizerRegistry::GetRegisteredOptimizers()) {
+    if (taken == name) return false;
+  }
+  CustomGraphOptimizerRegistry::RegisterOptimizerOrDie([] { return new castwise::Bridge; }, name);
+  return true;
+}
+
+CASTWISE_EXPORT void castwise_attach(castwise::Pass pass) { castwise::python_pass = pass; }
+
+// Stops the calls into Python before the interpreter ends. The wait is bounded because a forked
+// child inherits the count of calls but not the threads that make them.
+CASTWISE_EXPORT void castwise_detach() {
+  castwise::python_pass = nullptr;
+  for (int waited = 0; castwise::calls_in_flight > 0 && waited < 500; ++waited) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
+CASTWISE_EXPORT bool castwise_reply(void* handle, const char* graph, size_t size) {
+  auto* reply = static_cast<castwise::Reply*>(handle);
+  reply->given = reply->graph->ParseFromArray(graph, static_cast<int>(size));
+  return reply->given;
+}
