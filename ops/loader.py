@@ -1,0 +1,91 @@
+"""castwise's native libraries, each compiled on first need and loaded once."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from pathlib import Path
+from typing import Any, Callable, Generic, TypeVar
+
+import tensorflow as tf
+
+from castwise.ops import cache, compiler, notices
+from castwise.ops.compiler import Library, Unit
+from castwise.ops.errors import BuildError
+
+__all__ = ["BuildError", "bridge", "build_all", "kernels"]
+
+T = TypeVar("T")
+
+SOURCES = Path(__file__).resolve().parent / "csrc"
+
+
+def bridge() -> ctypes.CDLL:
+    """The Grappler optimizer's library. Raises `BuildError` if it cannot be had."""
+    return _bridge.get()[1]
+
+
+def kernels() -> Any:
+    """The module of raw fused ops, with their CPU kernels. Raises `BuildError` if it cannot be had."""
+    return _kernels.get()[1]
+
+
+def build_all() -> list[Path]:
+    """Builds whatever this machine needs and has not cached, and returns the path of every library."""
+    return [library.get()[0] for library in (_bridge, _kernels)]
+
+
+def load(library: Library, open_library: Callable[[Path], T]) -> tuple[Path, T]:
+    """Opens `library` from the cache, building it if need be."""
+
+    def build(output: Path) -> dict[str, str]:
+        cxx = compiler.find_cxx()
+        notices.info(f"compiling the {library.name} library for TensorFlow {tf.version.VERSION} (done once)")
+        return compiler.build(library, cxx, output)
+
+    return cache.load(library.name, compiler.describe(library), build, open_library)
+
+
+class _Once(Generic[T]):
+    """Loads a library once, since registering its contents again would abort the process.
+
+    A failure is remembered too, so that each training step does not wait for the same failing build.
+    """
+
+    def __init__(self, recipe: Callable[[], Library], open_library: Callable[[Path], T]) -> None:
+        self._recipe = recipe
+        self._open = open_library
+        self._lock = threading.Lock()
+        self._outcome: tuple[Path, T] | str | None = None
+
+    def get(self) -> tuple[Path, T]:
+        with self._lock:
+            if self._outcome is None:
+                try:
+                    self._outcome = load(self._recipe(), self._open)
+                except BuildError as error:
+                    self._outcome = str(error)
+        if isinstance(self._outcome, str):
+            raise BuildError(self._outcome)
+        return self._outcome
+
+
+def _open_ops(path: Path) -> Any:
+    try:
+        return tf.load_op_library(str(path))
+    except tf.errors.OpError as error:
+        raise OSError(error.message) from error
+
+
+def _bridge_recipe() -> Library:
+    return Library("bridge", [Unit(SOURCES / "bridge.cc", ["-O1"])])
+
+
+def _kernels_recipe() -> Library:
+    return Library(
+        "kernels", [Unit(SOURCES / "cpu_ops.cc", ["-O1"]), Unit(SOURCES / "cpu_loops.cc", ["-O3"])]
+    )
+
+
+_bridge = _Once(_bridge_recipe, lambda path: ctypes.CDLL(str(path)))
+_kernels = _Once(_kernels_recipe, _open_ops)
