@@ -146,7 +146,7 @@ def _install(path: Path, inputs: Mapping[str, Any], build: Callable[[Path], Mapp
                 library.with_suffix(suffix).replace(path.with_suffix(suffix))
     except OSError as error:
         raise BuildError(
-            f"could not write {path}: {error}. Free some space, or set CASTWISE_CACHE_DIR to another directory."
+            f"could not write {path}: {error}. Free some space, or set CASTWISE_CACHE_DIR to another place."
         ) from error
 
 

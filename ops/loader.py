@@ -30,6 +30,14 @@ def kernels() -> Any:
     return _kernels.get()[1]
 
 
+def gpu_kernels() -> Any:
+    raise BuildError("there are no GPU kernels yet.")
+
+
+def gpus() -> list[Any]:
+    return tf.config.experimental.get_visible_devices("GPU")
+
+
 def build_all() -> list[Path]:
     """Builds whatever this machine needs and has not cached, and returns the path of every library."""
     return [library.get()[0] for library in (_bridge, _kernels)]

@@ -1,0 +1,57 @@
+"""Chooses between a fused op and its stock-op form, device by device."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, ContextManager, Iterator, Sequence
+
+import tensorflow as tf
+
+from castwise.ops import loader, notices, tracing
+
+# Not thread-local, because tf.distribute traces each replica in a thread of its own.
+_open_stock_scopes: list[None] = []
+
+
+@contextlib.contextmanager
+def stock_ops() -> Iterator[None]:
+    """Builds castwise's ops from TensorFlow's own, for a graph that must load without castwise."""
+    _open_stock_scopes.append(None)
+    try:
+        yield
+    finally:
+        _open_stock_scopes.pop()
+
+
+def fused_ops(device: str) -> Any | None:
+    """The module of raw fused ops if they can run on `device` in the graph being built, else None.
+
+    An empty `device` means that TensorFlow has yet to choose one.
+    """
+    if _open_stock_scopes or tracing.needs_stock_ops():
+        return None
+    kind = tf.DeviceSpec.from_string(device).device_type or ("GPU" if loader.gpus() else "CPU")
+    if kind not in ("CPU", "GPU"):
+        return None
+    try:
+        module = loader.gpu_kernels() if kind == "GPU" else loader.kernels()
+    except loader.BuildError as error:
+        notices.warn_once(f"using TensorFlow's slower stock ops in place of the fused {kind} ops: {error}")
+        return None
+    tracing.forbid_export(
+        "This concrete function holds castwise's fused ops, so the SavedModel would not load without them. "
+        "Export the tf.function itself, or first trace it under `with castwise.ops.stock_ops():`."
+    )
+    return module
+
+
+def by_device(tensors: Sequence[tf.Tensor]) -> dict[str, list[int]]:
+    """The positions of `tensors`, grouped by device, so that no op has to pull a tensor from another."""
+    groups: dict[str, list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        groups.setdefault(tensor.device or "", []).append(position)
+    return groups
+
+
+def on(device: str) -> ContextManager[Any]:
+    return tf.device(device) if device else contextlib.nullcontext()

@@ -1,0 +1,111 @@
+"""Finds inf and NaN in many tensors at once."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import tensorflow as tf
+
+from castwise.ops import arguments, dispatch
+
+
+def all_finite(tensors: Iterable[Any]) -> tf.Tensor:
+    """A scalar bool: whether no element of `tensors` is inf or NaN.
+
+    Float types may be mixed. `None` is skipped, `IndexedSlices` count by their values, and an empty
+    list gives true. On a GPU the result stays on the device, so the call does not wait.
+    """
+    return _check(_values(arguments.as_list(tensors, "tensors"), "tensors"), None)
+
+
+def scaled_finite(grads: Iterable[Any], inv_scale: Any) -> tf.Tensor:
+    """Like `all_finite` of each `grad * inv_scale`, in float32 or wider, without storing the products."""
+    values = _values(arguments.as_list(grads, "grads"), "grads")
+    return _check(values, arguments.scalar(inv_scale, "inv_scale"))
+
+
+def unscale_and_check(tensors: Iterable[Any], loss_scale: Any) -> tuple[list[Any], tf.Tensor]:
+    """Divides `tensors` by `loss_scale`, and returns the results and whether all of them are finite.
+
+    The division is done in float32 or wider, and each result has its input's type. `None` stays `None`
+    and `IndexedSlices` stay sparse. On a GPU the call does not wait.
+    """
+    tensors = arguments.as_list(tensors, "tensors")
+    values = _values(tensors, "tensors")
+    scale = arguments.scalar(loss_scale, "loss_scale")
+    flags = []
+    for device, positions in dispatch.by_device(values).items():
+        group = [values[position] for position in positions]
+        fused = dispatch.fused_ops(device)
+        with dispatch.on(device):
+            if fused:
+                group, flag = fused.castwise_unscale(group, scale)
+            else:
+                group = [_divide(tensor, scale) for tensor in group]
+                flag = _stock_check(group, None)
+        flags.append(flag)
+        for position, tensor in zip(positions, group):
+            values[position] = tensor
+    unscaled = iter(values)
+    return [None if tensor is None else _like(tensor, next(unscaled)) for tensor in tensors], _all(flags)
+
+
+@tf.RegisterGradient("CastwiseUnscale")
+def _unscale_gradient(op: tf.Operation, *upstream: Any) -> list[tf.Tensor]:
+    scale = op.inputs[-1]
+    grads = [
+        tf.zeros_like(output) if grad is None else _divide(tf.convert_to_tensor(grad), scale)
+        for grad, output in zip(upstream[:-1], op.outputs)
+    ]
+    terms = [tf.reduce_sum(_widen(grad) * _widen(output)) for grad, output in zip(grads, op.outputs)]
+    return [*grads, -tf.add_n([tf.cast(term, tf.float32) for term in terms])]
+
+
+def _check(values: list[tf.Tensor], factor: tf.Tensor | None) -> tf.Tensor:
+    flags = []
+    for device, positions in dispatch.by_device(values).items():
+        group = [values[position] for position in positions]
+        fused = dispatch.fused_ops(device)
+        with dispatch.on(device):
+            if fused:
+                flags.append(fused.castwise_all_finite(group, 1.0 if factor is None else factor))
+            else:
+                flags.append(_stock_check(group, factor))
+    return _all(flags)
+
+
+def _stock_check(values: list[tf.Tensor], factor: tf.Tensor | None) -> tf.Tensor:
+    if factor is not None:
+        values = [wide * tf.cast(factor, wide.dtype) for wide in map(_widen, values)]
+    # IsFinite has no bfloat16 kernel on some devices.
+    values = [_widen(tensor) if tensor.dtype == tf.bfloat16 else tensor for tensor in values]
+    return _all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in values])
+
+
+def _values(tensors: list[Any], name: str) -> list[tf.Tensor]:
+    return [
+        arguments.float_values(tensor, f"{name}[{position}]")
+        for position, tensor in enumerate(tensors)
+        if tensor is not None
+    ]
+
+
+def _like(original: Any, values: tf.Tensor) -> Any:
+    if isinstance(original, tf.IndexedSlices):
+        return tf.IndexedSlices(values, original.indices, original.dense_shape)
+    return values
+
+
+def _divide(tensor: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    wide = _widen(tensor)
+    return tf.cast(wide / tf.cast(scale, wide.dtype), tensor.dtype)
+
+
+def _widen(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
+
+
+def _all(flags: list[tf.Tensor]) -> tf.Tensor:
+    if not flags:
+        return tf.constant(True)
+    return flags[0] if len(flags) == 1 else tf.reduce_all(tf.stack(flags))

@@ -1,0 +1,42 @@
+"""What the graph being built will be used for. Only private TensorFlow APIs can tell."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import tensorflow as tf
+from tensorflow.python.framework import ops as framework_ops
+from tensorflow.python.ops import control_flow_util
+
+try:
+    from tensorflow.python.saved_model.save_context import in_save_context
+except ImportError:
+    # Early releases give no sign of an export, so any function traced from eager code may be part of one.
+    in_save_context = framework_ops.executing_eagerly_outside_functions
+
+
+def needs_stock_ops() -> bool:
+    """Whether the ops built now may be compiled by XLA or exported, which custom ops cannot be."""
+    if tf.executing_eagerly():
+        return False
+    return in_save_context() or any(
+        # A function's gradient is traced outside its XLA context, yet is compiled if the function is.
+        control_flow_util.InXlaContext(graph) or getattr(graph, "name", "").startswith("__backward_")
+        for graph in _enclosing_graphs()
+    )
+
+
+def forbid_export(reason: str) -> None:
+    """Makes `tf.saved_model.save` refuse the trace in progress. It traces a `tf.function` anew."""
+    if tf.executing_eagerly():
+        return
+    for graph in _enclosing_graphs():
+        if hasattr(graph, "mark_as_unsaveable"):
+            graph.mark_as_unsaveable(reason)
+
+
+def _enclosing_graphs() -> Iterator[tf.Graph]:
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
