@@ -5,19 +5,22 @@ from __future__ import annotations
 import ctypes
 import threading
 from pathlib import Path
-from typing import Any, Callable, Generic, TypeVar
+from typing import Any, Callable, Generic, Sequence, TypeVar
 
 import tensorflow as tf
 
-from castwise.ops import cache, compiler, notices
+from castwise.ops import cache, compiler, notices, nvcc
 from castwise.ops.compiler import Library, Unit
 from castwise.ops.errors import BuildError
 
-__all__ = ["BuildError", "bridge", "build_all", "kernels"]
+__all__ = ["BuildError", "bridge", "build_all", "gpu_kernels", "kernels"]
 
 T = TypeVar("T")
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
+# These let the loops vectorise, and give the same bits on every instruction set. There is no -march, since
+# machines may share a cache.
+LOOP_FLAGS = ("-O3", "-fno-fast-math", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
 
 
 def bridge() -> ctypes.CDLL:
@@ -31,16 +34,36 @@ def kernels() -> Any:
 
 
 def gpu_kernels() -> Any:
-    raise BuildError("there are no GPU kernels yet.")
+    """The module of `kernels()`, with the GPU kernels registered too. Raises `BuildError` without them."""
+    module = kernels()
+    _gpu_kernels.get()
+    return module
 
 
 def gpus() -> list[Any]:
+    """The GPUs that TensorFlow may use. Asking does not initialise them."""
     return tf.config.experimental.get_visible_devices("GPU")
 
 
 def build_all() -> list[Path]:
     """Builds whatever this machine needs and has not cached, and returns the path of every library."""
-    return [library.get()[0] for library in (_bridge, _kernels)]
+    paths = [_bridge.get()[0], _kernels.get()[0]]
+    if gpus():
+        try:
+            paths.append(_gpu_kernels.get()[0])
+        except BuildError as error:
+            notices.warn(f"the GPU will run TensorFlow's stock ops in place of the fused ones: {error}")
+    return paths
+
+
+def gpu_library(cuda: nvcc.Nvcc, capabilities: Sequence[int]) -> Library:
+    """The GPU kernels have their own library, so that trouble with CUDA leaves the CPU kernels working."""
+    includes, link_flags = cuda.host_flags()
+    units = [
+        Unit(SOURCES / "gpu_ops.cc", ["-O1", *includes]),
+        Unit(SOURCES / "gpu_launch.cu", cuda.compile_flags(capabilities), command=[cuda.path]),
+    ]
+    return Library(f"cuda{cuda.major}", units, link_flags)
 
 
 def load(library: Library, open_library: Callable[[Path], T]) -> tuple[Path, T]:
@@ -90,10 +113,17 @@ def _bridge_recipe() -> Library:
 
 
 def _kernels_recipe() -> Library:
-    return Library(
-        "kernels", [Unit(SOURCES / "cpu_ops.cc", ["-O1"]), Unit(SOURCES / "cpu_loops.cc", ["-O3"])]
-    )
+    units = [Unit(SOURCES / "cpu_ops.cc", ["-O1"]), Unit(SOURCES / "cpu_loops.cc", LOOP_FLAGS)]
+    return Library("kernels", units)
+
+
+def _gpu_recipe() -> Library:
+    details = getattr(tf.config.experimental, "get_device_details", lambda gpu: {})
+    versions = filter(None, (details(gpu).get("compute_capability") for gpu in gpus()))
+    cuda = nvcc.find(nvcc.tensorflow_cuda_version())
+    return gpu_library(cuda, [10 * major + minor for major, minor in versions])
 
 
 _bridge = _Once(_bridge_recipe, lambda path: ctypes.CDLL(str(path)))
 _kernels = _Once(_kernels_recipe, _open_ops)
+_gpu_kernels = _Once(_gpu_recipe, _open_ops)

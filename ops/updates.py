@@ -104,7 +104,7 @@ def sgd(
         grads,
         fused_op,
         rule,
-        coefficients=[lr, momentum],
+        coefficients=[lr, momentum] if has_slots else [lr],
         decay=_decay(lr, weight_decay),
         inv_scale=inv_scale,
         finite=finite,

@@ -1,0 +1,155 @@
+#include "cpu_loops.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "chunks.h"
+#include "elements.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+#define CASTWISE_AVX2 __attribute__((target("avx2,f16c")))
+#endif
+
+// Two arrays are either the same or apart. The compiler's own overlap test would reject the first case.
+#ifdef __clang__
+#define CASTWISE_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define CASTWISE_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+namespace castwise {
+namespace {
+
+using CpuTable = Table<kMaxArrays, 32768>;
+
+// Waking a thread costs about as much as reading this many elements.
+constexpr int64_t kElementsPerThread = 65536;
+
+struct VectorLoop {
+  template <class Rule>
+  static CASTWISE_INLINE bool Run(const Chunk& chunk, const float* scalars) {
+    using Element = typename Rule::Element;
+    Element* arrays[Rule::kArrays];
+    for (int a = 0; a < Rule::kArrays; ++a) arrays[a] = static_cast<Element*>(chunk.arrays[a]) + chunk.begin;
+    Rule rule(scalars);
+    const int size = chunk.size;
+    CASTWISE_INDEPENDENT
+    for (int i = 0; i < size; ++i) {
+      Element x[Rule::kArrays];
+      for (int a = 0; a < Rule::kReads; ++a) x[a] = arrays[a][i];
+      rule.Apply(x);
+      for (int a = 1; a < Rule::kArrays; ++a) arrays[a][i] = x[a];
+    }
+    return rule.Finite();
+  }
+};
+
+// Inlined into one function per instruction set, and vectorised anew in each.
+CASTWISE_INLINE bool RunChunk(const Job& job, const Chunk& chunk) {
+  switch (job.kind) {
+    case Kind::kCheck:
+      return RunForType<VectorLoop, CheckRule>(chunk.type, chunk, job.scalars);
+    case Kind::kUnscale:
+      return RunForType<VectorLoop, UnscaleRule>(chunk.type, chunk, job.scalars);
+    case Kind::kRound:
+      return RunForType<VectorLoop, RoundRule>(chunk.type, chunk, job.scalars);
+    case Kind::kAdam:
+      return VectorLoop::Run<AdamRule>(chunk, job.scalars);
+    case Kind::kSgd:
+      return VectorLoop::Run<SgdRule>(chunk, job.scalars);
+    case Kind::kMomentum:
+      return VectorLoop::Run<MomentumRule<false>>(chunk, job.scalars);
+    case Kind::kNesterov:
+      return VectorLoop::Run<MomentumRule<true>>(chunk, job.scalars);
+    case Kind::kCopy:
+      return VectorLoop::Run<CopyRule>(chunk, job.scalars);
+  }
+  __builtin_unreachable();
+}
+
+bool RunPortable(const Job& job, Chunk chunk) { return RunChunk(job, chunk); }
+
+#ifdef __x86_64__
+// Compilers do not recognise the float16 conversions, so these two loops name the F16C instructions.
+// `size` is a multiple of 8.
+
+CASTWISE_AVX2 void RoundThroughHalf(const float* input, float* output, int size) {
+  for (int i = 0; i < size; i += 8) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(input + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm256_storeu_ps(output + i, _mm256_cvtph_ps(halves));
+  }
+}
+
+CASTWISE_AVX2 bool UnscaleHalves(const int16_t* input, int16_t* output, int size, float scale) {
+  __m128i peak = _mm_setzero_si128();
+  for (int i = 0; i < size; i += 8) {
+    const __m256 wide = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(input + i)));
+    const __m128i halves =
+        _mm256_cvtps_ph(_mm256_div_ps(wide, _mm256_set1_ps(scale)), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(output + i), halves);
+    peak = _mm_max_epi16(peak, _mm_and_si128(halves, _mm_set1_epi16(Half::kMagnitude)));
+  }
+  return _mm_movemask_epi8(_mm_cmpgt_epi16(peak, _mm_set1_epi16(Half::kInfinity - 1))) == 0;
+}
+
+CASTWISE_AVX2 bool RunAvx2(const Job& job, Chunk chunk) {
+  bool finite = true;
+  if (chunk.type == Type::kHalf && (job.kind == Kind::kRound || job.kind == Kind::kUnscale)) {
+    const int body = chunk.size / 8 * 8;
+    if (job.kind == Kind::kRound) {
+      RoundThroughHalf(static_cast<float*>(chunk.arrays[0]) + chunk.begin,
+                       static_cast<float*>(chunk.arrays[1]) + chunk.begin, body);
+    } else {
+      finite = UnscaleHalves(static_cast<int16_t*>(chunk.arrays[0]) + chunk.begin,
+                             static_cast<int16_t*>(chunk.arrays[1]) + chunk.begin, body, job.scalars[0]);
+    }
+    chunk.begin += body;
+    chunk.size -= body;
+  }
+  return RunChunk(job, chunk) && finite;
+}
+#endif
+
+}  // namespace
+
+Isa BestIsa() {
+#ifdef __x86_64__
+  // Older compilers' __builtin_cpu_supports does not know F16C.
+  unsigned a, b, c, d;
+  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C)) return Isa::kAvx2;
+#endif
+  return Isa::kPortable;
+}
+
+void RunOnCpu(const Job& job, Isa isa, const Threads& threads) {
+  if (job.finite && !WritesFlag(job.kind) && !*job.finite) return;
+  auto run_chunk = RunPortable;
+#ifdef __x86_64__
+  if (isa == Isa::kAvx2) run_chunk = RunAvx2;
+#endif
+
+  std::atomic<bool> finite(true);
+  CpuTable::ForEach(job, [&](const CpuTable& table) {
+    // Threads take chunks as they come free, since chunks differ in size and threads start late.
+    std::atomic<int> next(0);
+    const auto work = [&] {
+      for (int index; (index = next++) < table.chunks();) {
+        if (job.kind == Kind::kCheck && !finite) return;
+        if (!run_chunk(job, table.chunk(index))) finite = false;
+      }
+    };
+    int64_t elements = 0;
+    for (int i = 0; i < table.count; ++i) elements += table.sizes[i];
+    const int64_t useful = std::min<int64_t>(threads.count, elements / kElementsPerThread);
+    if (useful > 1) {
+      threads.run(static_cast<int>(useful), work);
+    } else {
+      work();
+    }
+  });
+  if (WritesFlag(job.kind)) *job.finite = finite;
+}
+
+}  // namespace castwise

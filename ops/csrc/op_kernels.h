@@ -1,0 +1,232 @@
+// Turns TensorFlow's inputs into a Job, for any device.
+//
+// `Device` is built from an OpKernelConstruction and has `Status Run(OpKernelContext*, const Job&)`.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "elements.h"
+#include "job.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/resource_var.h"
+
+namespace castwise {
+struct BufferOwner;
+}
+
+// TensorFlow 1.15 keeps RefCountIsOne() private, but befriends every instance of this template.
+namespace tensorflow {
+template <typename Device, typename T>
+class AssignVariableOp;
+
+template <>
+class AssignVariableOp<castwise::BufferOwner, void> {
+ public:
+  static bool IsSoleOwner(const Tensor& tensor) { return tensor.RefCountIsOne(); }
+};
+}  // namespace tensorflow
+
+namespace castwise {
+
+namespace tf = tensorflow;
+
+template <class T = void>
+T* Data(const tf::Tensor& tensor) {
+  return reinterpret_cast<T*>(const_cast<char*>(tensor.tensor_data().data()));
+}
+
+inline Type TypeOf(tf::DataType dtype) {
+  switch (dtype) {
+    case tf::DT_DOUBLE:
+      return Type::kFloat64;
+    case tf::DT_HALF:
+      return Type::kHalf;
+    case tf::DT_BFLOAT16:
+      return Type::kBfloat16;
+    default:
+      return Type::kFloat32;
+  }
+}
+
+inline tf::Status RequireSize(const tf::Tensor& tensor, int64_t size, const char* name) {
+  if (tensor.NumElements() == size) return tf::Status();
+  return tf::errors::InvalidArgument("`", name, "` must hold ", size, " value(s), but has shape ",
+                                     tensor.shape().DebugString());
+}
+
+template <class Device>
+class JobOp : public tf::OpKernel {
+ public:
+  explicit JobOp(tf::OpKernelConstruction* context) : tf::OpKernel(context), device_(context) {}
+
+  void Compute(tf::OpKernelContext* context) final {
+    const tf::Status status = Run(context);
+    if (!status.ok()) context->SetStatus(status);
+  }
+
+ protected:
+  virtual tf::Status Run(tf::OpKernelContext* context) = 0;
+
+  tf::Status Submit(tf::OpKernelContext* context, Kind kind, const std::vector<Item>& items,
+                    const float* scalars = nullptr, bool* finite = nullptr) {
+    return device_.Run(context, Job{kind, items.data(), static_cast<int64_t>(items.size()), scalars, finite});
+  }
+
+ private:
+  Device device_;
+};
+
+// Inputs: the tensors, then a scalar. Outputs: the results, if `kKind` has any, then the flag.
+template <class Device, Kind kKind>
+class CheckOp : public JobOp<Device> {
+ public:
+  using JobOp<Device>::JobOp;
+
+ private:
+  tf::Status Run(tf::OpKernelContext* context) override {
+    const int count = context->num_inputs() - 1;
+    const tf::Tensor& scalar = context->input(count);
+    TF_RETURN_IF_ERROR(RequireSize(scalar, 1, kKind == Kind::kUnscale ? "loss_scale" : "factor"));
+    std::vector<Item> items(count);
+    for (int i = 0; i < count; ++i) {
+      const tf::Tensor& input = context->input(i);
+      items[i] = Item{{Data(input)}, input.NumElements(), TypeOf(input.dtype())};
+      if (kKind == Kind::kUnscale) {
+        tf::Tensor* output;
+        TF_RETURN_IF_ERROR(context->forward_input_or_allocate_output({i}, i, input.shape(), &output));
+        items[i].arrays[1] = Data(*output);
+      }
+    }
+    tf::Tensor* finite;
+    TF_RETURN_IF_ERROR(context->allocate_output(context->num_outputs() - 1, tf::TensorShape(), &finite));
+    return this->Submit(context, kKind, items, Data<float>(scalar), Data<bool>(*finite));
+  }
+};
+
+// Holds the locks of the variables among an op's first inputs.
+class LockedVariables {
+ public:
+  ~LockedVariables() {
+    for (tf::mutex* mutex : held_) mutex->unlock();
+    for (tf::Var* variable : variables_) variable->Unref();
+  }
+
+  tf::Status Acquire(tf::OpKernelContext* context, int count) {
+    std::vector<tf::mutex*> mutexes;
+    for (int i = 0; i < count; ++i) {
+      TF_RETURN_IF_ERROR(RequireSize(context->input(i), 1, "handle"));
+      const tf::ResourceHandle& handle = context->input(i).flat<tf::ResourceHandle>()(0);
+      tf::Var* variable;
+      const tf::Status found = tf::LookupResource(context, handle, &variable);
+      if (!found.ok()) {
+        return tf::errors::FailedPrecondition("variable ", handle.name(),
+                                              " is uninitialized or on another device: ", found.ToString());
+      }
+      variables_.push_back(variable);
+      mutexes.push_back(variable->mu());
+    }
+    // TensorFlow's own ops lock in order of address, and any other order could deadlock with them.
+    std::sort(mutexes.begin(), mutexes.end());
+    if (std::adjacent_find(mutexes.begin(), mutexes.end()) != mutexes.end()) {
+      return tf::errors::InvalidArgument("the same variable is listed twice in one update");
+    }
+    for (tf::mutex* mutex : mutexes) mutex->lock();
+    held_ = std::move(mutexes);
+    return tf::Status();
+  }
+
+  tf::Tensor& operator[](int i) { return *variables_[i]->tensor(); }
+
+ private:
+  std::vector<tf::Var*> variables_;
+  std::vector<tf::mutex*> held_;
+};
+
+// Inputs: N variables, N of each slot, N gradients, the rule's scalars, and the flag.
+template <class Device, Kind kKind, class Rule>
+class UpdateOp : public JobOp<Device> {
+ public:
+  explicit UpdateOp(tf::OpKernelConstruction* context) : JobOp<Device>(context) {
+    bool nesterov = false;
+    if (kKind == Kind::kMomentum) OP_REQUIRES_OK(context, context->GetAttr("nesterov", &nesterov));
+    kind_ = nesterov ? Kind::kNesterov : kKind;
+  }
+
+ private:
+  tf::Status Run(tf::OpKernelContext* context) override {
+    const int count = (context->num_inputs() - 2) / Rule::kArrays;
+    const int handles = count * (Rule::kArrays - 1);
+    const tf::Tensor& scalars = context->input(handles + count);
+    const tf::Tensor& finite = context->input(handles + count + 1);
+    TF_RETURN_IF_ERROR(RequireSize(scalars, Rule::kScalars, "scalars"));
+    TF_RETURN_IF_ERROR(RequireSize(finite, 1, "finite"));
+
+    LockedVariables state;
+    TF_RETURN_IF_ERROR(state.Acquire(context, handles));
+    for (int i = 0; i < handles; ++i) {
+      TF_RETURN_IF_ERROR(Validate(state[i], context->input(i), context->input(handles + i % count)));
+    }
+    TF_RETURN_IF_ERROR(Unshare(context, state, handles));
+
+    std::vector<Item> items(count);
+    for (int i = 0; i < count; ++i) {
+      const tf::Tensor& grad = context->input(handles + i);
+      items[i] = Item{{Data(grad)}, grad.NumElements(), Type::kFloat32};
+      for (int a = 1; a < Rule::kArrays; ++a) items[i].arrays[a] = Data(state[(a - 1) * count + i]);
+    }
+    return this->Submit(context, kind_, items, Data<float>(scalars), Data<bool>(finite));
+  }
+
+  static tf::Status Validate(const tf::Tensor& value, const tf::Tensor& handle, const tf::Tensor& grad) {
+    const auto& name = handle.flat<tf::ResourceHandle>()(0).name();
+    if (value.dtype() != tf::DT_FLOAT) {
+      return tf::errors::InvalidArgument("variable ", name, " is ", tf::DataTypeString(value.dtype()),
+                                         "; it must be float32");
+    }
+    if (!value.IsInitialized()) return tf::errors::FailedPrecondition("variable ", name, " is uninitialized");
+    if (!value.IsSameSize(grad)) {
+      return tf::errors::InvalidArgument("variable ", name, " has shape ", value.shape().DebugString(),
+                                         ", but its gradient has shape ", grad.shape().DebugString());
+    }
+    return tf::Status();
+  }
+
+  // A read hands out the variable's own buffer, so a variable with a live reader must move to a new one.
+  // In copy-on-read mode no reader has the buffer, and the lock keeps sparse ops out, so it can stay.
+  tf::Status Unshare(tf::OpKernelContext* context, LockedVariables& state, int count) {
+    tf::AllocatorAttributes attributes;
+    attributes.set_gpu_compatible(true);
+    attributes.set_nic_compatible(true);
+    std::vector<std::pair<int, tf::Tensor>> moves;
+    std::vector<Item> copies;
+    for (int i = 0; i < count; ++i) {
+      if (state[i].NumElements() == 0) continue;
+      if (tf::AssignVariableOp<BufferOwner, void>::IsSoleOwner(state[i])) continue;
+      tf::Tensor fresh;
+      TF_RETURN_IF_ERROR(context->allocate_temp(tf::DT_FLOAT, state[i].shape(), &fresh, attributes));
+      copies.push_back(Item{{Data(state[i]), Data(fresh)}, fresh.NumElements(), Type::kFloat32});
+      moves.emplace_back(i, fresh);
+    }
+    TF_RETURN_IF_ERROR(this->Submit(context, Kind::kCopy, copies));
+    for (const auto& move : moves) state[move.first] = move.second;
+    return tf::Status();
+  }
+
+  Kind kind_ = kKind;
+};
+
+template <class Device>
+using AllFiniteOp = CheckOp<Device, Kind::kCheck>;
+template <class Device>
+using UnscaleOp = CheckOp<Device, Kind::kUnscale>;
+template <class Device>
+using AdamOp = UpdateOp<Device, Kind::kAdam, AdamRule>;
+template <class Device>
+using SgdOp = UpdateOp<Device, Kind::kSgd, SgdRule>;
+template <class Device>
+using MomentumOp = UpdateOp<Device, Kind::kMomentum, MomentumRule<false>>;
+
+}  // namespace castwise
