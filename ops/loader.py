@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, Generic, Sequence, TypeVar
 
@@ -47,7 +48,8 @@ def gpus() -> list[Any]:
 
 def build_all() -> list[Path]:
     """Builds whatever this machine needs and has not cached, and returns the path of every library."""
-    paths = [_bridge.get()[0], _kernels.get()[0]]
+    with ThreadPoolExecutor() as pool:
+        paths = list(pool.map(lambda library: library.get()[0], (_bridge, _kernels)))
     if gpus():
         try:
             paths.append(_gpu_kernels.get()[0])

@@ -46,11 +46,30 @@ struct VectorLoop {
   }
 };
 
+// Reads four parts of the chunk in step. A core that follows a single stream of addresses keeps too few
+// loads in flight to reach its memory bandwidth.
+struct ScanLoop {
+  template <class Rule>
+  static CASTWISE_INLINE bool Run(const Chunk& chunk, const float* scalars) {
+    auto* data = static_cast<typename Rule::Element*>(chunk.arrays[0]) + chunk.begin;
+    const int64_t part = chunk.size / 128 * 32;
+    Rule a(scalars), b(scalars), c(scalars), d(scalars);
+    for (int64_t i = 0; i < part; ++i) {
+      a.Apply(data + i);
+      b.Apply(data + part + i);
+      c.Apply(data + 2 * part + i);
+      d.Apply(data + 3 * part + i);
+    }
+    for (int64_t i = 4 * part; i < chunk.size; ++i) d.Apply(data + i);
+    return a.Finite() && b.Finite() && c.Finite() && d.Finite();
+  }
+};
+
 // Inlined into one function per instruction set, and vectorised anew in each.
 CASTWISE_INLINE bool RunChunk(const Job& job, const Chunk& chunk) {
   switch (job.kind) {
     case Kind::kCheck:
-      return RunForType<VectorLoop, CheckRule>(chunk.type, chunk, job.scalars);
+      return RunForType<ScanLoop, CheckRule>(chunk.type, chunk, job.scalars);
     case Kind::kUnscale:
       return RunForType<VectorLoop, UnscaleRule>(chunk.type, chunk, job.scalars);
     case Kind::kRound:

@@ -1,0 +1,119 @@
+"""Runs the fused kernels on this machine's devices and compares them with stock ops."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+
+from castwise.ops import dispatch, finite, loader, updates
+
+_CPU = "/device:CPU:0"
+_LARGE = 140_001  # Several chunks and a ragged tail.
+
+
+def report() -> list[tuple[str, bool]]:
+    """Lines for `castwise doctor`, each with whether it is good news."""
+    lines = [_check_device("CPU kernels", _CPU, loader.kernels)]
+    gpus = len(loader.gpus())
+    for index in range(gpus):
+        lines.append(_check_device(f"GPU {index} kernels", f"/device:GPU:{index}", loader.gpu_kernels))
+    if not gpus:
+        lines.append(("GPU kernels: not checked, since TensorFlow sees no GPU", True))
+    return lines
+
+
+def _check_device(label: str, device: str, load: Callable[[], Any]) -> tuple[str, bool]:
+    try:
+        load()
+    except loader.BuildError as error:
+        return f"{label}: not available, so stock ops run in their place: {error}", False
+    cases: dict[str, Callable[[str], list[np.ndarray]]] = {
+        "all_finite": _run_checks,
+        "unscale_and_check": _run_unscale,
+        "Adam and SGD": _run_updates,
+    }
+    for name, run in cases.items():
+        with dispatch.stock_ops():
+            expected = run(_CPU)
+        try:
+            actual = run(device)
+        except tf.errors.OpError as error:
+            return f"{label}: {name} failed: {error.message}", False
+        if not all(map(_agree, actual, expected)):
+            return f"{label}: the results of {name} differ from those of stock ops", False
+    return f"{label}: {', '.join(cases)} match stock ops", True
+
+
+def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+    # TensorFlow 1.15 truncates to bfloat16, where the kernels round.
+    tolerance = 2**-7 if expected.dtype.itemsize == 2 else 1e-5
+    return np.allclose(actual.astype(float), expected.astype(float), tolerance, 1e-6, equal_nan=True)
+
+
+def _run_checks(device: str) -> list[np.ndarray]:
+    with tf.Graph().as_default(), tf.device(device):
+        feeds = _feeds(_mixed_arrays())
+        flags = [finite.all_finite(feeds), finite.scaled_finite(feeds, 3e38)]
+        results = []
+        with _session() as session:
+            results += session.run(flags, feeds)
+            for placeholder, array in list(feeds.items())[:4]:
+                for position, value in ((0, np.inf), (8191, -np.inf), (-1, np.nan)):
+                    spoiled = array.copy()
+                    spoiled[position] = value
+                    results += session.run(flags, {**feeds, placeholder: spoiled})
+        return results
+
+
+def _run_unscale(device: str) -> list[np.ndarray]:
+    with tf.Graph().as_default(), tf.device(device):
+        feeds = _feeds(_mixed_arrays())
+        results = [finite.unscale_and_check(feeds, scale) for scale in (3.0, 2.0**-20)]
+        with _session() as session:
+            return session.run(tf.nest.flatten(results), feeds)
+
+
+def _run_updates(device: str) -> list[np.ndarray]:
+    random = np.random.RandomState(0)
+    with tf.Graph().as_default(), tf.device(device):
+        feeds = _feeds([random.randn(size).astype(np.float32) for size in (_LARGE, 3, 0)])
+        weights, ms, vs = (
+            [tf.compat.v1.Variable(tf.ones_like(grad), use_resource=True) for grad in feeds.values()]
+            for _ in range(3)
+        )
+        is_finite = tf.compat.v1.placeholder(tf.bool, [])
+        common = {"lr": 0.1, "weight_decay": 0.01, "inv_scale": 0.25, "finite": is_finite}
+        steps = [
+            updates.adam(weights, ms, vs, feeds, beta_1=0.9, beta_2=0.99, epsilon=1e-7, step=3, **common),
+            updates.sgd(weights, None, feeds, **common),
+            updates.sgd(weights, ms, feeds, momentum=0.9, **common),
+            updates.sgd(weights, ms, feeds, momentum=0.9, nesterov=True, **common),
+        ]
+        with _session() as session:
+            session.run(tf.compat.v1.variables_initializer([*weights, *ms, *vs]))
+            for step in steps:
+                for flag in (True, False):
+                    session.run(step, {**feeds, is_finite: flag})
+            return session.run([*weights, *ms, *vs])
+
+
+def _mixed_arrays() -> list[np.ndarray]:
+    random = np.random.RandomState(0)
+    dtypes = [dtype.as_numpy_dtype for dtype in (tf.float32, tf.float16, tf.bfloat16, tf.float64)]
+    # More tensors than one launch holds, and an empty one at the end.
+    sizes = [*[_LARGE] * len(dtypes), *range(190, -1, -1)]
+    return [random.randn(size).astype(dtypes[i % len(dtypes)]) for i, size in enumerate(sizes)]
+
+
+def _feeds(arrays: list[np.ndarray]) -> dict[tf.Tensor, np.ndarray]:
+    # With constants, TensorFlow would fold the op on the CPU, and the GPU kernel would never run.
+    return {tf.compat.v1.placeholder(tf.as_dtype(array.dtype), array.shape): array for array in arrays}
+
+
+def _session() -> tf.compat.v1.Session:
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=False)
+    config.gpu_options.allow_growth = True
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return tf.compat.v1.Session(config=config)
