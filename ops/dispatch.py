@@ -30,8 +30,10 @@ def fused_ops(device: str) -> Any | None:
     """
     if _open_stock_scopes or tracing.needs_stock_ops():
         return None
-    kind = tf.DeviceSpec.from_string(device).device_type or ("GPU" if loader.gpus() else "CPU")
-    if kind not in ("CPU", "GPU"):
+    spec = tf.DeviceSpec.from_string(device)
+    kind = spec.device_type or ("GPU" if loader.gpus() else "CPU")
+    # A parameter server builds no graph, so it never loads the kernels.
+    if kind not in ("CPU", "GPU") or spec.job == "ps":
         return None
     try:
         module = loader.gpu_kernels() if kind == "GPU" else loader.kernels()

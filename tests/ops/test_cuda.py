@@ -1,0 +1,128 @@
+"""Choosing an nvcc, and compiling the CUDA kernels and their glue with a real one. Needs no GPU."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from castwise.ops import loader, nvcc
+from support import ROOT, TF1, run_script
+
+LATEST = not TF1 and not tf.__version__.startswith("2.15.")
+
+
+@pytest.fixture
+def toolkit(tmp_path, monkeypatch):
+    """Makes stand-ins for CUDA toolkits, and hides the machine's own."""
+    monkeypatch.setattr(nvcc, "_TOOLKITS", [str(tmp_path / "cuda-*")])
+    monkeypatch.setattr(nvcc.compiler, "find_cxx", lambda: ["/bin/sh"])
+    monkeypatch.setattr(sys, "path", [])
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("CUDACXX", "CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+
+    def make(release):
+        path = tmp_path / f"cuda-{release}" / "bin" / "nvcc"
+        path.parent.mkdir(parents=True)
+        path.write_text(f"#!/bin/sh\necho \"release {release}, 'sm_70','sm_80','sm_90','sm_90a'\"\n")
+        path.chmod(0o755)
+        return str(path)
+
+    return make
+
+
+def test_picks_the_nearest_release_of_the_same_major_version(toolkit, monkeypatch):
+    paths = {release: toolkit(release) for release in ("11.8", "12.0", "12.6", "13.0", "broken")}
+    assert nvcc.find((12, 5)).path == paths["12.6"]
+    monkeypatch.setenv("CUDACXX", paths["12.0"])
+    assert nvcc.find((12, 5)).path == paths["12.0"]
+
+
+def test_with_no_fitting_release_names_those_it_found(toolkit):
+    with pytest.raises(loader.BuildError, match=r"CUDA 12\.5.*none was found"):
+        nvcc.find((12, 5))
+    toolkit("13.0")
+    with pytest.raises(loader.BuildError, match=r"no nvcc 12\.x .*nvcc is 13\.0.*CUDACXX"):
+        nvcc.find((12, 5))
+
+
+def test_compiles_for_the_gpus_present_with_ptx_for_newer_ones(toolkit):
+    cuda = nvcc.Nvcc.at(toolkit("12.5"))
+    assert [flag for flag in cuda.compile_flags([120, 80, 80]) if "gencode" in flag] == [
+        "-gencode=arch=compute_80,code=sm_80",
+        "-gencode=arch=compute_90,code=compute_90",
+    ]
+    with pytest.raises(loader.BuildError, match=r"compute capability 6\.1"):
+        cuda.compile_flags([61])
+
+
+@pytest.mark.skipif(not TF1 and not tf.test.is_built_with_cuda(), reason="needs a CUDA build of TensorFlow")
+def test_knows_the_cuda_version_of_this_tensorflow():
+    major, _ = nvcc.tensorflow_cuda_version()
+    assert major == 10 if TF1 else major >= 12
+
+
+@pytest.fixture
+def real_nvcc():
+    paths = [path for entry in sys.path for path in Path(entry).glob("nvidia/cu*/bin/nvcc")]
+    if not paths:
+        outcome = pytest.fail if LATEST and os.environ.get("CI") == "true" else pytest.skip
+        outcome("needs `pip install -r requirements/cuda.txt`")
+    return str(paths[0])
+
+
+@pytest.fixture
+def binding():
+    spec = importlib.util.spec_from_file_location("binding", ROOT / "benchmarks" / "cuda" / "binding.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_the_gpu_library_compiles_links_and_registers_its_kernels(real_nvcc):
+    # In a process of its own, since this nvcc need not suit the machine's GPU.
+    script = """
+        import sys
+        import tensorflow as tf
+        from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+        from castwise.ops import loader, nvcc
+
+        loader.kernels()
+        library = loader.gpu_library(nvcc.Nvcc.at(sys.argv[1]), [90])
+        loader.load(library, lambda path: tf.load_op_library(str(path)))
+        for op in ("AllFinite", "Unscale", "Adam", "Sgd", "Momentum"):
+            for kernel in get_registered_kernels_for_op("Castwise" + op).kernel:
+                if kernel.device_type == "GPU":
+                    print(op, *kernel.host_memory_arg)
+    """
+    assert run_script(script, real_nvcc).stdout.splitlines() == [
+        "AllFinite",
+        "Unscale",
+        "Adam variables ms vs",
+        "Sgd variables",
+        "Momentum variables momentums",
+    ]
+
+
+def test_the_harness_builds_and_reports_a_launch_that_fails(real_nvcc, binding, tmp_path):
+    if loader.gpus():
+        pytest.skip("the launch would succeed")
+    kernels = binding.Kernels.for_gpu(real_nvcc, 80, tmp_path)
+    with pytest.raises(RuntimeError, match=r"the SGD kernel did not start: .*CUDA"):
+        kernels.prepare(binding.Kind.SGD, [binding.item([0, 0], 1, "float32")], 0, 0, 0)()
+
+
+@pytest.mark.skipif(not LATEST, reason="does not depend on TensorFlow")
+def test_the_harness_describes_jobs_as_the_kernels_read_them(binding, tmp_path):
+    arrays = [np.full(9000, 6, name) for name in ("float16", "float64", "float32")]
+    items = [binding.item([array.ctypes.data] * 2, array.size, array.dtype.name) for array in arrays]
+    scale, finite = ctypes.c_float(4), ctypes.c_bool(False)
+    kernels = binding.Kernels.for_host(tmp_path)
+    kernels.prepare(binding.Kind.UNSCALE, items, ctypes.addressof(scale), ctypes.addressof(finite), 0)()
+    assert finite.value and set(np.concatenate(arrays)) == {1.5}

@@ -1,0 +1,54 @@
+"""Builds and runs host_checks.cc."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+from castwise.ops import compiler, loader
+from support import ROOT, TF1
+
+pytestmark = pytest.mark.skipif(
+    TF1 or tf.__version__.startswith("2.15."), reason="does not depend on TensorFlow"
+)
+
+
+def build(directory, *flags):
+    program = directory / "host_checks"
+    sources = [
+        Path(__file__).with_name("host_checks.cc"),
+        loader.SOURCES / "cpu_loops.cc",
+        ROOT / "benchmarks" / "cuda" / "host_grid.cc",
+    ]
+    options = [*flags, "-fno-strict-aliasing", f"-I{loader.SOURCES}", "-o", str(program)]
+    compiler.run([*compiler.find_cxx(), *map(str, sources), *options])
+    return program
+
+
+def outcome(program, check):
+    done = subprocess.run([str(program), check], capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    # The alignment check stands in for the fault that a GPU raises on a misaligned vector load.
+    return build(
+        tmp_path_factory.mktemp("sanitized"), "-O1", "-ffp-contract=off", "-fsanitize=address,alignment"
+    )
+
+
+@pytest.fixture(scope="module")
+def fast_math(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("fast_math"), "-O3", "-ffast-math")
+
+
+@pytest.mark.parametrize("check", ["RunnersAgree", "BadValuesAreFound", "ChunksTileTheItems"])
+def test_under_sanitizers(sanitized, check):
+    assert outcome(sanitized, check) == "passed\n"
+
+
+@pytest.mark.parametrize("check", ["BadValuesAreFound", "SizesPast32Bits"])
+def test_with_fast_math(fast_math, check):
+    assert outcome(fast_math, check) == "passed\n"
