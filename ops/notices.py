@@ -19,19 +19,28 @@ def warn(message: str) -> None:
     _say(logging.WARNING, message)
 
 
+def info_once(message: str) -> None:
+    if _is_new(message):
+        info(message)
+
+
 def warn_once(message: str, key: str | None = None) -> None:
     """Warns unless this process has already given the message, or another with the same `key`."""
-    with _lock:
-        if (key or message) in _said:
-            return
-        _said.add(key or message)
-    warn(message)
+    if _is_new(key or message):
+        warn(message)
 
 
 def forget() -> None:
     """Lets every once-only warning be given again."""
     with _lock:
         _said.clear()
+
+
+def _is_new(key: str) -> bool:
+    with _lock:
+        new = key not in _said
+        _said.add(key)
+    return new
 
 
 def _say(level: int, message: str) -> None:

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <string>
 #include <thread>
+#include <utility>
 
 #include "tensorflow/core/framework/graph.pb.h"
 #include "tensorflow/core/framework/node_def.pb.h"
@@ -41,11 +42,10 @@ struct Reply {
 };
 
 // What the pass must know beside the graph, as the attributes of a NodeDef.
-NodeDef Facts(const Cluster* cluster, const GrapplerItem& item, int round) {
+NodeDef Facts(const Cluster* cluster, const GrapplerItem& item) {
   NodeDef facts;
   facts.set_name(item.id);
   auto& attr = *facts.mutable_attr();
-  attr["round"].set_i(round);
   for (const auto& feed : item.feed) attr["feeds"].mutable_list()->add_s(feed.first);
   for (const auto& name : item.fetch) attr["fetches"].mutable_list()->add_s(name);
   for (const auto& name : item.keep_ops) attr["fetches"].mutable_list()->add_s(name);
@@ -83,10 +83,13 @@ class Bridge : public CustomGraphOptimizer {
     Reply reply{optimized, false};
     ++calls_in_flight;
     const Pass pass = python_pass.load();
-    if (pass != nullptr && !IsLoneFunction(item)) {
+    // Grappler makes two rounds over a graph with one instance. The second has nothing new for
+    // us, and lets the remapper fuse what the first lowered.
+    const bool first_round = !std::exchange(ran_, true);
+    if (pass != nullptr && first_round && !IsLoneFunction(item)) {
       // A graph over protobuf's 2 GB serializes to nothing, which the pass reports.
       const std::string graph = item.graph.SerializeAsString();
-      const std::string facts = Facts(cluster, item, round_++).SerializeAsString();
+      const std::string facts = Facts(cluster, item).SerializeAsString();
       pass(graph.data(), graph.size(), entry_.data(), entry_.size(), facts.data(), facts.size(), &reply);
     }
     --calls_in_flight;
@@ -99,7 +102,7 @@ class Bridge : public CustomGraphOptimizer {
 
  private:
   std::string entry_;
-  int round_ = 0;
+  bool ran_ = false;
 };
 
 }  // namespace

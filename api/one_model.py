@@ -1,0 +1,105 @@
+"""The entry point for one Keras model."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from castwise import keras_session, trace_time, traced_functions
+from castwise.graph_rewrite.device import Machine
+from castwise.graph_rewrite.options import Options, from_keywords
+from castwise.graph_rewrite.precision import FLOAT16
+from castwise.graph_rewrite.tf_internals import TF1
+from castwise.scale import LossScaleOptimizer
+
+_OMITTED: Any = object()
+_STEPS = ("train_step", "test_step", "predict_step")
+_options: weakref.WeakKeyDictionary[Any, Options] = weakref.WeakKeyDictionary()
+
+
+def initialize(model: Any, optimizer: Any = _OMITTED, precision_mode: str | None = None, **options: Any) -> Any:
+    """Makes a Keras model run in mixed precision, in its own steps and in any tf.function that calls it.
+
+    Returns `(model, optimizer)`, or only the model if no optimizer is passed. The model is the same
+    object, with the same float32 weights. The optimizer gets loss scaling if the type is float16, as
+    does the one that the model is already compiled with. The mode defaults to "auto".
+    """
+    if not (hasattr(model, "fit") and hasattr(model, "call")):
+        raise TypeError(f"expected a Keras model, not {type(model).__name__}; for other code use castwise.function")
+    chosen = from_keywords(precision_mode, **options)
+    compiled_with = getattr(model, "optimizer", None)
+    result = compiled_with if optimizer is _OMITTED else optimizer
+    if result is not None and _needs_scaling(chosen) and not isinstance(result, LossScaleOptimizer):
+        unscaled, result = result, LossScaleOptimizer(result)
+        if unscaled is compiled_with:
+            model.optimizer = result
+    lower(model, chosen)
+    return model if optimizer is _OMITTED else (model, result)
+
+
+def _needs_scaling(options: Options) -> bool:
+    rules = (*options.policy.nodes.values(), *options.policy.ops.values())
+    return FLOAT16 in (options.dtype_on(Machine(options.target).device()), *(rule.compute for rule in rules))
+
+
+def lower(model: Any, options: Options) -> None:
+    hooked = model in _options
+    _options[model] = options
+    if keras_session.in_use():
+        _lower_in_session()
+        return
+    if not hooked:
+        _hook(model)
+    for cached in ("train_function", "test_function", "predict_function", "train_tf_function"):
+        if getattr(model, cached, None) is not None:
+            setattr(model, cached, None)
+    getattr(model, "_distributed_function_cache", {}).clear()
+
+
+def _hook(model: Any) -> None:
+    """Makes the model ask for a rewrite of each function that it is traced in."""
+
+    def request(whole_function: bool) -> None:
+        # An export should not depend on this machine; `castwise convert` lowers one for another.
+        if traced_functions.is_exporting():
+            return
+        # 1.15 gives a tape's gradient ops no scope to know them by.
+        scope = "" if whole_function or TF1 or tf.executing_eagerly() else _name_scope()
+        options = dataclasses.replace(_options[model], scopes=(scope,) if scope else ())
+        trace_time.request(options, f"the model {model.name!r}")
+
+    model.call = trace_time.calling_first(lambda: request(False), model.call)
+    for step in _STEPS:
+        if hasattr(model, step):
+            setattr(model, step, trace_time.calling_first(lambda: request(True), getattr(model, step)))
+
+
+def _name_scope() -> str:
+    return str(tf.compat.v1.get_default_graph().get_name_scope())
+
+
+def _lower_in_session() -> None:
+    entries: list[Options] = []
+    for model, options in _options.items():
+        scopes = _scopes_in_graph(model)
+        if scopes:
+            entries = trace_time.merged(entries, dataclasses.replace(options, scopes=scopes))
+    keras_session.reconfigure(entries, create=True)
+
+
+def _scopes_in_graph(model: Any) -> tuple[str, ...]:
+    """The outermost name scopes of the model's ops in the default graph."""
+    if not model.outputs:
+        return (model.name, *(layer.name for layer in model.layers))
+    graph = tf.compat.v1.get_default_graph()
+    pending = [tensor.op for tensor in model.outputs if tensor.graph is graph]
+    seen = {tensor.op for tensor in model.inputs}
+    for op in pending:
+        for tensor in op.inputs:
+            if tensor.op not in seen:
+                seen.add(tensor.op)
+                pending.append(tensor.op)
+    return tuple(sorted({op.name.split("/")[0] for op in pending}))

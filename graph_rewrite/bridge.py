@@ -1,0 +1,145 @@
+"""The Python end of the Grappler optimizer in ops/csrc/bridge.cc."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import re
+import sys
+import traceback
+
+from tensorflow.core.framework import types_pb2
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
+
+from castwise.ops import loader, notices
+
+from . import options, tf_internals
+from .device import Machine
+from .pipeline import rewrite_graph
+from .view import Names, split_name
+
+NAME = "CastwiseOptimizer"
+ALIAS = "NpuOptimizer"
+# What a function that is rewritten at trace time carries in its name.
+TAG = re.compile(r"_cw[0-9a-f]{8}")
+_our_names = {NAME}
+
+_BUFFER = (ctypes.c_void_p, ctypes.c_size_t)
+_Pass = ctypes.CFUNCTYPE(None, *_BUFFER * 3, ctypes.c_void_p)
+
+
+@functools.lru_cache(maxsize=None)
+def register() -> ctypes.CDLL:
+    """Builds the optimizer if need be and makes it known to Grappler; raises `loader.BuildError`."""
+    library = loader.bridge()
+    library.castwise_register.restype = library.castwise_reply.restype = ctypes.c_bool
+    library.castwise_reply.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
+    library.castwise_attach(_on_graph)
+    atexit.register(library.castwise_detach)
+    library.castwise_register(NAME.encode())
+    if not _real_adapter_is_loaded() and library.castwise_register(ALIAS.encode()):
+        _our_names.add(ALIAS)
+    else:
+        notices.info(f"{ALIAS} is left to Ascend's adapter; name {NAME} to use castwise")
+    return library
+
+
+def register_or_warn() -> None:
+    """Importing must work without a compiler, since only this optimizer needs one."""
+    try:
+        register()
+    except loader.BuildError as error:
+        notices.warn(
+            f"{error}\nUntil then {NAME} and {ALIAS} do not exist, so a hand-written config entry that names "
+            "them RUNS IN FLOAT32, and session_config and enable raise. castwise.function, initialize and "
+            "rewrite need no compiler."
+        )
+
+
+def answers_to(name: str) -> bool:
+    return name in _our_names
+
+
+def _real_adapter_is_loaded() -> bool:
+    modules = (sys.modules.get(name) for name in ("npu_bridge", "npu_device"))
+    return any(module and not module.__name__.startswith("castwise") for module in modules)
+
+
+@_Pass
+def _on_graph(graph: int, graph_size: int, entry: int, entry_size: int, facts: int, facts_size: int, reply: int) -> None:
+    try:
+        if not graph_size:
+            raise ValueError("the graph is empty, or larger than protobuf's limit of 2 GB")
+        graph_def = GraphDef.FromString(ctypes.string_at(graph, graph_size))
+        rewritten = _optimize(
+            graph_def,
+            RewriterConfig.CustomGraphOptimizer.FromString(ctypes.string_at(entry, entry_size)),
+            NodeDef.FromString(ctypes.string_at(facts, facts_size)),
+        )
+        if rewritten is not graph_def:
+            serialized = rewritten.SerializeToString()
+            if not register().castwise_reply(reply, serialized, len(serialized)):
+                raise ValueError("TensorFlow could not parse the rewritten graph")
+    except Exception:
+        # An exception cannot cross into TensorFlow, and a fault of ours should not end a training run.
+        notices.warn(f"the pass failed, so this graph runs unchanged, in float32:\n{traceback.format_exc()}")
+
+
+def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, facts: NodeDef) -> GraphDef:
+    feeds, fetches, gpus = (
+        [text.decode() for text in facts.attr[key].list.s] for key in ("feeds", "fetches", "gpu_architectures")
+    )
+    try:
+        chosen = options.from_parameter_map(entry.parameter_map)
+    except (ValueError, TypeError, OSError) as error:
+        return _failing(graph_def, fetches, f"castwise: {error}")
+    # The built-in passes may have removed a fed node that nothing needs.
+    present = {node.name for node in graph_def.node}
+    feeds, fetches = ([n for n in names if split_name(n.lstrip("^"))[0] in present] for names in (feeds, fetches))
+    name = "session graph" if facts.name == "tf_graph" else readable(facts.name)
+    fused_rounding = _can_fuse_rounding(graph_def, chosen)
+    return rewrite_graph(graph_def, chosen, feeds, fetches, name, Machine(chosen.target, gpus), fused_rounding).graph_def
+
+
+def readable(function_name: str) -> str:
+    """A traced function's name without what TensorFlow and we have added to it."""
+    return re.sub(r"^(__inference)?_+|(_\d+)+$", "", TAG.sub("", function_name))
+
+
+def _can_fuse_rounding(graph_def: GraphDef, chosen: options.Options) -> bool:
+    """Casts are slow enough in 1.15 to be worth our own op, which other processes may not have."""
+    if not tf_internals.TF1 or not chosen.mode.dtype:
+        return False
+    if not all(node.device.startswith("/job:localhost/") for node in graph_def.node):
+        return False
+    try:
+        loader.kernels()
+    except loader.BuildError as error:
+        notices.warn_once(f"rounding with stock casts, which is slower: {error}")
+        return False
+    return True
+
+
+def _failing(graph_def: GraphDef, fetches: list[str], message: str) -> GraphDef:
+    """The graph behind a failing assertion. TensorFlow would only log an error that we returned."""
+    failing = GraphDef()
+    failing.CopyFrom(graph_def)
+    names = Names(node.name for node in failing.node)
+    condition, text, check = (names.fresh(f"castwise/{name}") for name in ("valid", "message", "bad_options"))
+    fetched = {split_name(name.lstrip("^"))[0] for name in fetches}
+    for node in failing.node:
+        if node.name in fetched or (not node.input and node.op != "_Arg"):
+            node.input.append(f"^{check}")
+    cpu = re.sub(r"device:\w+:\d+", "device:CPU:0", failing.node[0].device)
+    for name, dtype in ((condition, types_pb2.DT_BOOL), (text, types_pb2.DT_STRING)):
+        attr = failing.node.add(name=name, op="Const", device=cpu).attr
+        attr["dtype"].type = attr["value"].tensor.dtype = dtype
+    # Assert prints a quote with a backslash before it.
+    failing.node[-1].attr["value"].tensor.string_val.append(re.sub("['\"]", "`", message).encode(errors="replace"))
+    assertion = failing.node.add(name=check, op="Assert", input=[condition, text], device=cpu)
+    assertion.attr["T"].list.type.append(types_pb2.DT_STRING)
+    assertion.attr["summarize"].i = 1
+    return failing

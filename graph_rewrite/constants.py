@@ -1,0 +1,47 @@
+"""Reads and converts the tensors held by Const nodes."""
+
+from __future__ import annotations
+
+import numpy as np
+from tensorflow.core.framework import types_pb2
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+
+from . import precision
+
+_STORAGE = {
+    types_pb2.DT_FLOAT: ("float_val", "float32"),
+    types_pb2.DT_DOUBLE: ("double_val", "float64"),
+    types_pb2.DT_INT32: ("int_val", "int32"),
+    types_pb2.DT_INT64: ("int64_val", "int64"),
+    types_pb2.DT_HALF: ("half_val", "uint16"),
+    types_pb2.DT_BFLOAT16: ("half_val", "uint16"),
+}
+
+
+def stored_numbers(tensor: TensorProto) -> np.ndarray | None:
+    """The numbers as stored, flat: a tensor filled with one value has one. None for other types."""
+    if tensor.dtype not in _STORAGE:
+        return None
+    field, storage = _STORAGE[tensor.dtype]
+    content = tensor.tensor_content
+    if content:
+        numbers = np.frombuffer(content, storage)
+    else:
+        numbers = np.array(list(getattr(tensor, field)) or [0], storage)
+    return precision.from_bits(numbers, precision.NAME[tensor.dtype]) if field == "half_val" else numbers
+
+
+def convert(tensor: TensorProto, dtype: str, keep_storage: bool) -> None:
+    """Rounds a float32 tensor to `dtype` in place; with `keep_storage` it remains a float32 tensor."""
+    numbers = stored_numbers(tensor)
+    assert numbers is not None
+    stored = precision.to_bits(numbers, dtype)
+    if keep_storage:
+        stored = precision.from_bits(stored, dtype)
+    else:
+        tensor.dtype = precision.ENUM[dtype]
+    if tensor.tensor_content:
+        tensor.tensor_content = stored.tobytes()
+    else:
+        del tensor.float_val[:]
+        (tensor.float_val if keep_storage else tensor.half_val).extend(stored.tolist())

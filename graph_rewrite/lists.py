@@ -1,0 +1,92 @@
+"""The op lists. An op that is on none of them stays as it is written."""
+
+from __future__ import annotations
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+# Allow: matrix ops, which are where 16 bits pay. The remapper's fused forms are split into these
+# and their followers before planning (see fused.py).
+ALLOW = _ops("""
+    MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum
+    Conv Conv2D Conv2DBackpropInput Conv2DBackpropFilter Conv2DBackpropInputV2 Conv2DBackpropFilterV2
+    Conv3D Conv3DBackpropInput Conv3DBackpropInputV2 Conv3DBackpropFilter Conv3DBackpropFilterV2
+    DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput DepthwiseConv2dNativeBackpropFilter
+    CudnnRNN CudnnRNNV2 CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3
+""")
+
+# Follow the input, exactly: each result is one of the inputs' elements, or zero.
+# Those that keep every element of one input can as well run after a cast as before it.
+REARRANGE = _ops("""
+    Identity Snapshot StopGradient PreventGradient EnsureShape DeepCopy
+    Reshape Squeeze ExpandDims Transpose ConjugateTranspose Reverse ReverseV2 ReverseSequence Roll
+    Split SplitV Unpack Tile BroadcastTo Pad MirrorPad
+    DepthToSpace SpaceToDepth SpaceToBatch SpaceToBatchND
+    Relu Relu6 Neg Abs
+""")
+PICK = _ops("""
+    Slice StridedSlice StridedSliceGrad Gather GatherV2 GatherNd BatchToSpace BatchToSpaceND
+    Concat ConcatV2 Pack PadV2 Select SelectV2 Maximum Minimum ClipByValue Max Min
+    MatrixBandPart ResizeNearestNeighbor
+    MaxPool MaxPoolV2 MaxPool3D MaxPoolGrad MaxPoolGradV2 ReluGrad Relu6Grad
+""")
+EXACT = REARRANGE | PICK
+
+# Follow the input, with one more rounding.
+SUMS = _ops("Add AddV2 AddN Sub BiasAdd BiasAddV1")
+PRODUCTS = _ops("Mul MulNoNan")
+SATURATING = _ops("Tanh Sigmoid Softsign Erf Erfc Elu Selu")
+SMOOTH = _ops("""
+    LeakyRelu Softplus
+    LeakyReluGrad TanhGrad SigmoidGrad SoftplusGrad SoftsignGrad EluGrad SeluGrad
+""")
+# These read and write 16 bits, but keep their statistics and arithmetic in float32.
+NORMS = _ops("FusedBatchNormV2 FusedBatchNormV3 _FusedBatchNormEx")
+NORM_GRADIENTS = _ops("FusedBatchNormGradV2 FusedBatchNormGradV3 _FusedBatchNormGradEx")
+ARITHMETIC = SUMS | PRODUCTS | SATURATING | SMOOTH | NORMS | NORM_GRADIENTS
+
+# Follow the input, and never look at its values.
+SHAPE_ONLY = _ops("Shape ShapeN Size Rank")
+
+FOLLOW = EXACT | ARITHMETIC | SHAPE_ONLY
+
+# Deny: kept in float32, for the reason that each list is filed under.
+DENY_BECAUSE = {
+    "a long sum loses its small terms in 16 bits": _ops("""
+        Sum Mean Prod Cumsum Cumprod CumulativeLogsumexp EuclideanNorm L2Loss BiasAddGrad
+        AvgPool AvgPool3D AvgPoolGrad AvgPool3DGrad SegmentSum SegmentMean UnsortedSegmentSum
+        SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN MirrorPadGrad ResizeNearestNeighborGrad
+    """),
+    "its result can leave the range of 16 bits": _ops("""
+        Exp Expm1 Pow Square SquaredDifference Sinh Cosh Tan
+        Div RealDiv DivNoNan Xdivy Reciprocal Inv Rsqrt ReciprocalGrad InvGrad SqrtGrad RsqrtGrad
+    """),
+    "it magnifies the rounding of its input": _ops("""
+        Log Log1p Xlogy Xlog1py Sqrt Sin Cos Asin Acos Atanh Lgamma Digamma
+        Floor Ceil Round Rint FloorDiv FloorMod
+    """),
+    "probabilities, losses and statistics need float32": _ops("""
+        Softmax LogSoftmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits
+        LRN LRNGrad FusedBatchNorm FusedBatchNormGrad
+    """),
+    "the remapper made it for a float32 kernel": _ops("""
+        _FusedMatMul _FusedConv2D _FusedConv3D _FusedDepthwiseConv2dNative _MklFusedBatchMatMulV2
+        _MklLayerNorm _MklSwish _MklFusedMish _MklFusedInstanceNorm _UnaryOpsComposition
+    """),
+}
+DENY = {op: reason for reason, ops in DENY_BECAUSE.items() for op in ops}
+
+# Followers that a CPU computes more slowly in 16 bits than with two casts around float32.
+SLOW_ON_CPU = _ops("Erf Erfc Elu Selu Softplus Softsign SoftplusGrad SoftsignGrad")
+
+# Inputs of which an op uses only the sign or the position of the largest, by index.
+STEERING_INPUTS = {"ReluGrad": (1,), "LeakyReluGrad": (1,), "MaxPoolGrad": (0, 1), "MaxPoolGradV2": (0, 1)}
+
+# The attributes that carry an op's data type. Others, such as batch norm's U, stay as they are.
+TYPE_ATTRIBUTES = _ops("T Tparams Ta Tb Tout")
+
+CONTROL_FLOW = _ops("""
+    Enter RefEnter Exit RefExit Switch RefSwitch _SwitchN Merge RefMerge NextIteration RefNextIteration
+""")
