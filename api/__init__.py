@@ -9,9 +9,9 @@ from castwise.graph_rewrite.history import plans
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.policy import Policy
 from castwise.graphs import rewrite
+from castwise.initialization import initialize
 from castwise.keep_dtype import keep_dtype_scope
 from castwise.one_function import function
-from castwise.one_model import initialize
 from castwise.process import disable, enable
 from castwise.scale import ExponentialUpdateLossScaleManager, FixedLossScaleManager, LossScaleOptimizer
 from castwise.session import session_config

@@ -37,7 +37,9 @@ def watch_ops(listener: Callable[[str, Any, bool], None]) -> Callable[[], None]:
     """Calls `listener(type, outputs, is_eager)` for this thread's ops until the returned function is called."""
     watching = True
 
-    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+    def callback(
+        op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
         if watching:
             listener(op_type.decode() if isinstance(op_type, bytes) else op_type, outputs, graph is None)
 

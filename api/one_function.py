@@ -41,7 +41,9 @@ def function(
         func = traced.python_function
     if jit_compile:
         if TF1:
-            raise ValueError("jit_compile needs TensorFlow 2: in 1.15, tf.function cannot be compiled with XLA")
+            raise ValueError(
+                "jit_compile needs TensorFlow 2: in 1.15, tf.function cannot be compiled with XLA"
+            )
         settings["jit_compile"] = True
     name = getattr(func, "__name__", type(func).__name__)
     return tf.function(trace_time.calling_first(lambda: trace_time.request(chosen, name), func), **settings)

@@ -11,7 +11,9 @@ from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.options import Options, from_keywords
 
 
-def session_config(precision_mode: str | None = None, base: ConfigProto | None = None, **options: Any) -> ConfigProto:
+def session_config(
+    precision_mode: str | None = None, base: ConfigProto | None = None, **options: Any
+) -> ConfigProto:
     """A copy of `base` that makes a session run in mixed precision. The mode defaults to "auto".
 
     with tf.compat.v1.Session(config=castwise.session_config("allow_mix_precision")) as sess: ...

@@ -82,10 +82,14 @@ def compiled_functions(lowered_by_enable: bool) -> list[str]:
         if lowered_by_enable:
             return function.signature.name in _lowered_by_enable
         compiled = "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
-        may_multiply = any(n.op in lists.ALLOW or "f" in n.attr or "body" in n.attr for n in function.node_def)
+        may_multiply = any(
+            n.op in lists.ALLOW or "f" in n.attr or "body" in n.attr for n in function.node_def
+        )
         return compiled and may_multiply and not _is_rewritten(function.signature.name)
 
-    return sorted({bridge.readable(f.signature.name) for f in traced_functions.live_functions() if matches(f)})
+    return sorted(
+        {bridge.readable(f.signature.name) for f in traced_functions.live_functions() if matches(f)}
+    )
 
 
 def _is_rewritten(name: str) -> bool:
@@ -108,7 +112,9 @@ def _rewrite(traced: Traced) -> None:
     library, shapes, clones = traced.library(), traced.argument_shapes(), []
     name = original.signature.name
     for options in requests:
-        definition, new, _ = rewrite_function(definition, library + clones, shapes, options, bridge.readable(name))
+        definition, new, _ = rewrite_function(
+            definition, library + clones, shapes, options, bridge.readable(name)
+        )
         clones += new
     if definition is not original:
         traced.replace(definition, clones)

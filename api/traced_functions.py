@@ -43,7 +43,7 @@ class Traced:
         return bool(value.b if isinstance(value, AttrValue) else value)
 
     def library(self) -> list[FunctionDef]:
-        return [function.definition for function in self._callees().values()]
+        return list(self.graph.as_graph_def().library.function) if self.graph._functions else []
 
     def argument_shapes(self) -> list[Shape]:
         return [_shape(tensor) for tensor in self.graph.inputs]
@@ -58,7 +58,9 @@ class Traced:
         while pending:
             function = pending.pop()
             if found.setdefault(tf.compat.as_str(function.name), function) is function:
-                pending += [c for c in getattr(function, "children", ()) if tf.compat.as_str(c.name) not in found]
+                pending += [
+                    c for c in getattr(function, "children", ()) if tf.compat.as_str(c.name) not in found
+                ]
         return found
 
     def _replace_atomic(self, definition: FunctionDef, clones: Sequence[FunctionDef]) -> None:
@@ -81,15 +83,17 @@ class Traced:
 
         for clone in clones:
             if clone.signature.name not in self.graph._functions:
-                self.graph._add_function(legacy._from_definition(clone))
+                function = legacy._from_definition(clone)
+                # Without this, reading its definition registers it, and collecting it unregisters it.
+                function._definition = clone
+                self.graph._add_function(function)
         self._function.definition = definition
         self._function._c_func = legacy._from_definition(definition)._c_func
         if getattr(self._function, "_registered_on_context", False):
             runtime = context.context()
             runtime.remove_function(self._function.name)
-            for function in (*clones, definition):
-                if not runtime.has_function(function.signature.name):
-                    runtime.add_function_def(function)
+            for each in (*clones, definition):
+                runtime.add_function_def(each)
 
 
 def _shape(tensor: tf.Tensor) -> Shape:
@@ -116,7 +120,9 @@ def on_definition(listener: Callable[[Traced], None]) -> None:
     from tensorflow.python.eager import function as eager_function
 
     if not hasattr(eager_function, "_EagerDefinedFunction"):
-        raise RuntimeError(f"castwise cannot rewrite traced functions on TensorFlow {tf.__version__}; use 2.15+")
+        raise RuntimeError(
+            f"castwise cannot rewrite traced functions on TensorFlow {tf.__version__}; use 2.15+"
+        )
     construct = eager_function._EagerDefinedFunction.__init__
 
     def __init__(self: Any, name: Any, graph: tf.Graph, inputs: Any, outputs: Any, attrs: Any) -> None:

@@ -16,7 +16,7 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 from castwise.ops import loader, notices
 
-from . import options, tf_internals
+from . import options
 from .device import Machine
 from .pipeline import rewrite_graph
 from .view import Names, split_name
@@ -69,7 +69,9 @@ def _real_adapter_is_loaded() -> bool:
 
 
 @_Pass
-def _on_graph(graph: int, graph_size: int, entry: int, entry_size: int, facts: int, facts_size: int, reply: int) -> None:
+def _on_graph(
+    graph: int, graph_size: int, entry: int, entry_size: int, facts: int, facts_size: int, reply: int
+) -> None:
     try:
         if not graph_size:
             raise ValueError("the graph is empty, or larger than protobuf's limit of 2 GB")
@@ -90,7 +92,8 @@ def _on_graph(graph: int, graph_size: int, entry: int, entry_size: int, facts: i
 
 def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, facts: NodeDef) -> GraphDef:
     feeds, fetches, gpus = (
-        [text.decode() for text in facts.attr[key].list.s] for key in ("feeds", "fetches", "gpu_architectures")
+        [text.decode() for text in facts.attr[key].list.s]
+        for key in ("feeds", "fetches", "gpu_architectures")
     )
     try:
         chosen = options.from_parameter_map(entry.parameter_map)
@@ -98,10 +101,14 @@ def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, f
         return _failing(graph_def, fetches, f"castwise: {error}")
     # The built-in passes may have removed a fed node that nothing needs.
     present = {node.name for node in graph_def.node}
-    feeds, fetches = ([n for n in names if split_name(n.lstrip("^"))[0] in present] for names in (feeds, fetches))
+    feeds, fetches = (
+        [n for n in names if split_name(n.lstrip("^"))[0] in present] for names in (feeds, fetches)
+    )
     name = "session graph" if facts.name == "tf_graph" else readable(facts.name)
-    fused_rounding = _can_fuse_rounding(graph_def, chosen)
-    return rewrite_graph(graph_def, chosen, feeds, fetches, name, Machine(chosen.target, gpus), fused_rounding).graph_def
+    machine = Machine(chosen.target, gpus)
+    return rewrite_graph(
+        graph_def, chosen, feeds, fetches, name, machine, lambda: _has_our_kernels(graph_def)
+    ).graph_def
 
 
 def readable(function_name: str) -> str:
@@ -109,16 +116,14 @@ def readable(function_name: str) -> str:
     return re.sub(r"^(__inference)?_+|(_\d+)+$", "", TAG.sub("", function_name))
 
 
-def _can_fuse_rounding(graph_def: GraphDef, chosen: options.Options) -> bool:
-    """Casts are slow enough in 1.15 to be worth our own op, which other processes may not have."""
-    if not tf_internals.TF1 or not chosen.mode.dtype:
-        return False
+def _has_our_kernels(graph_def: GraphDef) -> bool:
+    # Another process of a cluster may not have loaded them.
     if not all(node.device.startswith("/job:localhost/") for node in graph_def.node):
         return False
     try:
         loader.kernels()
     except loader.BuildError as error:
-        notices.warn_once(f"rounding with stock casts, which is slower: {error}")
+        notices.warn_once(f"using only stock ops, which is slower: {error}")
         return False
     return True
 
@@ -138,7 +143,9 @@ def _failing(graph_def: GraphDef, fetches: list[str], message: str) -> GraphDef:
         attr = failing.node.add(name=name, op="Const", device=cpu).attr
         attr["dtype"].type = attr["value"].tensor.dtype = dtype
     # Assert prints a quote with a backslash before it.
-    failing.node[-1].attr["value"].tensor.string_val.append(re.sub("['\"]", "`", message).encode(errors="replace"))
+    failing.node[-1].attr["value"].tensor.string_val.append(
+        re.sub("['\"]", "`", message).encode(errors="replace")
+    )
     assertion = failing.node.add(name=check, op="Assert", input=[condition, text], device=cpu)
     assertion.attr["T"].list.type.append(types_pb2.DT_STRING)
     assertion.attr["summarize"].i = 1

@@ -84,7 +84,11 @@ class Casts:
         if node not in self._fed:
             if node.op == "Const":
                 return self._constant(node, wanted)
-            if node.op == "Cast" and node.slots[0].dtype == precision.ENUM[wanted.dtype] and not node.controls:
+            if (
+                node.op == "Cast"
+                and node.slots[0].dtype == precision.ENUM[wanted.dtype]
+                and not node.controls
+            ):
                 return tensor.name if wanted.emulated else node.inputs[0].name
             if tensor in self._choices.hoisted:
                 return self._hoist(tensor, self._choices.hoisted[tensor], wanted)

@@ -28,8 +28,12 @@ def drop_unprofitable(
         saved = sum(flops or 0 for flops in work) * (1 - 1 / device.matrix_speedup)
         spent = sum(_cast_time(tensor, device) / sharers[tensor] for tensor in boundary)
         if saved <= spent:
-            detail = f"they would take {spent / max(saved, 1):.3g} times the time saved on {device.description}"
-            choices.of.update(dict.fromkeys(region, Choice("its casts would cost more than it gains", detail)))
+            detail = (
+                f"they would take {spent / max(saved, 1):.3g} times the time saved on {device.description}"
+            )
+            choices.of.update(
+                dict.fromkeys(region, Choice("its casts would cost more than it gains", detail))
+            )
 
 
 def _cast_time(tensor: Tensor, device: Device) -> float:

@@ -31,7 +31,9 @@ def without_header(document: Any, format_name: str, newest: int) -> dict[str, An
     if found != format_name:
         raise ValueError(f"this is a {found!r} file, not a {format_name} file")
     if version not in range(1, newest + 1):
-        raise ValueError(f"version {version!r} is not one that this castwise reads (1 to {newest}); upgrade it")
+        raise ValueError(
+            f"version {version!r} is not one that this castwise reads (1 to {newest}); upgrade it"
+        )
     return rest
 
 

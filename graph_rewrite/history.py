@@ -44,7 +44,7 @@ def announce(plan: Plan, unused_rules: Collection[str]) -> None:
     for dtype in sorted({decision.dtype for decision in plan.matrix_ops if decision.emulated}):
         notices.warn_once(
             f"{dtype} is emulated on {plan.device}, which has no usable {dtype} matrix kernels: inputs and "
-            f'results are rounded around the float32 ones. That gives the numbers of {dtype} but no speed; '
+            f"results are rounded around the float32 ones. That gives the numbers of {dtype} but no speed; "
             'precision_mode="auto" picks what is fastest here.'
         )
     for pattern in sorted(unused_rules):

@@ -37,5 +37,7 @@ def _entry(tensor: Tensor) -> Node | None:
         return None
     merge = node.inputs[0].node
     starts = [tensor.node for tensor in merge.inputs if not is_back_edge(tensor.node)]
-    is_loop_variable = merge.op == "Merge" and len(starts) == 1 < len(merge.inputs) and starts[0].op == "Enter"
+    is_loop_variable = (
+        merge.op == "Merge" and len(starts) == 1 < len(merge.inputs) and starts[0].op == "Enter"
+    )
     return starts[0] if is_loop_variable and is_invariant(merge) else None

@@ -82,7 +82,11 @@ def from_keywords(precision_mode: str | None = None, **options: Any) -> Options:
     for key in options:
         if key not in KEYS:
             raise TypeError(f"unknown option {key!r}{suggestion(key, KEYS) or '; use ' + ', '.join(KEYS)}")
-    given = {key: value for key, value in {"precision_mode": precision_mode, **options}.items() if value is not None}
+    given = {
+        key: value
+        for key, value in {"precision_mode": precision_mode, **options}.items()
+        if value is not None
+    }
     return _checked(given, default_mode="auto")
 
 
@@ -117,7 +121,9 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
     if "target" in given:
         device.describe(given["target"])
     mode = _mode(given) or default_mode
-    return Options(mode, _policy(given, mode), given.get("target"), tuple(json.loads(given.get(_SCOPES_KEY, "[]"))))
+    return Options(
+        mode, _policy(given, mode), given.get("target"), tuple(json.loads(given.get(_SCOPES_KEY, "[]")))
+    )
 
 
 def _mode(given: Mapping[str, Any]) -> str | None:
@@ -129,7 +135,9 @@ def _mode(given: Mapping[str, Any]) -> str | None:
             # Keras users reach for "mixed_float16" first, so either key takes those names.
             if name in valid or name in V2_MODES:
                 return str(V2_MODES.get(name, name))
-            raise ValueError(f"unknown {key} {name!r}. Valid modes: {', '.join(valid)}{suggestion(name, valid)}")
+            raise ValueError(
+                f"unknown {key} {name!r}. Valid modes: {', '.join(valid)}{suggestion(name, valid)}"
+            )
     return None
 
 

@@ -7,22 +7,23 @@ its input is not modified, and that a second pass over its output changes nothin
 from __future__ import annotations
 
 import hashlib
-from typing import Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from . import functions, history, record, statistics
+from . import functions, fusion, history, recompute, record, statistics
 from .choice import Choices
 from .device import Machine
+from .draft import Draft
 from .options import Options
-from .plan import Plan
+from .plan import Edit, Plan
 from .planner import Planner
 from .policy import Matcher
 from .precision import FLOAT16
 from .program import Body, Program
-from .tf_internals import Shape
+from .tf_internals import TF1, Shape
 from .writer import Writer
 
 _CLONE = "_castwise_"
@@ -47,6 +48,10 @@ class _Outcome(NamedTuple):
     plan: Plan
 
 
+def _never() -> bool:
+    return False
+
+
 def rewrite_graph(
     graph_def: GraphDef,
     options: Options,
@@ -54,12 +59,12 @@ def rewrite_graph(
     fetches: Iterable[str] | None = None,
     name: str = "graph",
     machine: Machine | None = None,
-    fused_rounding: bool = False,
+    may_use_own_ops: Callable[[], bool] = _never,
 ) -> Rewritten:
-    """Returns `graph_def` itself if nothing changes. `fused_rounding` permits our own rounding op."""
+    """Returns `graph_def` itself if nothing changes. By default the result has only stock ops."""
     program = Program(graph_def.library.function)
     program.add_graph(graph_def.node, feeds, fetches)
-    nodes, library, plan = _run(program, options, name, machine or Machine(options.target), fused_rounding)
+    nodes, library, plan = _run(program, options, name, machine or Machine(options.target), may_use_own_ops)
     if nodes is None:
         return Rewritten(graph_def, plan)
     rewritten = GraphDef(node=nodes, library=graph_def.library, versions=graph_def.versions)
@@ -68,59 +73,88 @@ def rewrite_graph(
 
 
 def rewrite_function(
-    function: FunctionDef, library: Iterable[FunctionDef], shapes: Sequence[Shape], options: Options, name: str
+    function: FunctionDef,
+    library: Iterable[FunctionDef],
+    shapes: Sequence[Shape],
+    options: Options,
+    name: str,
 ) -> RewrittenFunction:
     """Returns `function` itself if nothing changes. `shapes` are those of its arguments."""
     machine = Machine(options.target)
     program = Program(library, keep_alternatives=machine.device().kind == "GPU")
     program.add_function(function, shapes)
-    nodes, clones, plan = _run(program, options, name, machine, fused_rounding=False)
+    nodes, clones, plan = _run(program, options, name, machine, _never)
     if nodes is not None:
         function = functions.from_nodes(nodes, function, program.signatures)
     return RewrittenFunction(function, clones, plan)
 
 
-def _run(program: Program, options: Options, name: str, machine: Machine, fused_rounding: bool) -> _Outcome:
+def _run(
+    program: Program, options: Options, name: str, machine: Machine, may_use_own_ops: Callable[[], bool]
+) -> _Outcome:
     matcher = Matcher(options.policy)
     planned = {body: Planner(body, options, machine, matcher).decide() for body in program.bodies}
     if any(choice.dtype == FLOAT16 for choices in planned.values() for choice in choices.of.values()):
         for body, choices in planned.items():
             choices.guarded.update(statistics.moving_averages(body))
 
-    nodes, library, casts = None, [], 0
+    output = _Output(program, options, machine, may_use_own_ops)
     if any(choices.change_numbers for choices in planned.values()):
-        nodes, library, casts = _write(program, planned, fused_rounding)
+        for body, choices in planned.items():
+            output.write(body, choices)
 
     decisions = tuple(record.decisions(planned))
-    why_unchanged = "" if nodes else record.why_unchanged(decisions)
-    edits = tuple(record.edits(planned))
-    plan = Plan(name, options.precision_mode, machine.description(), decisions, edits, casts, why_unchanged)
+    edits = (*record.edits(planned), *output.edits)
+    why_unchanged = "" if output.nodes else record.why_unchanged(decisions)
+    plan = Plan(
+        name, options.precision_mode, machine.description(), decisions, edits, output.casts, why_unchanged
+    )
     history.announce(plan, matcher.unused)
-    return _Outcome(nodes, library, plan)
+    return _Outcome(output.nodes, output.library, plan)
 
 
-def _write(
-    program: Program, planned: dict[Body, Choices], fused_rounding: bool
-) -> tuple[list[NodeDef], list[FunctionDef], int]:
-    """Writes the main body, and a clone of each function that changes.
+class _Output:
+    """The main body's new nodes, and a clone of each function that changes.
 
     The originals stay: tf.data or another graph may call them, and XLA caches by function name.
     """
-    clones: dict[Body, str] = {}
-    library, casts = [], 0
-    for body, choices in planned.items():
-        calls_clone = any(c in clones for callees in body.callees.values() for c in callees.values())
+
+    def __init__(
+        self, program: Program, options: Options, machine: Machine, may_use_own_ops: Callable[[], bool]
+    ) -> None:
+        self.nodes: list[NodeDef] | None = None
+        self.library: list[FunctionDef] = []
+        self.edits: list[Edit] = []
+        self.casts = 0
+        self._program = program
+        self._options = options
+        self._machine = machine
+        self._may_use_own_ops = may_use_own_ops
+        self._clones: dict[Body, str] = {}
+
+    def write(self, body: Body, choices: Choices) -> None:
+        calls_clone = any(c in self._clones for callees in body.callees.values() for c in callees.values())
         if body.caller and not (choices.change_numbers or choices.settled or choices.guarded or calls_clone):
-            continue
-        nodes, count = Writer(body, choices, clones, fused_rounding and not body.compiled).write()
-        casts += count
+            return
+        may_use_own_ops = _never if body.compiled else self._may_use_own_ops
+        # Only in 1.15 are casts slow enough to be worth a rounding op of our own.
+        nodes, casts = Writer(body, choices, self._clones, fused_rounding=TF1 and may_use_own_ops()).write()
+        draft = Draft(nodes, body, self._program, self._options, self._machine, may_use_own_ops)
+        recompute.apply(draft)
+        fusion.apply(draft)
+        self.casts += casts
+        self.edits += draft.edits
         if body.caller and body.function:
-            clone = _named_by_content(functions.from_nodes(nodes, body.function, program.signatures))
-            clones[body] = clone.signature.name
-            if clone.signature.name not in program.signatures:
-                program.signatures[clone.signature.name] = clone.signature
-                library.append(clone)
-    return nodes, library, casts
+            self._add_clone(body, functions.from_nodes(draft.nodes, body.function, self._program.signatures))
+        else:
+            self.nodes = draft.nodes
+
+    def _add_clone(self, body: Body, clone: FunctionDef) -> None:
+        name = self._clones[body] = _named_by_content(clone).signature.name
+        if name not in self._program.library:
+            self._program.library[name] = clone
+            self._program.signatures[name] = clone.signature
+            self.library.append(clone)
 
 
 def _named_by_content(clone: FunctionDef) -> FunctionDef:

@@ -130,7 +130,11 @@ class Plan:
         """Reads a plan that was saved as JSON."""
         try:
             fields = files.without_header(json.loads(Path(path).read_bytes()), _FORMAT, _VERSION)
-            decisions = tuple(Decision(**{**d, "inputs": tuple(d["inputs"])}) for d in fields.pop("decisions"))
-            return cls(decisions=decisions, edits=tuple(Edit(**edit) for edit in fields.pop("edits")), **fields)
+            decisions = tuple(
+                Decision(**{**d, "inputs": tuple(d["inputs"])}) for d in fields.pop("decisions")
+            )
+            return cls(
+                decisions=decisions, edits=tuple(Edit(**edit) for edit in fields.pop("edits")), **fields
+            )
         except (ValueError, TypeError, KeyError) as error:
             raise ValueError(f"{os.fspath(path)} is not a castwise plan: {error}") from None

@@ -82,10 +82,16 @@ class Policy:
 
 def _rule(name: str, given: Any) -> Rule:
     try:
-        rule = Rule(**given) if isinstance(given, Mapping) else given if isinstance(given, Rule) else Rule(given)
+        rule = (
+            Rule(**given) if isinstance(given, Mapping) else given if isinstance(given, Rule) else Rule(given)
+        )
     except TypeError:
         rule = Rule("")
-    if not isinstance(name, str) or rule.compute not in (*_TYPES, ALLOW, FOLLOW) or rule.results not in (*_TYPES, None):
+    if (
+        not isinstance(name, str)
+        or rule.compute not in (*_TYPES, ALLOW, FOLLOW)
+        or rule.results not in (*_TYPES, None)
+    ):
         choices = ", ".join((*_TYPES, ALLOW, FOLLOW))
         raise ValueError(f"the rule for {name!r} must be one of {choices}, not {given!r}")
     return rule
@@ -97,7 +103,9 @@ class Matcher:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._patterns = [
-            (name, re.compile(f"(?:.*/)?{fnmatch.translate(name)}")) for name in policy.nodes if set(name) & set("*?")
+            (name, re.compile(f"(?:.*/)?{fnmatch.translate(name)}"))
+            for name in policy.nodes
+            if set(name) & set("*?")
         ]
         self.unused = set(policy.nodes)
 

@@ -34,6 +34,7 @@ class Body:
         self.callees: dict[Node, dict[str, Body]] = {}
         self.fed: set[Node] = set()
         self.fetched: set[Node] = set()
+        self.argument_shapes: Sequence[Shape] = ()
         self.ranges: Ranges
         self.compiled: bool = bool(function and _must_compile(function)) or bool(
             caller and (caller[0].compiled or _must_compile(caller[1].proto))
@@ -61,7 +62,9 @@ class Program:
         self._analysed: dict[tuple, Body] = {}
         self._open: list[str] = []
 
-    def add_graph(self, protos: Iterable[NodeDef], feeds: Iterable[str], fetches: Iterable[str] | None) -> Body:
+    def add_graph(
+        self, protos: Iterable[NodeDef], feeds: Iterable[str], fetches: Iterable[str] | None
+    ) -> Body:
         """Without `fetches`, every node that nothing reads is taken to be fetched."""
         body = Body(self, protos)
         body.fed = _find(body.graph, feeds, "input")
@@ -76,6 +79,7 @@ class Program:
         return self._analyse(body, argument_shapes, ())
 
     def _analyse(self, body: Body, argument_shapes: Sequence[Shape], arguments: Sequence[Value]) -> Body:
+        body.argument_shapes = argument_shapes
         shapes.annotate(body.graph, argument_shapes, body.fed, self.library)
         body.ranges = Ranges(body.graph, arguments, body.fed, lambda *call: self._follow_call(body, *call))
         self.bodies.append(body)

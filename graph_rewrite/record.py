@@ -57,12 +57,16 @@ def _type_of_readers(constant: Node, choices: Mapping[Node, Choice]) -> str:
 def edits(planned: Mapping[Body, Choices]) -> Iterator[Edit]:
     for body, choices in planned.items():
         groups = {
-            ("guard", "moving statistics ignore an overflowing step"): {node.name for node in choices.guarded},
+            ("guard", "moving statistics ignore an overflowing step"): {
+                node.name for node in choices.guarded
+            },
             ("order", "a variable is cast only after the writes that its reader waits for"): {
                 node.name for node, _ in choices.ordered if choices.of[node].lowered
             },
             ("hoist", "a value that a loop never changes is cast once, before the loop"): {
-                tensor.name for tensor in choices.hoisted if any(choices.of[u].lowered for u, _ in tensor.uses)
+                tensor.name
+                for tensor in choices.hoisted
+                if any(choices.of[u].lowered for u, _ in tensor.uses)
             },
         }
         for (kind, reason), names in groups.items():

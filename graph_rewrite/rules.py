@@ -32,14 +32,18 @@ def _too_small(value: Value, dtype: str) -> bool:
 def value_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     for tensor in (*node.data(), *node.results()):
         if _too_large(ranges[tensor], dtype):
-            return Choice("a value is too large for 16 bits", f"{tensor.name} reaches {ranges[tensor].size:.3g}")
+            return Choice(
+                "a value is too large for 16 bits", f"{tensor.name} reaches {ranges[tensor].size:.3g}"
+            )
     return None
 
 
 def value_vanishes(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     for tensor in (*node.data(), *node.results()):
         if _too_small(ranges[tensor], dtype):
-            return Choice("a value is too small for 16 bits", f"{tensor.name} is near {ranges[tensor].size:.3g}")
+            return Choice(
+                "a value is too small for 16 bits", f"{tensor.name} is near {ranges[tensor].size:.3g}"
+            )
     return None
 
 

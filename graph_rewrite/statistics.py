@@ -15,7 +15,9 @@ from .view import Node, Tensor
 REPLACING = ("Assign", "AssignVariableOp")
 _ADJUSTING = ("AssignSub", "AssignAdd", "AssignSubVariableOp", "AssignAddVariableOp")
 _BETWEEN = (
-    lists.SUMS | lists.PRODUCTS | {"Identity", "Reshape", "Squeeze", "StopGradient", "Cast", "Switch", "Merge"}
+    lists.SUMS
+    | lists.PRODUCTS
+    | {"Identity", "Reshape", "Squeeze", "StopGradient", "Cast", "Switch", "Merge"}
 ) | {"RealDiv", "Maximum", "Relu"}
 _BATCH_NORMS = lists.NORMS | {"FusedBatchNorm"}
 # A moving average is a few ops away from its statistic; a weight's update is not worth a long walk.

@@ -14,7 +14,9 @@ from .view import Names, Node
 
 
 class Writer:
-    def __init__(self, body: Body, choices: Choices, clones: Mapping[Body, str], fused_rounding: bool) -> None:
+    def __init__(
+        self, body: Body, choices: Choices, clones: Mapping[Body, str], fused_rounding: bool
+    ) -> None:
         self._body = body
         self._choices = choices
         self._clones = clones

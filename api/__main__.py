@@ -1,0 +1,5 @@
+import sys
+
+from castwise.cli import main
+
+sys.exit(main())

@@ -1,0 +1,51 @@
+"""`castwise doctor`."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from typing import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+import castwise
+from castwise.graph_rewrite import device, history
+from castwise.ops import loader, selfcheck
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit status is 1 if a check fails."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    print(f"castwise {castwise.__version__}, Python {platform.python_version()} on {platform.machine()}")
+    print(
+        f"TensorFlow {tf.__version__}, Keras {getattr(tf.keras, '__version__', 'unknown')}, NumPy {np.__version__}"
+    )
+    gpu = device.local_gpu()
+    for each in filter(None, (device.local_cpu(), gpu)):
+        fast, choice = " and ".join(each.fast) or "none", next(iter(each.fast), "float32")
+        print(f"{each.kind}: {each.description}; fast 16-bit types: {fast}; auto picks {choice}")
+    if not gpu:
+        print("GPU: none")
+    checks = [*_check_rewrite(), *selfcheck.report()]
+    for line, passed in checks:
+        print(f"{'ok  ' if passed else 'FAIL'} {line}")
+    return 0 if all(passed for _, passed in checks) else 1
+
+
+def _check_rewrite() -> Iterator[tuple[str, bool]]:
+    """Multiplies by one a number that only float32 can tell from one."""
+    almost_one = np.float32(1 + 2**-12)
+    for mode in ("allow_mix_precision", "allow_mix_precision_bf16"):
+        try:
+            config = castwise.session_config(mode)
+        except loader.BuildError as error:
+            yield f"the Grappler optimizer cannot be built: {error}", False
+            return
+        with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+            x = tf.compat.v1.placeholder(tf.float32, [8, 8])
+            with history.muted():
+                result = session.run(tf.matmul(x, tf.eye(8)), {x: np.full((8, 8), almost_one)})[0, 0]
+        yield f"{mode}: Grappler ran the rewrite, and {almost_one:.6f} x 1 gave {result:.6f}", result == 1
