@@ -1,0 +1,9 @@
+"""Loss scaling and fused optimizers."""
+
+from castwise.scale import families, keras_compat
+from castwise.scale.managers import ExponentialUpdateLossScaleManager, FixedLossScaleManager
+from castwise.scale.optimizer import LossScaleOptimizer
+
+__all__ = ["ExponentialUpdateLossScaleManager", "FixedLossScaleManager", "LossScaleOptimizer"]
+
+keras_compat.for_every_keras(families.register)

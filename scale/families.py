@@ -1,0 +1,47 @@
+"""Matches an optimizer to its adapter, and tells each Keras how to load castwise's optimizers."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Sequence
+
+import tensorflow as tf
+
+from castwise.scale import keras_compat
+from castwise.scale.keras_adapters import Keras2Adapter, Keras3Adapter, LegacyAdapter
+from castwise.scale.optimizer import STORED_NAME, LossScaleOptimizer, concrete_class
+from castwise.scale.session_adapter import SessionAdapter
+
+
+def bases_for(candidates: Sequence[Any]) -> tuple[type, ...]:
+    """The base classes of a wrapper for the first optimizer among `candidates`."""
+    for candidate in candidates:
+        if isinstance(candidate, tf.compat.v1.train.Optimizer):
+            return SessionAdapter, tf.compat.v1.train.Optimizer
+        for keras in keras_compat.loaded():
+            for base, bases in _keras_families(keras).items():
+                if isinstance(candidate, base):
+                    return bases
+    raise TypeError(
+        "`optimizer` must be an instance of a tf.compat.v1.train or Keras optimizer, such as "
+        f"keras.optimizers.Adam(), not {candidates[0] if candidates else None!r}."
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def _keras_families(keras: Any) -> dict[type, tuple[type, ...]]:
+    modern = Keras3Adapter if keras_compat.is_keras_3(keras) else Keras2Adapter
+    adapters = {keras_compat.modern_base(keras): modern, keras_compat.legacy_base(keras): LegacyAdapter}
+    # `compile` wraps anything but Keras's own wrapper, and 1.15 scales the loss for nothing else.
+    wrapper = keras_compat.own_wrapper(keras)
+    families = {}
+    for base, adapter in adapters.items():
+        if base is not None:
+            bound = type(adapter.__name__, (adapter,), {"_keras": keras})
+            families[base] = (bound, wrapper) if issubclass(wrapper, base) else (bound, base, wrapper)
+    return families
+
+
+def register(keras: Any) -> None:
+    bases = next(iter(_keras_families(keras).values()))
+    keras.utils.get_custom_objects()[STORED_NAME] = concrete_class(LossScaleOptimizer, bases)

@@ -1,0 +1,39 @@
+"""Small operations on gradients that may be dense, sparse or None."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import tensorflow as tf
+
+
+def map_values(function: Callable[[tf.Tensor], tf.Tensor], grad: Any) -> Any:
+    if grad is None:
+        return None
+    if isinstance(grad, tf.IndexedSlices):
+        return tf.IndexedSlices(function(grad.values), grad.indices, grad.dense_shape)
+    return function(tf.convert_to_tensor(grad))
+
+
+def cast(grad: Any, dtype: tf.DType) -> Any:
+    return map_values(lambda values: values if values.dtype == dtype else tf.cast(values, dtype), grad)
+
+
+def widen(grad: Any) -> Any:
+    """`grad` in float32, if it is in 16 bits."""
+    return map_values(lambda values: tf.cast(values, wide_type(values.dtype)), grad)
+
+
+def wide_type(dtype: tf.DType) -> tf.DType:
+    return tf.float32 if is_16_bit(dtype) else dtype.base_dtype
+
+
+def is_16_bit(dtype: tf.DType) -> bool:
+    return dtype.base_dtype in (tf.float16, tf.bfloat16)
+
+
+def dense(grad: Any, variable: Any) -> tf.Tensor:
+    """Unlike `tf.convert_to_tensor`, needs no `dense_shape` and does not warn of the size."""
+    if not isinstance(grad, tf.IndexedSlices):
+        return grad
+    return tf.math.unsorted_segment_sum(grad.values, grad.indices, int(variable.shape[0]))

@@ -1,0 +1,258 @@
+"""The public wrapper, and what it offers whichever family of optimizers it wraps."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Iterable, Sequence
+
+import tensorflow as tf
+
+from castwise.scale import gradients, managers, replicas, tf_compat
+from castwise.scale.managers import LossScaleManager
+from castwise.scale.scaler import Scaler, Update
+
+# Saved models name the class by this. Keras 2 would take "LossScaleOptimizer" for its own.
+STORED_NAME = "CastwiseLossScaleOptimizer"
+
+
+class LossScaleOptimizer:
+    """Trains with a scaled loss, and skips each update whose gradients are not all finite.
+
+    The result is an optimizer of the same family as `optimizer`: `tf.compat.v1.train`, Keras 2 or Keras 3.
+    Attributes that it lacks are read from, and written to, `optimizer`.
+
+    Args:
+        optimizer: The optimizer that makes the updates.
+        loss_scale_manager: Chooses the scale. By default it starts at 2**15, doubles after 2000 finite
+            steps, and halves on every overflow.
+        accumulation_steps: Update once per this many calls, with the mean of their gradients.
+        master_weights: Update float16 and bfloat16 variables through float32 copies.
+    """
+
+    _for_session = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        from castwise.scale import families
+
+        # A subclass may have other names for its arguments.
+        candidates = [*args[:1], *kwargs.values()]
+        if not candidates and "_family" in vars(cls):
+            return object.__new__(cls)
+        return object.__new__(concrete_class(vars(cls).get("_public", cls), families.bases_for(candidates)))
+
+    def __init__(
+        self,
+        optimizer: Any,
+        loss_scale_manager: LossScaleManager | None = None,
+        *,
+        accumulation_steps: int = 1,
+        master_weights: bool = True,
+    ) -> None:
+        if isinstance(optimizer, LossScaleOptimizer):
+            raise ValueError("`optimizer` is a LossScaleOptimizer already: use it as it is.")
+        manager = managers.default_manager() if loss_scale_manager is None else loss_scale_manager
+        if not isinstance(manager, LossScaleManager):
+            raise TypeError(
+                "`loss_scale_manager` must be castwise's ExponentialUpdateLossScaleManager or "
+                f"FixedLossScaleManager, not {manager!r}."
+            )
+        vars(self).update(
+            _inner=optimizer,
+            _manager=manager,
+            _steps=managers.count("accumulation_steps", accumulation_steps),
+            _masters=bool(master_weights),
+            _scaler=None,
+        )
+        self._adopt()
+
+    @property
+    def inner_optimizer(self) -> Any:
+        return self._inner
+
+    @property
+    def loss_scale_manager(self) -> LossScaleManager:
+        return self._manager
+
+    @property
+    def accumulation_steps(self) -> int:
+        return self._steps
+
+    @property
+    def loss_scale(self) -> tf.Tensor:
+        """The current scale."""
+        self._latest()
+        return self._manager.get_loss_scale()
+
+    @property
+    def last_step_finite(self) -> tf.Tensor:
+        """False if the latest update was skipped."""
+        return self._latest().skips.last_finite()
+
+    @property
+    def skipped_steps(self) -> tf.Tensor:
+        """How many updates have been skipped."""
+        return self._latest().skips.total()
+
+    @tf_compat.untranslated
+    def scale_loss(self, loss: Any) -> Any:
+        """The loss to differentiate, in float32 or wider. A callable gives a callable."""
+        if callable(loss):
+            return lambda: self.scale_loss(loss())
+        return self._bound().scale_loss(loss)
+
+    def get_scaled_loss(self, loss: Any) -> Any:
+        """Keras 2's name for `scale_loss`."""
+        return self.scale_loss(loss)
+
+    @tf_compat.untranslated
+    def get_unscaled_gradients(self, grads: Iterable[Any]) -> list[Any]:
+        """The true gradients, for a loop that clips or inspects them. Otherwise `apply_gradients` unscales."""
+        return self._bound().unscale(list(grads))
+
+    def get_master_weights(self, variables: Iterable[Any]) -> list[tf.Tensor]:
+        """Each variable's value, in float32 where it has a master."""
+        masters = self._bound().masters
+        return [masters.read(self._unwrap(variable)) for variable in variables]
+
+    def set_master_weights(self, variables: Iterable[Any], values: Iterable[Any]) -> tf.Operation | None:
+        """Gives each variable its value, and keeps what 16 bits cannot hold in its master.
+
+        Before the first step, pass all the variables that will be trained, in the order of training.
+        """
+        variables, values = [self._unwrap(variable) for variable in variables], list(values)
+        if len(variables) != len(values):
+            raise ValueError(f"Got {len(values)} values for {len(variables)} variables.")
+        masters = self._prepare(variables).masters
+        targets = [masters.target(variable) for variable in variables]
+        tensors = [tf.convert_to_tensor(value) for value in values]
+        for variable, tensor in zip(variables, tensors):
+            if not variable.shape.is_compatible_with(tensor.shape):
+                raise ValueError(
+                    f"{variable.name} has shape {variable.shape}, but its value has {tensor.shape}."
+                )
+        seeded = [
+            replicas.assign(t, tf.cast(value, t.dtype.base_dtype)) for t, value in zip(targets, tensors)
+        ]
+        with tf_compat.after(seeded):
+            return tf_compat.group(seeded, masters.publish(variables))
+
+    # What a family may override.
+
+    def _adopt(self) -> None:
+        """Checks the inner optimizer, at the end of `__init__`."""
+
+    def _unwrap(self, variable: Any) -> Any:
+        """The `tf.Variable` behind `variable`."""
+        return variable
+
+    def _track(self, variables: dict[str, Any]) -> None:
+        # The inner optimizer carries them, so that its own keys are the same with and without the wrapper.
+        # tf.Module keeps restored values until their variables exist.
+        holder = self._holder
+        for key, variable in variables.items():
+            if vars(holder).get(key) is not variable:
+                setattr(holder, key, variable)
+
+    # What families build on.
+
+    def _bound(self) -> Scaler:
+        """The scaler of the graph being built."""
+        if self._scaler is None or not self._scaler.state.is_current():
+            with self._strategy_scope():
+                scaler = Scaler(self._manager, self._steps, self._masters, self._for_session)
+            with tf.init_scope():
+                vars(self).update(_scaler=scaler, _holder=tf.Module(name="loss_scaling"))
+                self._track(scaler.variables)
+                self._inner._track_trackable(self._holder, "loss_scaling", overwrite=True)
+        return self._scaler
+
+    def _latest(self) -> Scaler:
+        scaler = self._scaler or self._bound()
+        scaler.skips.report()
+        return scaler
+
+    def _prepare(self, variables: Sequence[Any]) -> Scaler:
+        """Creates the masters and accumulators of `variables`."""
+        scaler = self._bound()
+        with self._strategy_scope():
+            scaler.build(variables)
+        with tf.init_scope():
+            self._track(scaler.variables)
+        return scaler
+
+    def _target(self, variable: Any) -> Any:
+        """What the inner optimizer updates in place of `variable`."""
+        plain = self._unwrap(variable)
+        target = self._scaler.masters.target(plain)
+        return variable if target is plain else target
+
+    def _step(
+        self, pairs: Sequence[tuple[Any, Any]], apply: Any, apply_fused: Any = None
+    ) -> tuple[Any, tf.Tensor]:
+        """One step. `apply` takes the pairs for the inner optimizer, and `apply_fused` two more arguments."""
+        present = [(grad, variable) for grad, variable in pairs if grad is not None]
+        if not present:
+            raise ValueError(f"No gradients provided for any variable: {[v.name for _, v in pairs]}.")
+        grads, variables = zip(*present)
+        targets = [self._target(variable) for variable in variables]
+        types = [self._unwrap(target).dtype.base_dtype for target in targets]
+
+        def paired(grads: Sequence[Any]) -> list[tuple[Any, Any]]:
+            return list(zip(map(gradients.cast, grads, types), targets))
+
+        update = Update(
+            variables=[self._unwrap(variable) for variable in variables],
+            names=[getattr(v, "path", None) or v.name.rsplit(":", 1)[0] for v in variables],
+            apply=lambda grads: apply(paired(grads)),
+            apply_fused=apply_fused and (lambda grads, *rest: apply_fused(paired(grads), *rest)),
+        )
+        return self._scaler.step(grads, update)
+
+    def _strategy_scope(self) -> Any:
+        return replicas.scope_of(getattr(self._inner, "_distribution_strategy", None))
+
+    # The wrapper never runs its base optimizer's constructor. Whatever the base's methods and
+    # `tf.train.Checkpoint` look for, they find in the inner optimizer.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_inner" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self) and "_inner" in vars(self) and _belongs_to(self._inner, name):
+            setattr(self._inner, name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
+        return self._inner._trackable_children(*args, **kwargs)
+
+    def _lookup_dependency(self, *args: Any, **kwargs: Any) -> Any:
+        return self._inner._lookup_dependency(*args, **kwargs)
+
+    @property
+    def _checkpoint_dependencies(self) -> Any:
+        return self._inner._checkpoint_dependencies
+
+
+def _belongs_to(inner: Any, name: str) -> bool:
+    return name.startswith("_self_") or hasattr(inner, name)
+
+
+@functools.lru_cache(maxsize=None)
+def concrete_class(public: type, bases: tuple[type, ...]) -> type:
+    """Joins `LossScaleOptimizer`, or a subclass of it, to a family's adapter and base optimizer."""
+    own = () if public is LossScaleOptimizer else (public,)
+    namespace = {"__module__": "castwise", "__doc__": public.__doc__, "_public": public, "_family": bases}
+    return type(bases[-1])(STORED_NAME, (*own, *bases), namespace)
+
+
+def forwarded(name: str) -> Any:
+    """A method of the base optimizer that the inner optimizer may have overridden."""
+
+    def method(self: LossScaleOptimizer, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._inner, name)(*args, **kwargs)
+
+    method.__name__ = name
+    return method

@@ -1,0 +1,153 @@
+"""One training step under loss scaling, for any family of optimizers."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+from castwise import ops
+from castwise.scale import gradients, replicas, tf_compat
+from castwise.scale.companions import Accumulators, Masters
+from castwise.scale.ledger import Ledger
+from castwise.scale.managers import FixedLossScaleManager, LossScaleManager
+from castwise.scale.skips import Skips
+from castwise.scale.state import State
+from castwise.scale.tf_compat import after
+
+
+@dataclasses.dataclass
+class Update:
+    """What a step updates, and how the inner optimizer does it."""
+
+    variables: Sequence[Any]
+    names: Sequence[str]
+    # Applies unscaled gradients. Every replica calls it with its own, and it sums them.
+    apply: Callable[[Sequence[Any]], Any]
+    # Takes scaled gradients, the inverse scale and the finite flag, and unscales and skips by itself.
+    apply_fused: Callable[[Sequence[Any], tf.Tensor, tf.Tensor], Any] | None = None
+
+
+class Scaler:
+    """Scales, unscales, accumulates and skips. It belongs to one graph, or to the eager context."""
+
+    def __init__(
+        self, manager: LossScaleManager, accumulation_steps: int, masters: bool, session: bool
+    ) -> None:
+        self._manager = manager
+        self._accumulation_steps = accumulation_steps
+        self._keeps_masters = masters
+        self._scales = not (isinstance(manager, FixedLossScaleManager) and manager.loss_scale == 1)
+        self._ledger = Ledger(manager.get_loss_scale)
+        self._shared = manager.bind(session)
+        self.state = State(session)
+        self.skips = Skips(self.state)
+        self.masters = Masters(self.state)
+        self._accumulators = Accumulators(self.state)
+        if accumulation_steps > 1:
+            self.state.add_counters("accumulated_steps")
+        self.state.finish()
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """Everything that a checkpoint must keep, by its stored name."""
+        return {**self._shared.variables, **self.state.variables}
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self._keeps_masters:
+            self.masters.build(variables)
+        if self._accumulation_steps > 1:
+            self._accumulators.build(variables)
+        with tf.init_scope():
+            self.state.finish()
+
+    def scale_loss(self, loss: Any) -> tf.Tensor:
+        loss = gradients.widen(loss)
+        return loss * tf.cast(self._ledger.scale(), loss.dtype) if self._scales else loss
+
+    def unscale(self, grads: Sequence[Any]) -> list[Any]:
+        wide = self._widen(grads)
+        if not self._scales:
+            return wide
+        return self._ledger.unscale(grads, lambda scale: ops.unscale_and_check(wide, scale)[0])
+
+    def step(self, grads: Sequence[Any], update: Update) -> tuple[Any, tf.Tensor]:
+        """Returns the step's ops and whether this replica's gradients are finite. Every replica calls it."""
+        self._check_strategy()
+        scale = self._ledger.settle() if self._scales else None
+        grads = self._widen(grads)
+
+        if update.apply_fused and self._accumulation_steps == 1 and not tf.distribute.has_strategy():
+            fused = update.apply_fused
+            inverse = tf.constant(1.0) if scale is None else 1 / scale
+            # The inverse of 2**127 is flushed to zero, which would zero every update in silence.
+            finite = ops.updates.scaled_finite(grads, inverse) & (inverse > 0)
+            verdict = self._verdict(finite)
+            applied = self._on_masters(update, lambda: fused(grads, inverse, verdict))
+            return (applied, self._record(verdict, grads, update)), finite
+
+        grads, finite = (
+            (grads, ops.all_finite(grads)) if scale is None else ops.unscale_and_check(grads, scale)
+        )
+        if self._accumulation_steps > 1:
+            done = replicas.together(lambda totals: self._accumulate(totals, update), replicas.total(grads))
+        else:
+            done = replicas.together(
+                lambda agreed, each: self._apply_or_skip(replicas.local(agreed)[0], each, update),
+                replicas.everywhere(finite),
+                grads,
+            )
+        return done, finite
+
+    def _apply_or_skip(self, finite: tf.Tensor, grads: Sequence[Any], update: Update) -> Any:
+        def apply() -> Any:
+            return self._on_masters(update, lambda: replicas.each(update.apply, grads))
+
+        verdict = self._verdict(finite)
+        return tf_compat.group(tf_compat.run_if(verdict, apply), self._record(verdict, grads, update))
+
+    def _accumulate(self, totals: Sequence[Any], update: Update) -> Any:
+        sums = self._accumulators
+
+        def flush() -> Any:
+            # An overflow in any part is still there in the sum. The inner optimizer will add up the replicas.
+            share = 1 / (self._accumulation_steps * replicas.count())
+            means = [sums.read(variable) * share for variable in update.variables]
+            with after(self._apply_or_skip(ops.all_finite(means), means, update)):
+                return [sums.clear(variable) for variable in update.variables]
+
+        added = [sums.add(v, replicas.local(total)[0]) for v, total in zip(update.variables, totals)]
+        position = (self.state.read("accumulated_steps") + 1) % self._accumulation_steps
+        with after(added, self.state.write({"accumulated_steps": position})):
+            return tf_compat.group(tf_compat.run_if(tf.equal(position, 0), flush))
+
+    def _on_masters(self, update: Update, apply: Callable[[], Any]) -> Any:
+        with after(self.masters.refresh(update.variables)):
+            applied = apply()
+        with after(applied):
+            return applied, self.masters.publish(update.variables)
+
+    def _record(self, finite: tf.Tensor, grads: Sequence[Any], update: Update) -> Any:
+        at_floor = self._manager.at_floor()
+        with after(at_floor):
+            adjusted = self._manager.update_loss_scale(finite)
+        return adjusted, self.skips.record(finite, at_floor, grads, update.names)
+
+    def _verdict(self, finite: tf.Tensor) -> tf.Tensor:
+        return finite if self._manager.enable_overflow_check else tf.constant(True)
+
+    def _widen(self, grads: Sequence[Any]) -> list[Any]:
+        # Unscaling in 16 bits would lose the very values that scaling saved.
+        wanted = self._keeps_masters or self._accumulation_steps > 1
+        return [gradients.widen(grad) if wanted else grad for grad in grads]
+
+    def _check_strategy(self) -> None:
+        if tf.distribute.in_cross_replica_context():
+            raise RuntimeError("Apply gradients in each replica: call the step with strategy.run.")
+        extended = tf.distribute.get_strategy().extended
+        if replicas.count() > 1 and not all(map(extended.variable_created_in_scope, self.variables.values())):
+            raise ValueError(
+                "The loss scale was created outside the distribution strategy that now uses it. Create the "
+                "optimizer and its loss scale manager under strategy.scope()."
+            )
