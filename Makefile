@@ -1,0 +1,43 @@
+# TF picks the environment: latest, tf215 or tf115. Each is set up under .venv/ on first use.
+TF ?= latest
+ARGS ?=
+
+VERSIONS_tf115 := 3.7
+VERSIONS_tf215 := 3.11 3.10 3.9
+VERSIONS_latest := 3.11 3.12 3.13 3.10
+VERSIONS_lint := $(VERSIONS_latest)
+
+BIN := .venv/$(TF)/bin
+READY := .venv/$(TF)/ready
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test bench fuzz lint setup
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+GRAPHS ?= 5000
+fuzz: $(READY)
+	CASTWISE_FUZZ_GRAPHS=$(GRAPHS) $(BIN)/python -m pytest tests/graph_rewrite/test_properties.py $(ARGS)
+
+setup: $(READY)
+
+# Only a strict editable install lets mypy follow setup.py's mapping of folders to import names.
+lint: .venv/lint/ready
+	.venv/lint/bin/ruff check .
+	.venv/lint/bin/ruff format --check .
+	.venv/lint/bin/pip install -q --no-deps -e . --config-settings editable_mode=strict
+	.venv/lint/bin/mypy -p castwise
+
+.venv/%/ready: requirements/*.txt pyproject.toml setup.py
+	python="$(PYTHON)"; [ -n "$$python" ] || python="$$(scripts/find-python $(VERSIONS_$*))" && "$$python" -m venv .venv/$*
+	.venv/$*/bin/pip install -q --upgrade pip
+	.venv/$*/bin/pip install -q -r requirements/$*.txt
+	$(if $(filter lint,$*),,.venv/$*/bin/pip install -q -e . && .venv/$*/bin/castwise build)
+	touch $@
