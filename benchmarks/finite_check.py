@@ -87,8 +87,9 @@ def main() -> None:
     for name in ("castwise", "stock ops", "read", "copy"):
         print(f"{name:<10} {seconds[name] * 1e3:8.2f} ms {rates[name]:7.1f} GB/s")
     print(f"speed over stock ops: {seconds['stock ops'] / seconds['castwise']:.2f} (target 2)")
-    for name in memory:
-        print(f"share of {name} bandwidth: {rates['castwise'] / rates[name]:.0%}")
+    # Old releases of NumPy do not vectorise `max`, so the read alone can understate the bandwidth.
+    bandwidth = max(rates["read"], rates["copy"])
+    print(f"share of memory bandwidth (the better of read and copy): {rates['castwise'] / bandwidth:.0%}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 import tensorflow as tf
 
@@ -30,24 +30,23 @@ def unscale_and_check(tensors: Iterable[Any], loss_scale: Any) -> tuple[list[Any
     The division is done in float32 or wider, and each result has its input's type. `None` stays `None`
     and `IndexedSlices` stay sparse. On a GPU the call does not wait.
     """
-    tensors = arguments.as_list(tensors, "tensors")
-    values = _values(tensors, "tensors")
+    inputs = arguments.as_list(tensors, "tensors")
+    values = _values(inputs, "tensors")
     scale = arguments.scalar(loss_scale, "loss_scale")
+
+    def unscale(fused: Any, group: list[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        if fused:
+            return fused.castwise_unscale(group, scale)
+        quotients = [_divide(tensor, scale) for tensor in group]
+        return quotients, _stock_check(quotients, None)
+
     flags = []
-    for device, positions in dispatch.by_device(values).items():
-        group = [values[position] for position in positions]
-        fused = dispatch.fused_ops(device)
-        with dispatch.on(device):
-            if fused:
-                group, flag = fused.castwise_unscale(group, scale)
-            else:
-                group = [_divide(tensor, scale) for tensor in group]
-                flag = _stock_check(group, None)
+    for positions, (quotients, flag) in _on_each_device(values, unscale):
         flags.append(flag)
-        for position, tensor in zip(positions, group):
-            values[position] = tensor
+        for position, quotient in zip(positions, quotients):
+            values[position] = quotient
     unscaled = iter(values)
-    return [None if tensor is None else _like(tensor, next(unscaled)) for tensor in tensors], _all(flags)
+    return [None if tensor is None else _like(tensor, next(unscaled)) for tensor in inputs], _all(flags)
 
 
 @tf.RegisterGradient("CastwiseUnscale")
@@ -62,16 +61,23 @@ def _unscale_gradient(op: tf.Operation, *upstream: Any) -> list[tf.Tensor]:
 
 
 def _check(values: list[tf.Tensor], factor: tf.Tensor | None) -> tf.Tensor:
-    flags = []
+    def check(fused: Any, group: list[tf.Tensor]) -> tf.Tensor:
+        if fused:
+            return fused.castwise_all_finite(group, 1.0 if factor is None else factor)
+        return _stock_check(group, factor)
+
+    return _all([flag for _, flag in _on_each_device(values, check)])
+
+
+def _on_each_device(
+    values: list[tf.Tensor], run: Callable[[Any, list[tf.Tensor]], Any]
+) -> list[tuple[list[int], Any]]:
+    """For each device, the positions of its `values` and what `run` makes of them with its fused ops."""
+    results = []
     for device, positions in dispatch.by_device(values).items():
-        group = [values[position] for position in positions]
-        fused = dispatch.fused_ops(device)
         with dispatch.on(device):
-            if fused:
-                flags.append(fused.castwise_all_finite(group, 1.0 if factor is None else factor))
-            else:
-                flags.append(_stock_check(group, factor))
-    return _all(flags)
+            results.append((positions, run(dispatch.fused_ops(device), [values[i] for i in positions])))
+    return results
 
 
 def _stock_check(values: list[tf.Tensor], factor: tf.Tensor | None) -> tf.Tensor:

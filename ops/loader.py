@@ -120,7 +120,7 @@ def _kernels_recipe() -> Library:
 
 
 def _gpu_recipe() -> Library:
-    details = getattr(tf.config.experimental, "get_device_details", lambda gpu: {})
+    details: Any = getattr(tf.config.experimental, "get_device_details", lambda gpu: {})
     versions = filter(None, (details(gpu).get("compute_capability") for gpu in gpus()))
     cuda = nvcc.find(nvcc.tensorflow_cuda_version())
     return gpu_library(cuda, [10 * major + minor for major, minor in versions])

@@ -88,7 +88,8 @@ def find(wanted: tuple[int, int]) -> Nvcc:
 
 
 def tensorflow_cuda_version() -> tuple[int, int]:
-    version = getattr(tf.sysconfig, "get_build_info", dict)().get("cuda_version", "")
+    build_info = tf.sysconfig.get_build_info() if hasattr(tf.sysconfig, "get_build_info") else {}
+    version = build_info.get("cuda_version", "")
     header = Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/cuda_config.h")
     if not version and header.is_file():
         version = "".join(re.findall(r'TF_CUDA_VERSION "([\d.]+)"', header.read_text()))

@@ -118,7 +118,8 @@ int Launches(const std::vector<int64_t>& sizes) {
   std::vector<int64_t> covered(sizes.size());
   int launches = 0;
   using Items = Checking<CheckRule>::Items;
-  Items::ForEach(Job{Kind::kCheck, items.data(), static_cast<int64_t>(items.size())}, [&](const Items& table) {
+  const Job job{Kind::kCheck, items.data(), static_cast<int64_t>(items.size())};
+  Items::ForEach(job, [&](const Items& table) {
     ++launches;
     for (int block = 0; block < table.chunks(); ++block) {
       const Chunk chunk = table.chunk(block);
@@ -145,7 +146,8 @@ void ChunksTileTheItems() {
 void SizesPast32Bits() {
   const int64_t size = (int64_t{1} << 32) + 5;
   // Pages that are only read all map to one page of zeros, so this takes no memory.
-  void* data = mmap(nullptr, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* data = mmap(nullptr, 2 * size, PROT_READ | PROT_WRITE, flags, -1, 0);
   REQUIRE(data != MAP_FAILED);
   madvise(data, 2 * size, MADV_HUGEPAGE);
   const Item item{{data}, size, Type::kHalf};
