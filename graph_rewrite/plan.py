@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from . import files
+from . import files, report
 from .precision import BFLOAT16, FLOAT16, FLOAT32
 
 _FORMAT = "castwise-plan"
@@ -122,8 +122,11 @@ class Plan:
         return json.dumps(document)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes the plan as JSON."""
-        files.write_atomically(path, self.to_json())
+        """Writes an offline page to browse if the name ends in .html, and otherwise JSON."""
+        is_page = Path(path).suffix.lower() in (".html", ".htm")
+        files.write_atomically(
+            path, report.page(self.headline(), self.to_json()) if is_page else self.to_json()
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Plan:

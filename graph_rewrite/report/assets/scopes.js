@@ -1,0 +1,57 @@
+
+"use strict";
+
+const NO_FLOATS = "no floats";
+
+/** The plan's ops, linked to their inputs and readers, and the tree of name scopes that holds them. */
+function buildScopes(plan) {
+  const newScope = (label, parent) => ({ label, parent, scopes: new Map(), items: [], ops: [] });
+  const root = newScope(plan.graph, null);
+  const key = (op, name) => JSON.stringify([op.function, name]);
+  const named = new Map();
+
+  const ops = plan.decisions.map((decision, order) => {
+    const op = { ...decision, order, type: decision.dtype || NO_FLOATS, readers: [] };
+    op.text = [op.function, op.name, op.op, op.reason, op.detail].join("\n").toLowerCase();
+    const path = op.name.split("/");
+    op.label = path.pop();
+    if (op.function) path.unshift(`${op.function}()`);
+    op.parent = root;
+    for (const label of path) {
+      if (!op.parent.scopes.has(label)) {
+        const scope = newScope(label, op.parent);
+        op.parent.scopes.set(label, scope);
+        op.parent.items.push(scope);
+      }
+      op.parent = op.parent.scopes.get(label);
+    }
+    op.parent.items.push(op);
+    for (let scope = op.parent; scope; scope = scope.parent) scope.ops.push(op);
+    // A function is listed once for each way it is called, so a name means its latest bearer.
+    op.sources = op.inputs.map((name) => named.get(key(op, name)));
+    named.set(key(op, op.name), op);
+    return op;
+  });
+
+  for (const op of ops) {
+    const sources = op.sources.map((source, index) => source || named.get(key(op, op.inputs[index])));
+    op.sources = [...new Set(sources.filter(Boolean))];
+    for (const source of op.sources) source.readers.push(op);
+  }
+  return { ops, root };
+}
+
+function opsOf(item) {
+  return item.ops || [item];
+}
+
+/** Pairs of a key and the values that have it, the largest group first. */
+function groupBy(values, keyOf) {
+  const groups = new Map();
+  for (const value of values) {
+    const key = keyOf(value);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(value);
+  }
+  return [...groups].sort((a, b) => b[1].length - a[1].length);
+}

@@ -1,0 +1,136 @@
+import os
+import shutil
+
+import pytest
+import tensorflow as tf
+
+import castwise
+from castwise.graph_rewrite.plan import Decision, Edit, Plan
+from support import v1
+
+MARKUP = '</script><!--<img src=x onerror="document.title=1">&amp;$style'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # The page is the same on every TensorFlow, so only the newest environment has a browser.
+    required = os.environ.get("CI") == "true" and tuple(map(int, tf.__version__.split(".")[:2])) > (2, 15)
+    missing = pytest.fail if required else pytest.skip
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        missing("needs playwright")
+    if not shutil.which("chromium"):
+        missing("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    page, path = browser.new_page(viewport={"width": 1400, "height": 850}), tmp_path / "plan.html"
+    problems = []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+
+    def show(plan):
+        plan.save(path)
+        page.goto(path.as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert problems == []
+
+
+def plan_of(decisions, **fields):
+    return Plan("graph", "allow_mix_precision", "a CPU", tuple(decisions), **fields)
+
+
+def colour(locator):
+    return locator.evaluate("box => getComputedStyle(box).backgroundColor")
+
+
+def test_a_user_finds_why_an_op_stayed_in_float32(show):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [8, 8], name="x")
+        with tf.name_scope("attention"):
+            scores = tf.nn.softmax(tf.matmul(x, x, name="scores"), name="weights")
+        with tf.name_scope("head"):
+            tf.matmul(scores, x, name="logits")
+    plan = castwise.rewrite(graph.as_graph_def(), precision_mode="allow_mix_precision").plan
+    page = show(plan)
+    assert page.inner_text("h1") == plan.headline()
+    assert page.locator(".scope b").all_inner_texts() == ["attention/", "head/"]
+    assert page.locator("#graph path").count() == 3
+
+    page.click(".scope:has-text('attention')")
+    scores, weights = (page.locator(f".op:has-text('{name}')") for name in ("scores", "weights"))
+    assert colour(scores) != colour(weights)
+    assert scores.bounding_box()["y"] < weights.bounding_box()["y"]
+    weights.click()
+    assert plan["attention/weights"].reason in page.inner_text("#reason")
+
+    page.click("#details .row:has-text('head/logits')")
+    assert page.locator("#trail button").all_inner_texts() == ["graph", "head"]
+    page.click("#types button:has-text('float16')")
+    assert page.locator("#results .row").count() == len(plan.lowered) == 2
+    page.click("text=Clear")
+    page.click(f"#results .row:has-text('{plan['attention/weights'].reason}')")
+    assert page.inner_text("#results").startswith("attention/weights")
+
+
+def test_markup_in_any_field_stays_text(show):
+    decisions = [
+        Decision(f"__proto__/{MARKUP}", MARKUP, "float32", MARKUP, MARKUP, function=MARKUP),
+        Decision("constructor", "Relu", MARKUP, "why", function=MARKUP, inputs=(f"__proto__/{MARKUP}",)),
+    ]
+    edits = (Edit("guard", MARKUP, MARKUP),)
+    plan = Plan(MARKUP, MARKUP, MARKUP, tuple(decisions), edits, why_unchanged=MARKUP)
+    page = show(plan)
+    page.click("#results .row:has-text('1 change')")
+    assert page.locator("#details > *").all_inner_texts() == [MARKUP, MARKUP]
+    page.fill("#search", "<img __proto__")
+    page.click("#results .row")
+    assert page.inner_text("#name") == f"__proto__/{MARKUP}"
+    assert page.inner_text("#reason") == f"Why: {MARKUP}"
+    assert page.inner_text("#details .row").startswith("constructor")
+    assert page.title() == f"castwise: {plan.headline()}"
+    assert page.locator("img").count() == 0
+
+
+@pytest.mark.parametrize("name", ["op_{i}", "block_{block}/op_{i}"])
+def test_ten_thousand_ops_are_all_in_reach_of_a_small_page(show, name):
+    names = [name.format(i=i, block=i // 50) for i in range(10_000)]
+    page = show(
+        plan_of(
+            Decision(
+                each, "Relu", "float32", "a reason", f"detail {i}", inputs=tuple(names[max(i - 1, 0) : i])
+            )
+            for i, each in enumerate(names)
+        )
+    )
+    page.fill("#search", "relu")
+    assert page.inner_text("#found").startswith("10,000 ops found")
+    page.click("text=Show more")
+    assert page.locator("#results .row").count() == 200
+    assert page.locator("body *").count() < 3000
+
+    page.fill("#search", "op_9876")
+    page.click("#results .row")
+    assert "detail 9876" in page.inner_text("#details")
+    selected = page.locator(".selected")
+    assert selected.inner_text().startswith("op_9876")
+    assert 0 < selected.bounding_box()["y"] < 850
+
+
+def test_a_wide_scope_is_paged(show):
+    page = show(plan_of(Decision(f"op_{i}", "Const", "", "no floats") for i in range(301)))
+    page.click("#pager >> text=Next")
+    assert page.locator(".op span").all_inner_texts() == ["op_300"]
+
+
+def test_an_empty_plan_says_why(show):
+    page = show(plan_of([], why_unchanged="the graph has no matrix ops"))
+    assert "no matrix ops" in page.inner_text("h1")
