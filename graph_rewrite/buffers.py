@@ -1,0 +1,60 @@
+"""How TensorFlow stores tensors: their sizes in bytes, and which ops share or overwrite a buffer."""
+
+from __future__ import annotations
+
+import functools
+from typing import Iterable
+
+import tensorflow as tf
+from tensorflow.core.framework import types_pb2
+
+from . import lists, sizes
+from .view import Node, Tensor
+
+# Their result is their first input's buffer under another name or shape.
+VIEWS = frozenset(
+    {"Identity", "StopGradient", "PreventGradient", "EnsureShape", "Reshape", "Squeeze", "ExpandDims"}
+)
+# Each element of the result comes from the same position of the inputs, and always comes out the same.
+ELEMENTWISE = frozenset(
+    """Add AddV2 Sub BiasAdd Mul MulNoNan RealDiv DivNoNan Neg Abs Square SquaredDifference Maximum Minimum
+    Relu Relu6 LeakyRelu Elu Selu Softplus Softsign Sigmoid Tanh Erf Erfc Exp Log Sqrt Rsqrt Pow Reciprocal
+    Select SelectV2""".split()  # noqa: SIM905
+)
+IN_PLACE = ELEMENTWISE | {"AddN", "Softmax", "ReluGrad", "Relu6Grad", "SqrtGrad", "RsqrtGrad", *lists.SMOOTH}
+
+_OPAQUE = (types_pb2.DT_INVALID, types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT, types_pb2.DT_STRING)
+
+
+def shares_input(node: Node) -> bool:
+    if node.op in VIEWS or node.op in lists.CONTROL_FLOW:
+        return True
+    return bool(node.inputs and node.outputs and node.outputs[0].slot.is_ref)
+
+
+@functools.lru_cache(maxsize=None)
+def item_size(dtype: int) -> int:
+    return 0 if dtype in _OPAQUE else int(tf.as_dtype(dtype).base_dtype.size)
+
+
+def resident_bytes(source: Node) -> int:
+    """The size of a constant, a variable or an input."""
+    return (sizes.elements(source.outputs[0].shape) or 0) * item_size(source.attr("dtype").type)
+
+
+def tensor_bytes(order: Iterable[Node], batch_size: int = sizes.ASSUMED_BATCH) -> dict[Tensor, int]:
+    """A result of unknown rank is taken to be as large as the op's largest input."""
+    elements: dict[Tensor, int] = {}
+    size: dict[Tensor, int] = {}
+    for node in order:
+        largest = max((elements.get(tensor, 0) for tensor in node.inputs), default=0)
+        for tensor in node.outputs:
+            shape, dtype = tensor.shape, tensor.slot.dtype
+            count = sizes.elements((batch_size, *shape[1:]) if shape and shape[0] < 0 else shape)
+            if count is None or (min(shape or (0,)) < 0 and node.op in IN_PLACE and largest > count):
+                count = largest if tensor.port == 0 else 0
+            elements[tensor] = count
+            size[tensor] = count * item_size(dtype)
+        if node.op == "TensorListFromTensor":
+            size[node.outputs[0]] = size[node.inputs[0]]
+    return size
