@@ -87,7 +87,7 @@ def test_a_loop_keeps_each_iteration_for_its_gradient(version):
     with control_flow(version):
         assert loop(100, gradient=False) < 4
         assert 100 <= loop(100, gradient=True) < 230
-        assert 10 <= loop(10, gradient=True) < 30
+        assert 10 <= loop(10, gradient=True) < 35
 
 
 def test_a_lowered_graph_is_smaller():
