@@ -1,9 +1,18 @@
 """Loss scaling and fused optimizers."""
 
 from castwise.scale import families, keras_compat
+from castwise.scale.fused import FusedAdam, FusedSGD
+from castwise.scale.logger import LossScaleLogger
 from castwise.scale.managers import ExponentialUpdateLossScaleManager, FixedLossScaleManager
 from castwise.scale.optimizer import LossScaleOptimizer
 
-__all__ = ["ExponentialUpdateLossScaleManager", "FixedLossScaleManager", "LossScaleOptimizer"]
+__all__ = [
+    "ExponentialUpdateLossScaleManager",
+    "FixedLossScaleManager",
+    "FusedAdam",
+    "FusedSGD",
+    "LossScaleLogger",
+    "LossScaleOptimizer",
+]
 
 keras_compat.for_every_keras(families.register)

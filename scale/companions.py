@@ -71,8 +71,9 @@ class Masters(_Companions):
         return [replicas.assign(v, tf.cast(self._value(key), v.dtype.base_dtype)) for v, key in keyed if key]
 
     def _value(self, key: str) -> tf.Tensor:
-        # Grappler moves a narrowing cast ahead of Identity and Snapshot, and so ahead of the update.
-        return self._state.read(key, copy=lambda value: tf.raw_ops.DeepCopy(x=value))
+        value = self._state.read(key)
+        # Grappler moves a narrowing cast ahead of any mere copy of a reference, and so ahead of the update.
+        return tf.maximum(value, value) if tf_compat.is_reference(self._state.variables[key]) else value
 
 
 class Accumulators(_Companions):

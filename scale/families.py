@@ -7,9 +7,9 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from castwise.scale import keras_compat
+from castwise.scale import fused, keras_compat
 from castwise.scale.keras_adapters import Keras2Adapter, Keras3Adapter, LegacyAdapter
-from castwise.scale.optimizer import STORED_NAME, LossScaleOptimizer, concrete_class
+from castwise.scale.optimizer import LossScaleOptimizer, concrete_class
 from castwise.scale.session_adapter import SessionAdapter
 
 
@@ -44,4 +44,6 @@ def _keras_families(keras: Any) -> dict[type, tuple[type, ...]]:
 
 def register(keras: Any) -> None:
     bases = next(iter(_keras_families(keras).values()))
-    keras.utils.get_custom_objects()[STORED_NAME] = concrete_class(LossScaleOptimizer, bases)
+    classes = [fused.concrete_class(public, keras) for public in (fused.FusedAdam, fused.FusedSGD)]
+    for cls in (concrete_class(LossScaleOptimizer, bases), *classes):
+        keras.utils.get_custom_objects()[cls.__name__] = cls

@@ -7,7 +7,7 @@ from typing import Any, Iterable, Sequence
 
 import tensorflow as tf
 
-from castwise.scale import gradients, keras_compat, managers, replicas, tf_compat
+from castwise.scale import keras_compat, managers, replicas, tf_compat
 from castwise.scale.optimizer import LossScaleOptimizer, forwarded
 
 Pairs = Iterable[Any]
@@ -107,42 +107,34 @@ class LegacyAdapter(KerasAdapter):
     def minimize(
         self, loss: Any, var_list: Any, grad_loss: Any = None, name: str | None = None, tape: Any = None
     ) -> Any:
-        if self._clips_early():
-            return self.apply_gradients(self._compute_gradients(loss, var_list, grad_loss, tape), name)
         return self.apply_gradients(self._scaled_gradients(loss, var_list, tape, grad_loss), name)
 
     def _compute_gradients(self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None) -> Any:
-        pairs = self._unscaled(self._scaled_gradients(loss, var_list, tape, grad_loss))
-        return [(self._clip_early(grad), variable) for grad, variable in pairs]
+        return self._unscaled(self._scaled_gradients(loss, var_list, tape, grad_loss))
 
     def get_gradients(self, loss: Any, params: Any) -> list[Any]:
         with loss.graph.as_default():
-            grads = tf.gradients(self.scale_loss(loss), tf.nest.flatten(params))
-            return [self._clip_early(grad) for grad in self.get_unscaled_gradients(grads)]
-
-    def _clips_early(self) -> bool:
-        # Before 2.4, Keras clips as it computes gradients, where it would see the scaled ones.
-        clips = hasattr(self._inner, "clipnorm") or hasattr(self._inner, "clipvalue")
-        return clips and not hasattr(self._inner, "_transform_gradients")
-
-    def _clip_early(self, grad: Any) -> Any:
-        if grad is None or not self._clips_early():
-            return grad
-        inner, clipped = self._inner, grad
-        if hasattr(inner, "clipnorm"):
-            clipped = tf.clip_by_norm(clipped, inner.clipnorm)
-        if hasattr(inner, "clipvalue"):
-            clipped = tf.clip_by_value(clipped, -inner.clipvalue, inner.clipvalue)
-        # Clipping by value would hide an overflow from the check.
-        overflow = tf.reduce_sum(getattr(grad, "values", grad) * 0)
-        return gradients.map_values(lambda values: values + overflow, clipped)
+            return self.get_unscaled_gradients(tf.gradients(self.scale_loss(loss), tf.nest.flatten(params)))
 
     @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs, name: str | None = None, **kwargs: Any) -> Any:
+        def apply(each: Sequence[Any]) -> Any:
+            return self._inner.apply_gradients([(self._clip(g), v) for g, v in each], name=name, **kwargs)
+
         pairs = list(grads_and_vars)
         self._create_all_weights([variable for _, variable in pairs])
-        apply = functools.partial(self._inner.apply_gradients, name=name, **kwargs)
         return tf_compat.group(self._step(pairs, apply, self._fused_update(pairs))[0])
+
+    def _clip(self, grad: Any) -> Any:
+        # Before 2.4, Keras clips only as it computes gradients, which is too early: they are still scaled.
+        inner = self._inner
+        if hasattr(inner, "_transform_gradients"):
+            return grad
+        if hasattr(inner, "clipnorm"):
+            grad = tf.clip_by_norm(grad, inner.clipnorm)
+        if hasattr(inner, "clipvalue"):
+            grad = tf.clip_by_value(grad, -inner.clipvalue, inner.clipvalue)
+        return grad
 
     def _create_all_weights(self, var_list: Sequence[Any]) -> None:
         self._prepare(var_list)

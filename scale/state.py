@@ -10,10 +10,6 @@ from castwise.scale import replicas, session_variable, tf_compat
 from castwise.scale.tf_compat import v1
 
 
-def _snapshot(value: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.Snapshot(input=value)
-
-
 class State:
     """Named variables of the current graph, or of the eager context.
 
@@ -67,7 +63,7 @@ class State:
             session_variable.join_earlier_initialisers(self._unjoined)
             self._unjoined = []
 
-    def read(self, key: str, copy: Callable[[tf.Tensor], tf.Tensor] = _snapshot) -> tf.Tensor:
+    def read(self, key: str) -> tf.Tensor:
         variable = self.variables[key]
         if key not in self._ready:
             return tf.convert_to_tensor(variable.read_value())
@@ -78,7 +74,7 @@ class State:
             )
         with tf_compat.after(self._ready[key]):
             # A plain read shares the variable's memory, and would change along with it.
-            return copy(variable.read_value())
+            return tf.raw_ops.Snapshot(input=variable.read_value())
 
     def write(self, values: Mapping[str, Any]) -> list[Any]:
         return [replicas.assign(self.variables[key], value) for key, value in values.items()]
