@@ -2,10 +2,32 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 16
+
+_TOKEN = re.compile(
+    r"""(?P<comment> //[^\n\u2028\u2029]* | /\*.*?(?:\*/|\Z) )
+      | (?P<string> "(?:[^"\\\n]|\\.)*"? | '(?:[^'\\\n]|\\.)*'? )
+      | [][{}:,] | [^][{}:,"'/\s]+""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+class Text(str):
+    """A key or string value that knows where it was written, as `file:line`."""
+
+    where = ""
+
+
+class _Pairs(list):
+    """A JSON object as it was written, repeated keys and all."""
 
 
 def write_atomically(path: str | os.PathLike, content: str | bytes) -> None:
@@ -37,10 +59,89 @@ def without_header(document: Any, format_name: str, newest: int) -> dict[str, An
     return rest
 
 
+def read_text(path: str | os.PathLike) -> str:
+    """The file's text with plain newlines, in whichever encoding an editor saved it."""
+    with open(path, "rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{os.fspath(path)} is larger than {MAX_BYTES >> 20} MiB, the limit for a rule file")
+    text = re.sub(r"\r+\n|\r", "\n", _decoded(data)).lstrip("\ufeff").rstrip("\x1a")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{os.fspath(path)}:{line}: this is not a text file, or it mixes encodings")
+    return text
+
+
+def _decoded(data: bytes) -> str:
+    # Op and node names are ASCII, so a wrong guess among the legacy encodings garbles only comments.
+    for encoding in (json.detect_encoding(data), "gb18030"):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return data.decode("utf-8", errors="replace")
+
+
 def read_json5(path: str | os.PathLike) -> Any:
+    return parse_json5(read_text(path), os.fspath(path))
+
+
+def parse_json5(text: str, name: str) -> Any:
+    """JSON with comments and trailing commas. Keys and strings come back as `Text`."""
+    lines = _string_lines(text, name)
+    try:
+        # json5 is hundreds of times slower, and most large files are plain JSON.
+        parsed = json.loads(text, object_pairs_hook=_Pairs)
+    except ValueError:
+        parsed = _parse_leniently(text, name)
+    return _located(parsed, (f"{name}:{line}" for line in lines))
+
+
+def _parse_leniently(text: str, name: str) -> Any:
     import json5
 
+    if not text.strip():
+        raise ValueError(f"{name}:1: the file is empty")
     try:
-        return json5.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return json5.loads(text, object_pairs_hook=_Pairs)
     except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
+        place = re.fullmatch(r"<string>:(\d+) (.*)", str(error), re.DOTALL)
+        line, problem = (f":{place[1]}", place[2]) if place else ("", str(error))
+        problem = problem.replace('"\n"', "end of line")
+        raise ValueError(f"{name}{line}: not valid JSON: {problem}") from None
+
+
+def _string_lines(text: str, name: str) -> list[int]:
+    """The line of each key and string, which neither parser reports. Both recurse, so it also bounds depth."""
+    lines: list[int] = []
+    line, position, depth, unquoted_at = 1, 0, 0, 0
+    for token in _TOKEN.finditer(text):
+        line += text.count("\n", position, token.start())
+        position = token.start()
+        if token.lastgroup == "comment":
+            continue
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{name}:{line}: nested more than {MAX_DEPTH} levels deep, which is the limit")
+        if token.lastgroup == "string":
+            lines.append(line)
+        elif token[0] == ":" and unquoted_at:
+            lines.append(unquoted_at)
+        unquoted_at = 0 if token.lastgroup else line
+    return lines
+
+
+def _located(value: Any, places: Iterator[str]) -> Any:
+    if isinstance(value, str):
+        text = Text(value)
+        text.where = next(places)
+        return text
+    if isinstance(value, _Pairs):
+        members = {}
+        for name, member in value:
+            key = _located(name, places)
+            if key in members:
+                raise ValueError(f"{key.where}: {key!r} appears twice in one object; merge the two")
+            members[key] = _located(member, places)
+        return members
+    return [_located(item, places) for item in value] if isinstance(value, list) else value

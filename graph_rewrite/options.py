@@ -9,7 +9,7 @@ from typing import Any, Mapping, NamedTuple
 
 from castwise.ops import notices
 
-from . import device
+from . import ascend_files, device, files, op_names
 from .policy import Policy
 from .precision import BFLOAT16, FLOAT16
 from .spelling import nearest, suggestion
@@ -23,6 +23,10 @@ class Mode(NamedTuple):
     followers: bool = True
     # Every listed op is lowered, safe or not.
     forced: bool = False
+
+    @property
+    def uses_lists(self) -> bool:
+        return self.automatic or bool(self.dtype and self.followers and not self.forced)
 
 
 MODES = {
@@ -142,13 +146,39 @@ def _mode(given: Mapping[str, Any]) -> str | None:
 
 
 def _policy(given: Mapping[str, Any], mode: str | None) -> Policy:
-    policy = given.get("policy", Policy())
+    """The rules of all three options in one policy, the weakest first."""
+    policy = Policy()
+    mixlist, dtypes = _path(given, "modify_mixlist"), _path(given, "customize_dtypes")
+    if mixlist:
+        if not (mode and MODES[mode].uses_lists):
+            raise ValueError(
+                "modify_mixlist needs a mixed precision_mode, such as allow_mix_precision, but "
+                + (f"the mode is {mode}" if mode else "none is set")
+            )
+        policy = ascend_files.read_mixlist(mixlist)
+    if dtypes:
+        policy = policy.merged(ascend_files.read_dtypes(dtypes))
+    own = _own_policy(given.get("policy", Policy()))
+    for op, rule in own.ops.items():
+        op_names.warn_if_unknown(op, rule.source)
+    return policy.merged(own)
+
+
+def _path(given: Mapping[str, Any], key: str) -> str:
+    """Empty if the option is not set. Scripts often pass on a flag whose default is the empty string."""
+    path = given.get(key, "")
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise TypeError(f"{key} must be a file's path, not {path!r}")
+    return os.fsdecode(path)
+
+
+def _own_policy(policy: Any) -> Policy:
+    if isinstance(policy, Policy):
+        return policy
     if isinstance(policy, str) and policy.lstrip().startswith("{"):
-        policy = Policy.from_document(json.loads(policy), "policy")
-    elif isinstance(policy, (str, os.PathLike)):
-        policy = Policy.load(policy)
-    elif isinstance(policy, dict):
-        policy = Policy.from_document(policy, "policy")
-    elif not isinstance(policy, Policy):
-        raise TypeError(f"policy must be a castwise.Policy, a dict or a file's path, not {policy!r}")
-    return policy
+        return Policy.from_document(files.parse_json5(policy, "policy"), "policy")
+    if isinstance(policy, (str, os.PathLike)):
+        return Policy.load(policy)
+    if isinstance(policy, dict):
+        return Policy.from_document(policy, "policy")
+    raise TypeError(f"policy must be a castwise.Policy, a dict or a file's path, not {policy!r}")

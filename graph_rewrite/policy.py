@@ -7,25 +7,28 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping
 
 from . import files
 from .precision import BFLOAT16, FLOAT16, FLOAT32
+from .spelling import suggestion
 
 # As if the op were on the allow list, or followed its input. A type holds in every mode.
 ALLOW = "allow"
 FOLLOW = "follow"
 _TYPES = (FLOAT32, FLOAT16, BFLOAT16)
+_SECTIONS = ("nodes", "ops")
 _FORMAT = "castwise-policy"
 _VERSION = 1
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True)
+class Rule:
     compute: str
     # The type that the op's results are rounded to or handed on in, if not the one it computes in.
     results: str | None = None
     # Where the user wrote the rule, for the plan to quote.
-    source: str = "policy"
+    source: str = field(default="policy", compare=False)
 
 
 @dataclass(frozen=True)
@@ -42,59 +45,82 @@ class Policy:
     ops: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for section in ("nodes", "ops"):
+        for section in _SECTIONS:
             rules = getattr(self, section)
             if not isinstance(rules, Mapping):
                 raise ValueError(f"a policy's {section!r} must map names to rules, not be {rules!r}")
-            object.__setattr__(self, section, {name: _rule(name, rule) for name, rule in rules.items()})
+            object.__setattr__(self, section, {str(name): _rule(name, rule) for name, rule in rules.items()})
 
     def __bool__(self) -> bool:
         return bool(self.nodes or self.ops)
 
     def merged(self, stronger: Policy) -> Policy:
-        return Policy({**self.nodes, **stronger.nodes}, {**self.ops, **stronger.ops})
+        # Among patterns the last one wins, so a repeated name must move to the end.
+        nodes = {name: rule for name, rule in self.nodes.items() if name not in stronger.nodes}
+        return Policy({**nodes, **stronger.nodes}, {**self.ops, **stronger.ops})
 
-    def to_json(self) -> str:
-        def section(rules: Mapping[str, Rule]) -> dict[str, Any]:
-            return {name: r.compute if r == Rule(r.compute) else r._asdict() for name, r in rules.items()}
+    def to_json(self, sources: bool = True) -> str:
+        def written(rule: Rule) -> Any:
+            fields = {"compute": rule.compute}
+            if rule.results:
+                fields["results"] = rule.results
+            if sources and rule.source != Rule.source:
+                fields["source"] = rule.source
+            return fields if len(fields) > 1 else rule.compute
 
-        document = {"format": _FORMAT, "version": _VERSION}
-        return json.dumps({**document, "nodes": section(self.nodes), "ops": section(self.ops)}, indent=2)
+        sections = {key: {n: written(rule) for n, rule in getattr(self, key).items()} for key in _SECTIONS}
+        return json.dumps({"format": _FORMAT, "version": _VERSION, **sections}, indent=2)
 
     @classmethod
-    def from_document(cls, document: Any, where: str) -> Policy:
+    def from_document(cls, document: Any, where: str, cite_lines: bool = False) -> Policy:
+        """With `cite_lines`, a rule's source is the line of `files.read_json5`'s document that holds it."""
+        sections: dict[str, dict[str, Rule]] = {}
+        at = None
         try:
-            sections = files.without_header(document, _FORMAT, _VERSION)
-            unknown = sorted(set(sections) - {"nodes", "ops"})
-            if unknown:
-                raise ValueError(f"unknown section {unknown[0]!r}; a policy has 'nodes' and 'ops'")
-            return cls(**sections)
+            for section, rules in files.without_header(document, _FORMAT, _VERSION).items():
+                at = section
+                if section not in _SECTIONS:
+                    raise ValueError(f"unknown section {section!r}; a policy has 'nodes' and 'ops'")
+                if not isinstance(rules, (Mapping, type(None))):
+                    raise ValueError(f"a policy's {section!r} must map names to rules, not be {rules!r}")
+                sections[section] = {}
+                for at, rule in (rules or {}).items():
+                    sections[section][at] = _rule(at, rule, at.where if cite_lines else Rule.source)
         except ValueError as error:
-            raise ValueError(f"{where}: {error}") from None
+            raise ValueError(f"{getattr(at, 'where', where)}: {error}") from None
+        return cls(**sections)
 
     def save(self, path: str | os.PathLike) -> None:
-        files.write_atomically(path, self.to_json() + "\n")
+        files.write_atomically(path, self.to_json(sources=False) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Policy:
-        return cls.from_document(files.read_json5(path), os.fspath(path))
+        return cls.from_document(files.read_json5(path), os.fspath(path), cite_lines=True)
 
 
-def _rule(name: str, given: Any) -> Rule:
-    try:
-        rule = (
-            Rule(**given) if isinstance(given, Mapping) else given if isinstance(given, Rule) else Rule(given)
+def _rule(name: Any, given: Any, source: str = Rule.source) -> Rule:
+    if not isinstance(name, str):
+        raise ValueError(f"a rule's name must be a string, not {name!r}")
+    if isinstance(given, Rule):
+        given = vars(given)
+    fields = dict(given) if isinstance(given, Mapping) else {"compute": given}
+    compute, results = fields.pop("compute", None), fields.pop("results", None)
+    source = fields.pop("source", source)
+    if fields:
+        raise ValueError(f"the rule for {name!r} has 'compute' and 'results', but no {next(iter(fields))!r}")
+    choices = (*_TYPES, ALLOW, FOLLOW)
+    if compute not in choices:
+        raise ValueError(
+            f"the rule for {name!r} must be one of {', '.join(choices)}, not {given!r}"
+            f"{suggestion(str(compute), choices)}"
         )
-    except TypeError:
-        rule = Rule("")
-    if (
-        not isinstance(name, str)
-        or rule.compute not in (*_TYPES, ALLOW, FOLLOW)
-        or rule.results not in (*_TYPES, None)
-    ):
-        choices = ", ".join((*_TYPES, ALLOW, FOLLOW))
-        raise ValueError(f"the rule for {name!r} must be one of {choices}, not {given!r}")
-    return rule
+    possible = {FLOAT32: _TYPES, ALLOW: (FLOAT32,), FOLLOW: ()}.get(compute, (compute, FLOAT32))
+    if results is not None and results not in possible:
+        raise ValueError(
+            f"the rule for {name!r} is {compute}, so its results cannot be {results!r}: "
+            + (f"use {' or '.join(possible)}" if possible else "leave them out")
+        )
+    return Rule(str(compute), results and str(results), str(source))
 
 
 class Matcher:
