@@ -1,0 +1,118 @@
+"""What `compare` returns, and how it reads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple
+
+from castwise.graph_rewrite.plan import Plan
+from castwise.graph_rewrite.policy import Policy
+from castwise.graph_rewrite.precision import FLOAT16
+
+
+class Parting(NamedTuple):
+    """The first op whose result leaves float32's."""
+
+    name: str
+    op: str
+    # Infinite if the result is not finite where float32's is.
+    error: float
+    # The largest size among its float32 results, and its inputs if it was lowered.
+    largest: float
+
+    def __str__(self) -> str:
+        what = "overflows or gives NaN" if math.isinf(self.error) else f"is off by {_percent(self.error)}"
+        return f"{self.name} ({self.op}) {what}; in float32 its values reach {self.largest:.3g}"
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """One mixed-precision run. An error is infinite if a value is not finite where float32's is."""
+
+    plan: Plan
+    # Whether the errors are within the tolerances.
+    ok: bool
+    # For each output, the largest difference over the largest float32 value.
+    output_errors: dict[str, float]
+    # The norm of the difference over the float32 norm, for all gradients together and by variable.
+    gradient_error: float | None
+    gradient_errors: dict[str, float]
+    # The scale that the gradients were computed with, and the share of the nonzero gradient values
+    # in 16-bit ops that round to zero without it and with it.
+    loss_scale: float
+    underflow: float
+    scaled_underflow: float
+
+    @property
+    def dtype(self) -> str:
+        """The 16-bit type that was measured; empty if nothing was lowered."""
+        return " and ".join(sorted({decision.dtype for decision in self.plan.lowered}))
+
+    @property
+    def output_error(self) -> float:
+        return max(self.output_errors.values())
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} in {self.dtype or 'float32'}: {self._errors()}>"
+
+    def _errors(self) -> str:
+        gradients = "" if self.gradient_error is None else f", gradients {_percent(self.gradient_error)}"
+        return f"outputs {_percent(self.output_error)}{gradients}"
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Measurement):
+    """The run with the options as given, and the run with the proposed policy."""
+
+    # What the gradients are of, or why there are none.
+    loss: str
+    # None if the run is within the tolerances.
+    parting: Parting | None
+    # The rules that were passed in, and those proposed.
+    policy: Policy
+    with_policy: Measurement
+
+    def __str__(self) -> str:
+        if not self.plan.lowered:
+            return f"{self.plan.headline()}\nSo no 16-bit type was measured."
+        verdict = "within" if self.ok else "NOT within"
+        heading = f"Measured {self.dtype} ({self.plan.precision_mode}) against float32: {verdict} tolerance."
+        return "\n".join([heading, self.plan.headline(), *self._findings(), *self._advice()])
+
+    def _findings(self) -> Iterator[str]:
+        yield f"  outputs     {_percent(self.output_error)}{_worst(self.output_errors)}"
+        if self.gradient_error is None:
+            yield f"  gradients   not compared: {self.loss}"
+        else:
+            yield f"  gradients   {_percent(self.gradient_error)}, of {self.loss}{_worst(self.gradient_errors)}"
+            final = self.with_policy
+            if FLOAT16 in final.dtype.split():
+                yield (
+                    f"  underflow   {_percent(final.underflow)} of gradient values without loss scaling, "
+                    f"{_percent(final.scaled_underflow)} with the scale below"
+                )
+                yield f"  loss scale  {final.loss_scale:.0f}" + (" with the policy" * (not self.ok))
+            else:
+                yield "  loss scale  not needed"
+        if self.parting:
+            yield f"  first op    {self.parting}"
+
+    def _advice(self) -> Iterator[str]:
+        if self.ok:
+            return
+        final = self.with_policy
+        yield "Proposed policy:"
+        yield from (f"  {name}: {rule.compute}" for name, rule in self.policy.nodes.items())
+        verdict = "within tolerance" if final.ok else "STILL NOT within tolerance"
+        share = f"{final.plan.flops_lowered:.0%} of matrix FLOPs in 16 bits"
+        yield f"Run again with it: {final._errors()}, {share}; {verdict}."
+
+
+def _percent(share: float) -> str:
+    return "not finite" if math.isinf(share) else f"{float(f'{share * 100:.2g}'):g}%"
+
+
+def _worst(errors: dict[str, float]) -> str:
+    name = max(errors, key=errors.__getitem__)
+    return f" (worst: {name}, {_percent(errors[name])})" if len(errors) > 1 else ""

@@ -1,0 +1,308 @@
+import contextlib
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework import ops
+
+import castwise
+from castwise.comparison import compare
+from support import TF1, needs_tf1, needs_tf2, v1
+
+FP16, BF16 = "allow_mix_precision", "allow_mix_precision_bf16"
+keras = tf.keras
+
+
+def normal(*shape, seed=0):
+    return np.random.RandomState(seed).randn(*shape).astype(np.float32)
+
+
+COUNTS = np.random.RandomState(0).randint(70_000, 100_001, (8, 8)).astype(np.int32)
+
+
+@pytest.fixture(autouse=True)
+def session():
+    """A graph and a default session on 1.15; eager execution on 2.x."""
+    if not TF1:
+        yield None
+        return
+    with tf.Graph().as_default(), v1.Session() as session:
+        yield session
+
+
+def weights(count, size=1 / 3):
+    made = [tf.Variable(normal(8, 8, seed=i) * size, name=f"w{i}") for i in range(count)]
+    if TF1:
+        v1.get_default_session().run([variable.initializer for variable in made])
+    return made
+
+
+def value(tensor):
+    return v1.get_default_session().run(tensor) if TF1 else tf.convert_to_tensor(tensor).numpy()
+
+
+def counting(counts, first, second):
+    hidden = tf.nn.relu(tf.matmul(tf.cast(counts, tf.float32), first))
+    return tf.matmul(hidden / tf.reduce_max(hidden), second)
+
+
+def counting_model():
+    inputs = keras.Input((8,))
+    hidden = keras.layers.LayerNormalization()(keras.layers.Dense(8, name="counts")(inputs))
+    hidden = keras.layers.Dense(16, activation="tanh", name="hidden")(hidden)
+    model = keras.Model(inputs, keras.layers.Dense(2, name="head")(hidden))
+    model.compile("sgd", "mse")
+    return model
+
+
+def assert_mixed_but_near(mixed, exact):
+    errors = [np.abs(a - b).max() / np.abs(b).max() for a, b in zip(mixed, exact)]
+    assert np.isfinite(errors).all() and 0 < max(errors) < 0.01
+
+
+def test_the_reported_error_is_that_of_rounding_by_hand():
+    (w,), x = weights(1), normal(8, 8, seed=5)
+    before = castwise.plans()
+    result = compare(lambda x: tf.matmul(x, w), x.astype(np.float64), FP16)
+
+    def half(array):
+        return array.astype(np.float16).astype(np.float32)
+
+    exact = x @ value(w)
+    by_hand = np.abs(half(half(x) @ half(value(w))) - exact).max() / np.abs(exact).max()
+    assert result.output_error == pytest.approx(by_hand, rel=0.01)
+    assert 0 < result.gradient_errors["w0"] < 0.01
+    assert result.ok and result.parting is None and not result.policy
+    assert "stand-in loss" in str(result)
+    assert castwise.plans() == before
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("cpu", "float16"), ("cpu-bf16", "bfloat16")])
+def test_the_default_measures_a_16_bit_type_and_names_it(target, dtype):
+    result = compare(lambda x: tf.matmul(x, x), normal(8, 8), target=target)
+    assert result.dtype == dtype and result.output_error > 0
+    assert str(result).startswith(f"Measured {dtype}")
+    assert "gradients   not compared" in str(result)
+
+
+def test_it_says_when_nothing_was_lowered():
+    result = compare(lambda x: tf.matmul(x, x), normal(8, 8), "auto", target="cpu")
+    assert result.output_error == 0
+    assert "no 16-bit type was measured" in str(result)
+
+
+def test_an_integer_feed_is_found_and_the_policy_mends_rewrite_and_sessions(tmp_path):
+    w = weights(2)
+    result = compare(lambda counts: counting(counts, *w), COUNTS, FP16)
+    assert not result.ok and math.isinf(result.output_error)
+    assert (result.parting.name, result.parting.op) == ("MatMul", "MatMul") and result.parting.largest > 65504
+    assert result.with_policy.ok and result.with_policy.plan["MatMul_1"].lowered
+    result.policy.save(tmp_path / "policy.json")
+
+    values = [value(each) for each in w]
+    with tf.Graph().as_default() as graph:
+        counts, first, second = (
+            v1.placeholder(tf.int32, [8, 8]),
+            *(v1.placeholder(tf.float32, [8, 8]) for _ in w),
+        )
+        output = counting(counts, first, second)
+        fetches = [output.name, tf.gradients(tf.reduce_sum(output), first)[0].name]
+    feeds = {counts.name: COUNTS, first.name: values[0], second.name: values[1]}
+
+    def run(graph_def, config=None):
+        with tf.Graph().as_default(), v1.Session(config=config) as session:
+            tf.import_graph_def(graph_def, name="")
+            return session.run(fetches, feeds)
+
+    original, options = graph.as_graph_def(), {"precision_mode": FP16, "policy": tmp_path / "policy.json"}
+    assert not np.isfinite(run(original, castwise.session_config(FP16))[0]).all()
+    rewritten = castwise.rewrite(original, fetches, **options).graph_def
+    for mixed in (run(rewritten), run(original, castwise.session_config(**options))):
+        assert_mixed_but_near(mixed, run(original))
+
+
+@needs_tf2
+def test_the_policy_mends_a_function_and_its_separate_gradient():
+    w = weights(2)
+
+    def forward(counts):
+        return counting(counts, *w)
+
+    def gradient(function):
+        with tf.GradientTape() as tape:
+            output = function(tf.constant(COUNTS))
+        return output.numpy(), tape.gradient(output, w[0]).numpy()
+
+    # That the function is castwise's already must not spoil the float32 run.
+    policy = compare(castwise.function(forward, FP16), COUNTS, FP16).policy
+    assert_mixed_but_near(gradient(castwise.function(forward, FP16, policy=policy)), gradient(forward))
+
+
+@pytest.mark.parametrize("entry", ["initialize", "enable"])
+def test_the_policy_mends_a_later_fit(entry):
+    x, y = COUNTS.astype(np.float32), normal(8, 2)
+    with contextlib.ExitStack() as stack:
+        if TF1:
+            # Keras must own the session, for castwise to replace it.
+            stack.enter_context(ops.default_session(None))
+        model = counting_model()
+        start = model.get_weights()
+        result = compare(model, x, FP16, targets=y)
+        assert list(result.policy.nodes) == ["counts/MatMul*"] and result.with_policy.ok
+        assert set(result.output_errors) == {"loss", "output"}
+        exact = model.evaluate(x, y, verbose=0)
+
+        model.compile("sgd", "mse")
+        if entry == "enable":
+            castwise.enable(FP16, policy=result.policy)
+            stack.callback(castwise.disable)
+        else:
+            castwise.initialize(model, precision_mode=FP16, policy=result.policy)
+        losses = model.fit(x, y, epochs=6, verbose=0).history["loss"]
+        assert 0 < abs(losses[0] - exact) < 0.01 * exact and losses[-1] < losses[0]
+        assert np.isfinite(model.get_weights()[0]).all() and not np.array_equal(
+            model.get_weights()[0], start[0]
+        )
+
+
+def test_an_error_that_shows_only_later_is_traced_to_its_cause():
+    w = weights(3)
+
+    def centred(x, y):
+        hidden = tf.matmul(x, w[0], name="cause")
+        other = tf.matmul(y, w[1], name="bystander")
+        return tf.matmul(
+            tf.subtract(hidden, tf.reduce_mean(hidden, 0), name="centre") + other, w[2], name="last"
+        )
+
+    result = compare(centred, (normal(8, 8) + 300, normal(8, 8)), BF16)
+    assert result.parting.name == "centre" and 0.03 < result.output_error < math.inf
+    assert list(result.policy.nodes) == ["cause*"]
+    assert result.with_policy.output_error < 0.03 and "within tolerance." in str(result).splitlines()[-1]
+
+
+def test_an_overflow_in_a_late_iteration_of_a_loop_is_found():
+    w = weights(2)
+
+    def looped(x, growth):
+        def body(i, state):
+            return i + 1, tf.matmul(state, w[0], name="inside") * growth
+
+        state = tf.while_loop(lambda i, _: i < 5, body, (0, x))[1]
+        return tf.matmul(state / tf.reduce_max(state), w[1], name="after")
+
+    result = compare(looped, (normal(8, 8), np.array(30.0)), FP16)
+    assert result.parting.name.endswith("inside") and math.isinf(result.parting.error)
+    assert result.with_policy.ok and result.with_policy.plan["after"].lowered
+
+
+def test_tiny_gradients_get_a_loss_scale_that_saves_them():
+    w = weights(2)
+
+    def loss(x, weight):
+        return tf.reduce_sum(tf.square(tf.matmul(tf.matmul(x, w[0]), w[1]))) * weight
+
+    tiny, plain = (compare(loss, (normal(8, 8), np.array(weight)), FP16) for weight in (1e-9, 1.0))
+    assert tiny.underflow > 0.9 and tiny.scaled_underflow == 0 and tiny.loss_scale == 2**24
+    assert tiny.ok and tiny.gradient_error < 0.01
+    assert plain.underflow == 0 and 1 < plain.loss_scale < 2**12 and plain.ok
+
+
+def test_dropout_is_the_same_in_both_runs_and_the_model_is_untouched():
+    layers = keras.layers
+    model = keras.Sequential(
+        [layers.Dense(16), layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(2)]
+    )
+    x, y = normal(16, 8), normal(16, 2)
+    model.build((None, 8))
+    model.compile("adam", "mse")
+    model.train_on_batch(x, y)
+    slots = model.optimizer.variables
+    variables = [*model.variables, *(slots() if callable(slots) else slots)]
+    before = [value(variable) for variable in variables]
+    assert 0 < compare(model, x, FP16, targets=y).output_error < 0.01
+    for variable, expected in zip(variables, before):
+        np.testing.assert_array_equal(value(variable), expected)
+
+
+@needs_tf2
+def test_a_whole_training_step_leaves_its_optimizer_untouched():
+    w, optimizer = weights(1), keras.optimizers.Adam()
+
+    @tf.function(jit_compile=True)
+    def forward(x):
+        return tf.reduce_mean(tf.matmul(x, w[0]) ** 2)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = forward(x)
+        optimizer.apply_gradients(zip(tape.gradient(loss, w), w))
+        return loss
+
+    start = value(w[0])
+    assert 0 < compare(step, normal(8, 8), FP16).gradient_error < 0.01
+    assert value(optimizer.iterations) == 0 and np.array_equal(value(w[0]), start)
+
+
+def test_tables_and_results_that_are_not_floats():
+    (w,) = weights(1)
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], [1.0, 1e5]), 0.0)
+    if TF1:
+        value(table.initializer)
+
+    def classify(words):
+        logits = tf.matmul(table.lookup(words), w)
+        return {"logits": logits, "label": tf.argmax(logits, 1), "words": words}
+
+    result = compare(classify, np.array([list("abababab")] * 2), FP16)
+    assert math.isinf(result.output_errors["logits"]) and result.output_errors["words"] == 0
+    assert result.with_policy.ok
+
+
+def test_tensors_of_a_finalized_graph_with_reference_variables():
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        counts = v1.placeholder(tf.int32, [None, 8])
+        w = [
+            v1.get_variable(f"w{i}", initializer=normal(8, 8, seed=i), use_resource=bool(i)) for i in range(2)
+        ]
+        loss = tf.reduce_mean(counting(counts, *w) ** 2)
+        with pytest.raises(ValueError, match="initialize variables"):
+            compare(loss, {counts: COUNTS}, FP16)
+        session.run(v1.global_variables_initializer())
+        graph.finalize()
+        result = compare(loss, {counts: COUNTS}, FP16)
+    assert graph.finalized and result.parting.name == "MatMul"
+    assert set(result.gradient_errors) == {"w0", "w1"} and result.with_policy.ok
+    with pytest.raises(ValueError, match="session.as_default"):
+        compare(loss, {counts: COUNTS}, FP16)
+
+
+@needs_tf1
+def test_a_function_of_reference_variables(session):
+    w = v1.get_variable("w", initializer=normal(8, 8), use_resource=False)
+    session.run(w.initializer)
+    assert 0 < compare(lambda x: tf.matmul(x, w), normal(8, 8), FP16).gradient_errors["w"] < 0.01
+
+
+def test_a_policy_that_cannot_help_is_not_called_working():
+    insisting = castwise.Policy({"product": "float16"})
+    (w,) = weights(1)
+    result = compare(lambda x: tf.matmul(x, w, name="product"), normal(8, 8) * 1e6, FP16, policy=insisting)
+    assert not result.with_policy.ok and "STILL NOT" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("given", "keywords", "message"),
+    [
+        (3, {}, "expected a function"),
+        (lambda x: None, {}, "returns no tensor"),
+        (tf.abs, {"targets": 1}, "targets are for a Keras model"),
+        (tf.abs, {"tolerance": 0}, "tolerance must be"),
+        (tf.abs, {"polcy": "x"}, "did you mean 'policy'"),
+        (keras.Sequential(), {"targets": 1}, "compile the model"),
+    ],
+)
+def test_misuse_is_named(given, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=f"(?i){message}"):
+        compare(given, normal(2, 2), **keywords)
