@@ -2,10 +2,12 @@
 "use strict";
 
 const NO_FLOATS = "no floats";
+const CROWD = 12;
+
+const newScope = (label, parent) => ({ label, parent, scopes: new Map(), items: [], ops: [] });
 
 /** The plan's ops, linked to their inputs and readers, and the tree of name scopes that holds them. */
 function buildScopes(plan) {
-  const newScope = (label, parent) => ({ label, parent, scopes: new Map(), items: [], ops: [] });
   const root = newScope(plan.graph, null);
   const key = (op, name) => JSON.stringify([op.function, name]);
   const named = new Map();
@@ -38,7 +40,25 @@ function buildScopes(plan) {
     op.sources = [...new Set(sources.filter(Boolean))];
     for (const source of op.sources) source.readers.push(op);
   }
+  tidy(root);
   return { ops, root };
+}
+
+/** Shows a scope of one op as that op, and folds crowds of one op type that would bury the scopes. */
+function tidy(scope) {
+  scope.scopes.forEach(tidy);
+  scope.items = scope.items.map((item) => {
+    if (item.ops?.length !== 1) return item;
+    return Object.assign(item.ops[0], { parent: scope, label: `${item.label}/${item.ops[0].label}` });
+  });
+  if (!scope.items.some((item) => item.ops)) return;
+  scope.items = groupBy(scope.items, (item) => item.op).flatMap(([op, group]) => {
+    if (!op || group.length <= CROWD) return group;
+    const ordered = group.sort((a, b) => a.order - b.order);
+    const fold = Object.assign(newScope(`(${op} ops)`, scope), { items: ordered, ops: ordered });
+    for (const each of group) each.parent = fold;
+    return [fold];
+  });
 }
 
 function opsOf(item) {

@@ -62,7 +62,7 @@ def test_a_user_finds_why_an_op_stayed_in_float32(show):
     plan = castwise.rewrite(graph.as_graph_def(), precision_mode="allow_mix_precision").plan
     page = show(plan)
     assert page.inner_text("h1") == plan.headline()
-    assert page.locator(".scope b").all_inner_texts() == ["attention/", "head/"]
+    assert page.locator(".scope b").all_inner_texts() == ["attention/"]
     assert page.locator("#graph path").count() == 3
 
     page.click(".scope:has-text('attention')")
@@ -73,7 +73,8 @@ def test_a_user_finds_why_an_op_stayed_in_float32(show):
     assert plan["attention/weights"].reason in page.inner_text("#reason")
 
     page.click("#details .row:has-text('head/logits')")
-    assert page.locator("#trail button").all_inner_texts() == ["graph", "head"]
+    assert page.locator("#trail button").all_inner_texts() == ["graph"]
+    assert page.inner_text(".selected span") == "head/logits"
     page.click("#types button:has-text('float16')")
     assert page.locator("#results .row").count() == len(plan.lowered) == 2
     page.click("text=Clear")
@@ -129,6 +130,14 @@ def test_a_wide_scope_is_paged(show):
     page = show(plan_of(Decision(f"op_{i}", "Const", "", "no floats") for i in range(301)))
     page.click("#pager >> text=Next")
     assert page.locator(".op span").all_inner_texts() == ["op_300"]
+
+
+def test_loose_ops_do_not_bury_the_scopes(show):
+    names = ["model/a", "model/b", *(f"result_{i}" for i in range(200))]
+    page = show(plan_of(Decision(name, "Identity", "float32", "a reason") for name in names))
+    assert page.locator(".box b").all_inner_texts() == ["model/", "(Identity ops)/"]
+    page.click(".scope:has-text('Identity')")
+    assert page.locator(".op").count() == 200
 
 
 def test_an_empty_plan_says_why(show):
