@@ -52,6 +52,8 @@ def without_header(document: Any, format_name: str, newest: int) -> dict[str, An
     found, version = rest.pop("format", format_name), rest.pop("version", 1)
     if found != format_name:
         raise ValueError(f"this is a {found!r} file, not a {format_name} file")
+    if not isinstance(version, (int, float)):
+        raise ValueError(f"the version must be a number, not {version!r}")
     if version not in range(1, newest + 1):
         raise ValueError(
             f"version {version!r} is not one that this castwise reads (1 to {newest}); upgrade it"
@@ -112,7 +114,7 @@ def _parse_leniently(text: str, name: str) -> Any:
 
 
 def _string_lines(text: str, name: str) -> list[int]:
-    """The line of each key and string, which neither parser reports. Both recurse, so it also bounds depth."""
+    """The line of each key and string, which neither parser reports. It also bounds their recursion."""
     lines: list[int] = []
     line, position, depth, unquoted_at = 1, 0, 0, 0
     for token in _TOKEN.finditer(text):

@@ -49,6 +49,7 @@ V2_MODES = {
     "origin": "must_keep_origin_dtype",
 }
 KEYS = ("precision_mode", "precision_mode_v2", "policy", "modify_mixlist", "customize_dtypes", "target")
+FILE_KEYS = ("policy", "modify_mixlist", "customize_dtypes")
 _SCOPES_KEY = "_scopes"
 
 
@@ -94,6 +95,11 @@ def from_keywords(precision_mode: str | None = None, **options: Any) -> Options:
     return _checked(given, default_mode="auto")
 
 
+def from_adapter(settings: Mapping[str, Any]) -> Options:
+    """Options as Ascend's config objects hold them: an empty one is not set, and no mode means no change."""
+    return _checked({key: value for key, value in settings.items() if value}, default_mode=None)
+
+
 def from_parameter_map(parameter_map: Mapping[str, Any]) -> Options:
     """Options as a `custom_optimizers` entry holds them, among keys for other hardware."""
     given: dict[str, Any] = {}
@@ -109,13 +115,19 @@ def from_parameter_map(parameter_map: Mapping[str, Any]) -> Options:
             # Merely reading a key of a protobuf map creates it, with no value.
             if value.HasField("s"):
                 given[key] = os.fsdecode(value.s)
-        elif nearest(key, KEYS, cutoff=0.8):
+        elif misspelt(key):
             notices.warn_once(f"ignoring the unknown parameter_map key {key!r}{suggestion(key, KEYS)}")
         else:
             foreign.append(key)
     if foreign:
         notices.warn_once(f"ignoring parameter_map keys that concern other hardware: {', '.join(foreign)}")
     return _checked(given, default_mode=None)
+
+
+def misspelt(key: str) -> bool:
+    """Whether a key that is not ours was most likely meant to be."""
+    # Ascend has a real setting of this name, for its kernels.
+    return key != "op_precision_mode" and nearest(key, KEYS, cutoff=0.8) is not None
 
 
 def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:

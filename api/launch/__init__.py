@@ -1,0 +1,31 @@
+"""What `castwise run` does inside the script's process. Its `sitecustomize` is the only caller."""
+
+from __future__ import annotations
+
+import atexit
+import importlib.machinery
+import os
+from typing import Any, Mapping
+
+from castwise.launch import old_api, overrides, summary
+
+
+def start(settings: Mapping[str, Any]) -> None:
+    """Called once, as soon as the script has imported TensorFlow."""
+    atexit.register(summary.give, settings["report"], is_main=os.getpid() == settings["pid"])
+    if settings["tf_api"] == 1:
+        old_api.install()
+    if settings["options"]:
+        overrides.install(settings["options"])
+
+
+def adapter_spec(name: str, settings: Mapping[str, Any]) -> importlib.machinery.ModuleSpec:
+    """How to import a module of `npu_bridge`, `hccl` or `npu_device`."""
+    import tensorflow
+
+    from castwise.npu import modules
+
+    if name == "npu_bridge":
+        its_tf = old_api.install() if settings["tf_api"] == 1 else tensorflow
+        vars(modules.module(modules.NPU_INIT))["tf"] = its_tf
+    return modules.find_spec(name)

@@ -1,0 +1,39 @@
+"""What `castwise run` says and writes when the script ends."""
+
+from __future__ import annotations
+
+from castwise.graph_rewrite.history import plans
+from castwise.graph_rewrite.plan import Plan
+from castwise.ops import notices
+
+
+def give(report: str | None, is_main: bool) -> None:
+    """A child process of the script speaks only if it has something to say, and writes no report."""
+    latest = plans()
+    if not latest:
+        if is_main:
+            notices.warn(
+                "nothing was lowered: no graph with matrix ops reached castwise in this process"
+                f"{', so there is no report' if report else ''}. It needs --precision-mode or a mode set by "
+                "the script, and code that runs in a Session or a tf.function."
+            )
+        return
+    largest = max(reversed(latest), key=_size)
+    others = dict.fromkeys(plan.headline() for plan in latest if plan.headline() != largest.headline())
+    notices.info(
+        "\n".join(
+            ["at exit, the largest graph was", str(largest), *["Other graphs:"] * bool(others), *others]
+        )
+    )
+    if report and is_main:
+        try:
+            largest.save(report)
+        except OSError as error:
+            notices.warn(f"could not write the report: {error}")
+        else:
+            notices.info(f"wrote {report}")
+
+
+def _size(plan: Plan) -> tuple[int, ...]:
+    # FLOPs would favour an evaluation on the whole test set over the training step.
+    return len(plan.matrix_ops), len(plan.lowered), len(plan.decisions)

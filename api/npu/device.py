@@ -1,0 +1,104 @@
+"""`npu_device`, the adapter for TensorFlow 2: opening the device turns on `castwise.enable`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, ContextManager, Iterator
+
+import tensorflow as tf
+
+from castwise import process
+from castwise.graph_rewrite import options
+from castwise.npu import hardware
+from castwise.npu.ranks import require_one_process
+from castwise.ops import notices
+
+
+class _Settings:
+    """A tree of settings, such as `dump_config.enable_dump`, whose branches appear when they are read."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, _Settings())
+
+    def __bool__(self) -> bool:
+        return any(True for _ in self._assigned())
+
+    def _assigned(self, prefix: str = "") -> Iterator[str]:
+        for name, value in vars(self).items():
+            if isinstance(value, _Settings):
+                yield from value._assigned(f"{prefix}{name}.")
+            elif value is not None:
+                yield prefix + name
+
+
+class _GlobalOptions(_Settings):
+    def __init__(self) -> None:
+        vars(self).update(dict.fromkeys(options.KEYS))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _opened and name in options.KEYS and value != getattr(self, name):
+            notices.warn(f"global_options().{name} has no effect after npu_device.open(); set it before")
+        vars(self)[name] = value
+
+
+class Device:
+    workers_num = 1
+    worker_id = 0
+
+    def __init__(self, chosen: options.Options) -> None:
+        self._options = chosen
+
+    def as_default(self) -> Device:
+        if self._options.precision_mode is None:
+            notices.info_once(
+                "npu_device: global_options().precision_mode is not set, so it keeps every type"
+            )
+        if self._options.precision_mode or self._options.policy:
+            mode = self._options.precision_mode or "must_keep_origin_dtype"
+            process.enable(mode, policy=self._options.policy, target=self._options.target)
+        return self
+
+    def name(self) -> str:
+        """The device that TensorFlow would choose, for `tf.device`."""
+        devices = tf.config.experimental.list_logical_devices
+        return str((devices("GPU") or devices("CPU"))[0].name)
+
+    def scope(self) -> ContextManager[Any]:
+        if self._options.precision_mode:
+            notices.warn_once("npu_device: scope() only places ops; the precision mode needs as_default()")
+        return tf.device(self.name())
+
+    def is_cluster_worker(self) -> bool:
+        return False
+
+
+_opened: list[Device] = []
+
+
+@functools.lru_cache(maxsize=None)
+def global_options() -> Any:
+    """The settings that `open` reads."""
+    return _GlobalOptions()
+
+
+def open(device_id: int | None = None) -> Device:
+    require_one_process("npu_device")
+    if not _opened:
+        settings = global_options()
+        hardware.ignore("global_options()", set(settings._assigned()) - set(options.KEYS))
+        _opened.append(Device(options.from_adapter({key: getattr(settings, key) for key in options.KEYS})))
+    return _opened[0]
+
+
+def set_npu_loop_size(loop_size: int) -> None:
+    """Tells an NPU how long the script's own loop is, so here it changes nothing."""
+    hardware.ignore("npu_device", ["set_npu_loop_size"])
+
+
+@contextlib.contextmanager
+def npu_run_context(options: Any = None) -> Iterator[None]:
+    hardware.ignore("npu_device", ["npu_run_context"])
+    yield

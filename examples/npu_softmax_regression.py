@@ -1,0 +1,73 @@
+"""Softmax regression, written for Ascend's TensorFlow 1.15 adapter. It runs as it is on 1.15 and 2.x:
+
+castwise run examples/npu_softmax_regression.py [--data DIR]
+"""
+
+# ruff: noqa: F403, F405, I001
+from npu_bridge.npu_init import *
+
+import argparse
+import sys
+
+import idx_data
+import numpy as np
+import tensorflow as tf
+
+BATCH_SIZE = 100
+
+
+def npu_config() -> tf.ConfigProto:
+    config = tf.ConfigProto()
+    custom_op = config.graph_options.rewrite_options.custom_optimizers.add()
+    custom_op.name = "NpuOptimizer"
+    custom_op.parameter_map["use_off_line"].b = True
+    custom_op.parameter_map["precision_mode"].s = tf.compat.as_bytes("allow_mix_precision")
+    config.graph_options.rewrite_options.remapping = RewriterConfig.OFF
+    return config
+
+
+def train(data: idx_data.Data, steps: int) -> None:
+    images = tf.placeholder(tf.float32, [None, 784])
+    labels = tf.placeholder(tf.int64, [None])
+    weights = tf.Variable(tf.zeros([784, 10]))
+    biases = tf.Variable(tf.zeros([10]))
+    logits = tf.matmul(images, weights) + biases
+    loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits))
+    accuracy = tf.reduce_mean(tf.cast(tf.equal(tf.argmax(logits, 1), labels), tf.float32))
+
+    # This first scale overflows float16, so the first steps are skipped while it comes down.
+    manager = ExponentialUpdateLossScaleManager(
+        init_loss_scale=2**32, incr_every_n_steps=1000, decr_every_n_nan_or_inf=2, decr_ratio=0.5
+    )
+    optimizer = NPULossScaleOptimizer(tf.train.GradientDescentOptimizer(0.1), manager)
+    train_op = optimizer.minimize(loss)
+
+    random = np.random.RandomState(0)
+    with tf.Session(config=npu_config()) as sess:
+        sess.run(tf.global_variables_initializer())
+        skipped = 0
+        for step in range(1, steps + 1):
+            rows = random.randint(len(data.train_images), size=BATCH_SIZE)
+            _, value, finite = sess.run(
+                [train_op, loss, "overflow_status_reduce_all:0"],
+                {images: data.train_images[rows] / 255, labels: data.train_labels[rows]},
+            )
+            skipped += not finite
+            if step % 200 == 0 or step == steps:
+                scale = sess.run("loss_scale:0")
+                print(f"step {step}: loss {value:.3f}, loss scale {scale:.0f}, {skipped} steps skipped")
+        score = sess.run(accuracy, {images: data.test_images / 255, labels: data.test_labels})
+    print(f"test accuracy {score:.3f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Softmax regression in the style of Ascend's adapter.")
+    parser.add_argument(
+        "--data", metavar="DIR", help="MNIST's or Fashion-MNIST's IDX files (default: a subset)"
+    )
+    parser.add_argument("--steps", type=int, default=1000)
+    arguments = parser.parse_args()
+    try:
+        train(idx_data.load(arguments.data), arguments.steps)
+    except idx_data.DataError as error:
+        sys.exit(f"error: {error}")
