@@ -1,0 +1,109 @@
+"""The Keras 3 classifiers that speed.py times, each with one batch of random data."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+import keras
+import numpy as np
+from keras import layers
+
+CLASSES = 10
+
+
+class Workload(NamedTuple):
+    model: keras.Model
+    inputs: np.ndarray
+    labels: np.ndarray
+
+
+def _workload(source: Any, features: Any, batch_size: int, vocabulary: int = 0) -> Workload:
+    random = np.random.default_rng(0)
+    shape = (batch_size, *source.shape[1:])
+    inputs = random.integers(0, vocabulary, shape, np.int32) if vocabulary else random.random(shape, np.float32)
+    # Keras's mixed policies need a float32 last layer, so every variant gets one.
+    model = keras.Model(source, layers.Dense(CLASSES, dtype="float32")(features))
+    return Workload(model, inputs, random.integers(0, CLASSES, batch_size))
+
+
+def _dense_stack(features: int, width: int, depth: int, batch_size: int) -> Workload:
+    source = keras.Input((features,))
+    hidden = source
+    for _ in range(depth):
+        hidden = layers.Dense(width, activation="relu")(hidden)
+    return _workload(source, hidden, batch_size)
+
+
+def mlp() -> Workload:
+    """Four dense layers of 1024 units; batch 512."""
+    return _dense_stack(784, 1024, depth=4, batch_size=512)
+
+
+def resnet() -> Workload:
+    """Two residual blocks of 64 channels with batch normalisation, on 28x28 images; batch 32."""
+    source = keras.Input((28, 28, 1))
+    trunk = layers.Conv2D(64, 3, padding="same")(source)
+    for _ in range(2):
+        branch = trunk
+        for is_last in (False, True):
+            branch = layers.Conv2D(64, 3, padding="same", use_bias=False)(branch)
+            branch = layers.BatchNormalization()(branch)
+            branch = layers.ReLU()(trunk + branch if is_last else branch)
+        trunk = branch
+    return _workload(source, layers.GlobalAveragePooling2D()(trunk), batch_size=32)
+
+
+def transformer() -> Workload:
+    """Two encoder blocks of width 256 with four heads and GELU, on 128 tokens; batch 16."""
+    source = keras.Input((128,), dtype="int32")
+    tokens = layers.Embedding(4000, 256)(source)
+    for _ in range(2):
+        attended = layers.MultiHeadAttention(num_heads=4, key_dim=64)(tokens, tokens)
+        tokens = layers.LayerNormalization()(tokens + attended)
+        mixed = layers.Dense(256)(layers.Dense(1024, activation="gelu")(tokens))
+        tokens = layers.LayerNormalization()(tokens + mixed)
+    return _workload(source, layers.GlobalAveragePooling1D()(tokens), batch_size=16, vocabulary=4000)
+
+
+def lstm() -> Workload:
+    """One LSTM of 512 units over 28 steps; batch 128."""
+    source = keras.Input((28, 28))
+    return _workload(source, layers.LSTM(512)(source), batch_size=128)
+
+
+def autoencoder() -> Workload:
+    """A strided convolutional encoder and decoder with group normalisation and SiLU; batch 16."""
+    source = keras.Input((32, 32, 3))
+    image = source
+    for convolution, channels, stride in (
+        (layers.Conv2D, 48, 1),
+        (layers.Conv2D, 96, 2),
+        (layers.Conv2D, 96, 1),
+        (layers.Conv2DTranspose, 48, 2),
+    ):
+        image = convolution(channels, 3, strides=stride, padding="same")(image)
+        image = layers.Activation("silu")(layers.GroupNormalization(8)(image))
+    return _workload(source, layers.GlobalMaxPooling2D()(image), batch_size=16)
+
+
+def recommender() -> Workload:
+    """Embeddings of 24 fields, three cross layers, and a gated tower with dropout; batch 1024."""
+    source = keras.Input((24,), dtype="int32")
+    fields = layers.Flatten()(layers.Embedding(20000, 16)(source))
+    crossed = fields
+    for _ in range(3):
+        crossed = fields * layers.Dense(384)(crossed) + crossed
+    for width in (768, 384):
+        gate = layers.Dense(width, activation="sigmoid")(crossed)
+        crossed = layers.Dropout(0.1)(gate * layers.Dense(width)(crossed))
+    return _workload(source, crossed, batch_size=1024, vocabulary=20000)
+
+
+def tiny() -> Workload:
+    """Two dense layers of 32 units, too small to gain from 16 bits; batch 32."""
+    return _dense_stack(16, 32, depth=2, batch_size=32)
+
+
+# The last two were never profiled, so they show whether the gains carry over to other models.
+LARGE = (mlp, resnet, transformer, lstm, autoencoder, recommender)
+BY_NAME: dict[str, Callable[[], Workload]] = {build.__name__: build for build in (*LARGE, tiny)}

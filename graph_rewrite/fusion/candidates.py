@@ -1,0 +1,60 @@
+"""Which nodes may be part of a fused op."""
+
+from __future__ import annotations
+
+import functools
+
+import tensorflow as tf
+
+from .. import lists
+from ..choice import KEEP_DTYPE
+from ..draft import Draft
+from ..view import Graph, Node
+from . import extents, steps
+
+# Each asks that the node run as written, by a named kernel, or under XLA.
+_PINNING_ATTRIBUTES = (KEEP_DTYPE, "_kernel", "_XlaScope", "_XlaCompile", "_xla_compile_id", "_scoped_allocator")
+_ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
+
+
+def find(graph: Graph, draft: Draft) -> set[Node]:
+    fed = {node.name for node in draft.body.fed}
+    found: set[Node] = set()
+    for node in graph:
+        if not steps.is_known(node) or node.name in fed or not _is_worth_it(node, found):
+            continue
+        if not any(key in node.proto.attr for key in _PINNING_ATTRIBUTES) and _is_on_cpu(node, draft):
+            found.add(node)
+    return found
+
+
+def _is_worth_it(node: Node, found: set[Node]) -> bool:
+    if node.op == "Shape":
+        # Otherwise a tensor would have to be written only to be measured.
+        return node.inputs[0].node in found and node.inputs[0].node.op not in steps.FINAL
+    if node.op in steps.BROADCASTS:
+        return extents.is_large(node.outputs[0]) and not (node.op == "Tile" and extents.repeats_elements(node))
+    if node.op in steps.REDUCTIONS:
+        return extents.is_large(node.inputs[0])
+    return any(map(extents.is_large, (*node.inputs, *node.outputs))) and not _ends_matrix_op(node)
+
+
+def _ends_matrix_op(node: Node) -> bool:
+    """Grappler's next round puts a bias and its activation into the matrix op's own kernel."""
+    if node.op in _ACTIVATIONS and len(node.inputs[0].uses) == 1:
+        node = node.inputs[0].node
+    return node.op == "BiasAdd" and node.inputs[0].node.op in lists.ALLOW and len(node.inputs[0].uses) == 1
+
+
+def _is_on_cpu(node: Node, draft: Draft) -> bool:
+    body, placement = draft.body, node.proto.device
+    while not placement and body.caller:
+        body, call = body.caller
+        placement = call.proto.device
+    # The machine may be a described one, so both it and the placement have to agree.
+    return _device_type(placement) == "CPU" and draft.machine.device(placement).kind == "CPU"
+
+
+@functools.lru_cache(maxsize=256)
+def _device_type(placement: str) -> str:
+    return str(tf.DeviceSpec.from_string(placement).device_type).upper()

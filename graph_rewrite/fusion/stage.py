@@ -1,0 +1,64 @@
+"""Replaces chains of cheap ops on large CPU tensors by ops that run each chain in one pass over memory."""
+
+from __future__ import annotations
+
+from castwise.ops import fused_program, loader, notices
+
+from ..draft import Draft
+from ..plan import Edit
+from ..view import Graph, Names, Node
+from . import candidates, extents, writing
+from .grouping import Group, Grouping
+
+_REASON = "a chain of cheap ops on large tensors runs as one op, in one pass over memory"
+
+
+def apply(draft: Draft) -> None:
+    if not extents.has_large(draft.body.graph):
+        return
+    graph = Graph(draft.nodes, draft.program.signatures)
+    extents.carry_over(draft.body.graph, graph)
+    fetched = {graph.by_name[node.name] for node in draft.body.fetched}
+    grouping = Grouping(graph, candidates.find(graph, draft), fetched)
+    groups = [group for group in grouping.groups() if len(group.nodes) > 1]
+    if groups and draft.may_use_own_ops() and _op_loads():
+        _replace(draft, graph, grouping, groups, fetched)
+
+
+def _op_loads() -> bool:
+    try:
+        fused_program.load()
+    except loader.BuildError as error:
+        notices.warn_once(f"leaving chains of cheap ops unfused, which is slower: {error}")
+        return False
+    return True
+
+
+def _replace(draft: Draft, graph: Graph, grouping: Grouping, groups: list[Group], fetched: set[Node]) -> None:
+    replaced = {node for group in groups for node in group.nodes}
+    kept = [node for node in graph if node not in replaced]
+    read = fetched | {tensor.node for node in kept for tensor in node.inputs}
+    for group in groups:
+        read |= {tensor.node for node in group.nodes for tensor in node.inputs}.difference(group.nodes)
+
+    names = Names(graph.by_name)
+    draft.nodes = [node.proto for node in kept]
+    absorbed_by: dict[Node, str] = {}
+    for group in groups:
+        name = names.fresh(f"{group.roots[-1].name}/castwise_fused")
+        stored = [root for root in group.roots if root in read or not root.outputs[0].uses]
+        draft.nodes += writing.fused(group, name, stored)
+        draft.edits.append(Edit("fuse", name, _REASON, draft.body.name))
+        absorbed_by.update(dict.fromkeys(group.roots, name))
+        replaced.difference_update(stored)
+
+    awaited = [control for node in kept for control in node.controls]
+    awaited += [node for group in groups for node in group.waits]
+    for node in awaited:
+        if node in replaced:
+            replaced.remove(node)
+            if node in absorbed_by:
+                draft.nodes.append(writing.stand_in(node, [absorbed_by[node]]))
+            else:
+                awaited += grouping.instead_of(node)
+                draft.nodes.append(writing.stand_in(node, [other.name for other in grouping.instead_of(node)]))
