@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
@@ -17,18 +17,18 @@ class _Companions:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        # The variable is kept so that its key is never reused.
-        self._keys: dict[Hashable, tuple[str, Any]] = {}
+        # The variable is kept so that its id is never reused.
+        self._keys: dict[int, tuple[str, Any]] = {}
 
     def key(self, variable: Any) -> str | None:
-        return self._keys.get(tf_compat.variable_key(variable), (None,))[0]
+        return self._keys.get(id(variable), (None,))[0]
 
     def _add(self, variable: Any, initial: Callable[[], tf.Tensor], **options: Any) -> None:
         key = f"{self.kind}_{len(self._keys)}"
         name = f"{variable.name.rpartition(':')[0]}/{self.kind}"
         with tf.init_scope(), tf.distribute.get_strategy().extended.colocate_vars_with(variable):
             self._state.add(key, initial, name, **options)
-        self._keys[tf_compat.variable_key(variable)] = (key, variable)
+        self._keys[id(variable)] = (key, variable)
 
 
 class Masters(_Companions):
@@ -39,7 +39,7 @@ class Masters(_Companions):
     def build(self, variables: Sequence[Any]) -> None:
         for variable in variables:
             if gradients.is_16_bit(variable.dtype) and not self.key(variable):
-                self._add(variable, self._initial_value(variable), constraint=variable.constraint)
+                self._add(variable, self._initial_value(variable), constraint=replicas.constraint(variable))
 
     def _initial_value(self, variable: Any) -> Callable[[], tf.Tensor]:
         if self._state.graph is not None:

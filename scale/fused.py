@@ -23,6 +23,11 @@ class _Fused:
     def __init__(self, *args: Any, keras: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        concrete: Any = cls if hasattr(cls, "_keras") else concrete_class(cls, tf.keras)
+        return super(_Fused, concrete).from_config(config, custom_objects)
+
 
 class FusedAdam(_Fused):
     """`keras.optimizers.Adam`, with the same arguments. `weight_decay` is decoupled, as in AdamW.

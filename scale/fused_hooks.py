@@ -30,7 +30,7 @@ class _Hooks:
         """A whole step that also unscales and skips, if the kernel can do all that a step involves."""
         if any(getattr(self, extra, None) for extra in _EXTRAS):
             return None
-        if any(v.constraint is not None or not self._takes(v) for v in variables):
+        if any(replicas.constraint(v) or not self._takes(v) for v in variables):
             return None
 
         def step(pairs: Pairs, inv_scale: tf.Tensor, finite: tf.Tensor) -> Any:
@@ -135,7 +135,7 @@ class LegacyHooks(_Hooks):
     def _distributed_apply(self: Any, distribution: Any, pairs: Pairs, *args: Any, **kwargs: Any) -> Any:
         pairs = list(pairs)
         variables = [variable for _, variable in pairs]
-        if any(v.constraint is not None or not self._takes(v) for v in variables):
+        if any(replicas.constraint(v) or not self._takes(v) for v in variables):
             with tf_compat.after([self._decay(variable) for variable in variables if self.weight_decay]):
                 return super()._distributed_apply(distribution, pairs, *args, **kwargs)  # type: ignore[misc]
         if not hasattr(self, "_aggregate_gradients"):

@@ -34,7 +34,7 @@ class KerasAdapter(LossScaleOptimizer):
         self._bound()
 
     def _unwrap(self, variable: Any) -> Any:
-        return keras_compat.tf_variable(variable)
+        return super()._unwrap(keras_compat.tf_variable(variable))
 
     def _own_variables(self) -> list[Any]:
         return list(self._latest().variables.values())
@@ -171,18 +171,17 @@ class ModernAdapter(KerasAdapter):
 
     def build(self, var_list: Sequence[Any]) -> None:
         variables = list(var_list)
-        self._prepare([self._unwrap(variable) for variable in variables])
+        self._prepare(variables)
         if getattr(self._inner, "built", False) or getattr(self._inner, "_built", False):
             return
         targets = [self._target(variable) for variable in variables]
         for variable, target in zip(variables, targets):
-            if target is not variable:
+            if self._scaler.masters.key(self._unwrap(variable)):
                 keras_compat.share_decay_exclusion(self._inner, variable, target)
         with tf.init_scope(), self._strategy_scope():
             self._inner.build(targets)
         vars(self)["_model_variables"] = variables
 
-    @tf_compat.untranslated
     def _apply(self, pairs: Sequence[Any], **kwargs: Any) -> None:
         def apply(each: Sequence[Any]) -> None:
             self._inner.apply_gradients(each, **kwargs)
@@ -218,6 +217,7 @@ class Keras2Adapter(ModernAdapter):
     def minimize(self, loss: Any, var_list: Any, tape: Any = None) -> None:
         self.apply_gradients(self._scaled_gradients(loss, var_list, tape))
 
+    @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs, name: str | None = None, **kwargs: Any) -> Any:
         self._apply(list(grads_and_vars), name=name, **kwargs)
         return self.iterations
@@ -232,10 +232,20 @@ class Keras2Adapter(ModernAdapter):
 class Keras3Adapter(ModernAdapter):
     stateless_apply = forwarded("stateless_apply")
 
+    def build(self, var_list: Sequence[Any]) -> None:
+        for variable in var_list:
+            if getattr(variable, "overwrite_with_gradient", False):
+                raise ValueError(
+                    f"{variable.path} is overwritten by its gradient, which cannot be loss-scaled."
+                )
+        super().build(var_list)
+
+    @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs) -> Any:
         self._apply(list(grads_and_vars))
         return self._inner._iterations
 
+    @tf_compat.untranslated
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         if trainable_variables is None:
             if not self.built:

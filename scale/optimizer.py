@@ -106,7 +106,7 @@ class LossScaleOptimizer:
 
     @tf_compat.untranslated
     def get_unscaled_gradients(self, grads: Iterable[Any]) -> list[Any]:
-        """The true gradients, for a loop that clips or inspects them. Otherwise `apply_gradients` unscales."""
+        """The true gradients, for a loop that clips or inspects them before `apply_gradients`."""
         return self._bound().unscale(list(grads))
 
     def get_master_weights(self, variables: Iterable[Any]) -> list[tf.Tensor]:
@@ -136,6 +136,11 @@ class LossScaleOptimizer:
         with tf_compat.after(seeded):
             return tf_compat.group(seeded, masters.publish(variables))
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        """The wrapper of a `tf.keras` optimizer whose `get_config` gave `config`."""
+        return tf.keras.utils.get_custom_objects()[STORED_NAME].from_config(config, custom_objects)
+
     # What a family may override.
 
     def _adopt(self) -> None:
@@ -143,7 +148,7 @@ class LossScaleOptimizer:
 
     def _unwrap(self, variable: Any) -> Any:
         """The `tf.Variable` behind `variable`."""
-        return variable
+        return tf_compat.whole(variable)
 
     def _track(self, variables: dict[str, Any]) -> None:
         # The inner optimizer carries them, so that its own keys are the same with and without the wrapper.
@@ -175,7 +180,7 @@ class LossScaleOptimizer:
         """Creates the masters and accumulators of `variables`."""
         scaler = self._bound()
         with self._strategy_scope():
-            scaler.build(variables)
+            scaler.build([self._unwrap(variable) for variable in variables])
         with tf.init_scope():
             self._track(scaler.variables)
         return scaler
@@ -184,7 +189,7 @@ class LossScaleOptimizer:
         """What the inner optimizer updates in place of `variable`."""
         plain = self._unwrap(variable)
         target = self._scaler.masters.target(plain)
-        return variable if target is plain else target
+        return variable if target is plain and not isinstance(variable, tf.Variable) else target
 
     def _step(
         self, pairs: Sequence[tuple[Any, Any]], apply: Any, apply_fused: Any = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from typing import Any, Callable, ContextManager, Sequence
 
 import tensorflow as tf
@@ -42,11 +43,17 @@ def everywhere(flag: tf.Tensor) -> tf.Tensor:
 
 def together(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function` once for all replicas, which is the only place where a branch may update them."""
-    # Strategies that compile each replica with XLA cannot pause it, and accept branches in a replica.
-    merges = getattr(tf.distribute.get_strategy().extended, "_use_merge_call", lambda: True)()
-    if not tf.distribute.has_strategy() or not merges:
+    if not tf.distribute.has_strategy() or _must_not_pause():
         return function(*args)
     return tf.distribute.get_replica_context().merge_call(lambda _, *merged: function(*merged), args=args)
+
+
+def _must_not_pause() -> bool:
+    # A replica cannot pause inside a function of its own, such as one that XLA compiles. The strategies that
+    # allow for that (GPUs with NCCL) accept a branch in each replica.
+    merges = getattr(tf.distribute.get_strategy().extended, "_use_merge_call", lambda: True)()
+    graph = tf.compat.v1.get_default_graph()
+    return not merges and getattr(threading.current_thread(), "graph", graph) is not graph
 
 
 def each(function: Callable[..., Any], *args: Any) -> Any:
@@ -59,6 +66,11 @@ def each(function: Callable[..., Any], *args: Any) -> Any:
 def local(value: Any) -> Sequence[Any]:
     """The parts of `value` that this process holds, one for each replica or one for all."""
     return tf.distribute.get_strategy().experimental_local_results(value)
+
+
+def constraint(variable: Any) -> Any:
+    # TensorFlow 1.15's distributed variables do not pass this on.
+    return local(variable)[0].constraint
 
 
 def update(variable: Any, function: Callable[..., Any], *args: Any) -> Any:

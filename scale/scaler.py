@@ -114,7 +114,9 @@ class Scaler:
             # An overflow in any part is still there in the sum. The inner optimizer will add up the replicas.
             share = 1 / (self._accumulation_steps * replicas.count())
             means = [sums.read(variable) * share for variable in update.variables]
-            with after(self._apply_or_skip(ops.all_finite(means), means, update)):
+            # One tensor handed to all replicas would be counted once.
+            copies = replicas.each(lambda: [tf.identity(mean) for mean in means])
+            with after(self._apply_or_skip(ops.all_finite(means), copies, update)):
                 return [sums.clear(variable) for variable in update.variables]
 
         added = [sums.add(v, replicas.local(total)[0]) for v, total in zip(update.variables, totals)]

@@ -71,7 +71,7 @@ class Skips:
             return None
         with tf.device("/cpu:0"):
             if self._state.graph is None:
-                return tf.compat.v1.py_func(lambda at: _warn(names, int(at)), [position], [])
+                return tf.numpy_function(lambda at: _warn(names, int(at)), [position], [])
             # A session's graph is saved with its checkpoints, and a Python callback would not survive that.
             before, after = _MESSAGE.split("{}")
             name = tf.gather([*names, _ELSEWHERE], position)

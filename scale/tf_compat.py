@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, ContextManager, Hashable, Iterator, TypeVar, cast
+from typing import Any, Callable, ContextManager, Iterator, TypeVar, cast
 
 import tensorflow as tf
 from tensorflow.python.framework import ops as framework_ops
@@ -40,12 +40,12 @@ def is_reference(variable: Any) -> bool:
     return variable.dtype != variable.dtype.base_dtype
 
 
-def variable_key(variable: Any) -> Hashable:
-    """The same for a distributed variable and each of its copies."""
+def whole(variable: Any) -> Any:
+    """The distributed variable of which `variable` is one replica's copy, or else `variable`."""
     for holder in (variable, getattr(variable, "__dict__", {}).get("_handle")):
         if hasattr(holder, "_distributed_container"):
-            return id(holder._distributed_container())
-    return id(variable)
+            return holder._distributed_container()
+    return variable
 
 
 def after(*results: Any) -> ContextManager[Any]:

@@ -1,6 +1,11 @@
-"""The `family` fixture: each generation of Keras optimizers that this environment has."""
+"""The `family` fixture: a generation of Keras optimizers.
+
+Each environment has a default generation, and on TensorFlow 2 a second, whose adapter another environment
+tests in full. The second runs the tests marked `every_family`, or all with CASTWISE_EVERY_FAMILY=1.
+"""
 
 import importlib.util
+import os
 
 import numpy as np
 import pytest
@@ -61,7 +66,19 @@ def _names():
     return ["keras3", "keras2"] if importlib.util.find_spec("tf_keras") else ["keras3"]
 
 
-@pytest.fixture(params=_names())
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_family: also runs with the environment's second Keras family")
+
+
+def pytest_generate_tests(metafunc):
+    if "family" in metafunc.fixturenames:
+        every = os.environ.get("CASTWISE_EVERY_FAMILY") or metafunc.definition.get_closest_marker(
+            "every_family"
+        )
+        metafunc.parametrize("family", _names() if every else _names()[:1], indirect=True)
+
+
+@pytest.fixture
 def family(request):
     yield Family(request.param)
     if TF1:

@@ -22,6 +22,7 @@ def elaborate_adam(family):
 
 
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_tf2)])
+@pytest.mark.every_family
 def test_training_is_the_inner_optimizers_without_the_skipped_steps(family, xla):
     plain, optimizer = elaborate_adam(family), family.wrap(elaborate_adam(family))
     expected = family.train(family.model(plain), [1, 2, 3])
@@ -72,6 +73,7 @@ def test_fit_ends_on_the_moving_average(modern):
 
 
 @needs_tf2
+@pytest.mark.every_family
 def test_compile_does_not_wrap_it_again(family):
     family.keras.mixed_precision.set_global_policy("mixed_float16")
     try:
@@ -128,6 +130,7 @@ def test_accumulation_under_xla_skips_the_whole_update(family):
     assert_close(family.train(model, [1, 1]), family.train(family.model(family.optimizers.SGD(0.5)), [1]))
 
 
+@pytest.mark.every_family
 def test_the_logger_shows_the_latest_values(family, capsys):
     x, y = family.batch(1, size=32)
     y[-1] = np.nan
@@ -155,3 +158,17 @@ def test_the_logger_reaches_tensorboard(family, tmp_path):
 def test_the_logger_needs_the_wrapper(family):
     with pytest.raises(TypeError, match=r"castwise\.LossScaleOptimizer"):
         family.model("sgd").fit(*family.batch(1), callbacks=[LossScaleLogger(keras=family.keras)], verbose=0)
+
+
+def test_a_float32_model_is_fine_tuned_in_16_bits_and_comes_back(eager):
+    full, optimizer = eager.model(eager.optimizers.SGD(1e-5)), eager.wrap(eager.optimizers.SGD(1e-5))
+    half, start = eager.model(optimizer, dtype="float16"), full.get_weights()
+    optimizer.set_master_weights(half.trainable_variables, full.trainable_variables)
+
+    def masters():
+        return [master.numpy() for master in optimizer.get_master_weights(half.trainable_variables)]
+
+    np.testing.assert_equal(masters(), start)
+    eager.train(half, [1, 2, 3])
+    for master, expected, before in zip(masters(), eager.train(full, [1, 2, 3]), start):
+        np.testing.assert_allclose(master - before, expected - before, rtol=0.05, atol=2e-7)

@@ -83,6 +83,7 @@ def test_two_optimizers_on_one_manager_unscale_by_the_scale_they_used(eager):
     assert float(manager.get_loss_scale()) == 4096
 
 
+@pytest.mark.every_family
 def test_minimize_and_a_v1_optimizer(eager):
     for inner in (v1.train.MomentumOptimizer(0.5, 0.0), eager.optimizers.SGD(0.5)):
         w, optimizer = weight(), eager.wrap(inner)
@@ -94,6 +95,7 @@ def test_minimize_and_a_v1_optimizer(eager):
         assert list(w.numpy()) == [0.5, 0]
 
 
+@pytest.mark.every_family
 def test_clipping_sees_unscaled_gradients(eager):
     w, optimizer = weight(), eager.wrap(eager.optimizers.SGD(0.5, clipvalue=1.5))
     step(optimizer, w)

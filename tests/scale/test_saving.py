@@ -22,7 +22,7 @@ def adam(family):
 
 def through_file(suffix):
     def reload(family, model, folder, fresh):
-        if suffix == ".keras" and not family.modern or suffix == ".h5" and family.name == "keras3":
+        if (suffix == ".keras" and not family.modern) or (suffix == ".h5" and family.name == "keras3"):
             pytest.skip("Keras does not keep this optimizer's state in this format")
         model.save(str(folder / f"model{suffix}"))
         return family.keras.models.load_model(str(folder / f"model{suffix}"))
@@ -90,7 +90,14 @@ def test_state_moves_between_plain_and_wrapped_optimizers(family, how, wrapped_f
     assert family.value(wrapper.loss_scale) == (2048 if wrapped_first else 1024)
 
 
+def test_the_public_classes_rebuild_from_a_config():
+    inner = FusedAdam(0.125, weight_decay=0.25)
+    for kind, optimizer in ((FusedAdam, inner), (LossScaleOptimizer, unusual(inner))):
+        assert kind.from_config(optimizer.get_config()).get_config() == optimizer.get_config()
+
+
 @pytest.mark.parametrize("kind", [FusedAdam, FusedSGD])
+@pytest.mark.every_family
 def test_fused_optimizers_resume(family, kind, tmp_path):
     options = {"momentum": 0.5, "nesterov": True} if kind is FusedSGD else {"beta_2": 0.75}
     inner = kind(0.125, weight_decay=0.25, keras=family.keras, **options)
@@ -135,6 +142,9 @@ def test_a_keras_2_saved_model_keeps_the_wrapper(family, tmp_path):
     restored = family.keras.models.load_model(str(tmp_path))
     assert restored.optimizer.get_config() == model.optimizer.get_config()
     np.testing.assert_equal(restored.get_weights(), model.get_weights())
+    # Keras compiles the loaded model with a new optimizer, but the state is in the folder.
+    restored.load_weights(str(tmp_path)).expect_partial()
+    np.testing.assert_equal(family.train(restored, REST), family.train(model, REST))
 
 
 def test_the_stored_names_never_change(family, tmp_path):
