@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import gc
+import threading
 from typing import Any, Callable
 
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
+
+Listener = Callable[[str, Any, bool], None]
+
+
+class _Watching(threading.local):
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+        self.remove_callback: Callable[[Any], None] | None = None
+
+
+_thread = _Watching()
 
 
 def config() -> ConfigProto:
@@ -33,24 +45,33 @@ def set_base_config(base: ConfigProto | None) -> None:
                 cached.config_proto_serialized = updated
 
 
-def watch_ops(listener: Callable[[str, Any, bool], None]) -> Callable[[], None]:
-    """Calls `listener(type, outputs, is_eager)` for this thread's ops until the returned function is called."""
-    watching = True
-
-    def callback(
-        op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-    ) -> None:
-        if watching:
-            listener(op_type.decode() if isinstance(op_type, bytes) else op_type, outputs, graph is None)
+def watch_ops(listener: Listener) -> Callable[[], None]:
+    """Calls `listener(type, outputs, is_eager)` for this thread's ops; returns what stops that."""
+    listeners, owner = _thread.listeners, threading.current_thread()
+    # One callback serves all listeners, because a second would get the first one's result as outputs.
+    if not _thread.remove_callback:
+        _thread.remove_callback = _add_callback()
+    listeners.append(listener)
 
     def stop() -> None:
-        nonlocal watching
-        watching = False
-        # From another thread it can only be silenced.
-        try:
-            op_callbacks.remove_op_callback(callback)
-        except (KeyError, AttributeError):
-            return
+        listeners.remove(listener)
+        if not listeners and threading.current_thread() is owner and _thread.remove_callback:
+            _thread.remove_callback(_callback)
+            _thread.remove_callback = None
 
-    op_callbacks.add_op_callback(callback)
     return stop
+
+
+def _add_callback() -> Callable[[Any], None]:
+    if hasattr(op_callbacks, "add_op_callback"):
+        op_callbacks.add_op_callback(_callback)
+        return op_callbacks.remove_op_callback
+    op_callbacks.op_callback(_callback).__enter__()
+    return op_callbacks._state.callback_stack.remove
+
+
+def _callback(
+    op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+) -> None:
+    for listener in _thread.listeners:
+        listener(op_type.decode() if isinstance(op_type, bytes) else op_type, outputs, graph is None)

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from castwise import trace_time
+from castwise import trace_time, traced_functions
 from castwise.graph_rewrite.options import from_keywords
 from castwise.graph_rewrite.tf_internals import TF1
 
@@ -46,4 +46,6 @@ def function(
             )
         settings["jit_compile"] = True
     name = getattr(func, "__name__", type(func).__name__)
-    return tf.function(trace_time.calling_first(lambda: trace_time.request(chosen, name), func), **settings)
+    return tf.function(
+        traced_functions.calling_first(lambda: trace_time.request(chosen, name), func), **settings
+    )

@@ -11,6 +11,7 @@ import tensorflow as tf
 from castwise import keras_session, trace_time, traced_functions
 from castwise.graph_rewrite.options import Options
 from castwise.graph_rewrite.tf_internals import TF1
+from castwise.ops import notices
 
 _STEPS = ("train_step", "test_step", "predict_step")
 _options: weakref.WeakKeyDictionary[Any, Options] = weakref.WeakKeyDictionary()
@@ -28,6 +29,15 @@ def lower(model: Any, options: Options) -> None:
         if getattr(model, cached, None) is not None:
             setattr(model, cached, None)
     getattr(model, "_distributed_function_cache", {}).clear()
+    # Eager 1.15 has an older path, which replays the ops built with the model and traces nothing.
+    if TF1 and not model._experimental_run_tf_function:
+        if model.optimizer:
+            notices.warn(
+                f"fit, evaluate and predict of the model {model.name!r} stay in float32, because it was "
+                "compiled without experimental_run_tf_function; use castwise.enable"
+            )
+        else:
+            model._experimental_run_tf_function = True
 
 
 def _hook(model: Any) -> None:
@@ -42,10 +52,10 @@ def _hook(model: Any) -> None:
         options = dataclasses.replace(_options[model], scopes=(scope,) if scope else ())
         trace_time.request(options, f"the model {model.name!r}")
 
-    model.call = trace_time.calling_first(lambda: request(False), model.call)
+    model.call = traced_functions.calling_first(lambda: request(False), model.call)
     for step in _STEPS:
         if hasattr(model, step):
-            setattr(model, step, trace_time.calling_first(lambda: request(True), getattr(model, step)))
+            setattr(model, step, traced_functions.calling_first(lambda: request(True), getattr(model, step)))
 
 
 def _name_scope() -> str:

@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise import eager_context, keras_session, session, trace_time
-from castwise.graph_rewrite import history, lists
+from castwise.graph_rewrite import bridge, history, lists
 from castwise.graph_rewrite.options import Options, from_keywords
 from castwise.ops import notices
 
@@ -29,8 +29,12 @@ def enable(precision_mode: str | None = None, **options: Any) -> None:
     """
     global _enabled
     chosen = from_keywords(precision_mode, **options)
-    # Raises, before anything has changed, if the optimizer cannot be built or cannot run.
-    session.configured(eager_context.config(), [chosen])
+    bridge.register()
+    if eager_context.config().graph_options.rewrite_options.disable_meta_optimizer:
+        raise ValueError(
+            "disable_meta_optimizer turns off Grappler, which enable needs: unset it, or use "
+            "castwise.function or castwise.initialize"
+        )
     if _enabled is None:
         _enabled = _Enabled(eager_context.base_config(), eager_context.watch_ops(_warn_if_eager))
         atexit.register(_warn_if_unused)

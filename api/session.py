@@ -33,10 +33,8 @@ def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigPr
         rewriter.custom_optimizers.remove(entry)
     for options in entries:
         bridge.register()
-        if rewriter.disable_meta_optimizer:
-            raise ValueError("disable_meta_optimizer turns off Grappler, which castwise runs in; unset it")
         options.write_to(rewriter.custom_optimizers.add(name=bridge.NAME).parameter_map)
-        # Grappler would pass over a graph of fewer than four nodes without a word.
+        # Grappler would pass over a function of fewer than four nodes without a word.
         rewriter.min_graph_nodes = -1
         # The remapper runs before us, and the names of the ops that it fuses are lost.
         if options.policy.nodes:

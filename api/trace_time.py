@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from typing import Any, Callable
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -60,19 +59,6 @@ def merged(requests: list[Options], new: Options) -> list[Options]:
             scopes = tuple(sorted({*old.scopes, *new.scopes})) if old.scopes and new.scopes else ()
             return [*requests[:index], dataclasses.replace(old, scopes=scopes), *requests[index + 1 :]]
     return [*requests, new]
-
-
-def calling_first(before: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with its signature, preceded by `before`. AutoGraph still converts `function`."""
-    from tensorflow.python.util import tf_decorator
-
-    before = tf.autograph.experimental.do_not_convert(before)
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        before()
-        return function(*args, **kwargs)
-
-    return tf_decorator.make_decorator(function, wrapper)
 
 
 def compiled_functions(lowered_by_enable: bool) -> list[str]:

@@ -13,8 +13,11 @@ from typing import Any, Callable, Iterable, Sequence
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
 from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.util import tf_decorator
 
 from castwise.graph_rewrite.pipeline import original_name
 from castwise.graph_rewrite.tf_internals import Shape, shape_of
@@ -130,6 +133,20 @@ def on_definition(listener: Callable[[Traced], None]) -> None:
         listener(Traced(self, graph, attrs))
 
     eager_function._EagerDefinedFunction.__init__ = __init__
+
+
+def calling_first(before: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with its signature, preceded by `before`. AutoGraph treats it as it would `function`."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        before()
+        converted = autograph.tf_convert(function, ag_ctx.control_status_ctx(), convert_by_default=False)
+        return converted(*args, **kwargs)
+
+    decorated = tf_decorator.make_decorator(function, wrapper)
+    # Tells AutoGraph to leave the wrapper itself alone; the attribute has had two names.
+    decorated.autograph_info__ = decorated.__ag_compiled = None
+    return decorated
 
 
 def function_being_traced() -> tf.Graph | None:

@@ -57,13 +57,20 @@ def wide_network(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Te
 class Run:
     """One model in one precision, in a graph and a session of its own."""
 
-    def __init__(self, model: Callable[..., Any], mode: str | None = None, loss_scaling: bool = False) -> None:
-        self.name = f"{model.__name__.replace('_', ' ')}, {mode or 'float32'}{' + loss scaling' * loss_scaling}"
+    def __init__(
+        self, model: Callable[..., Any], mode: str | None = None, loss_scaling: bool = False
+    ) -> None:
+        self.name = (
+            f"{model.__name__.replace('_', ' ')}, {mode or 'float32'}{' + loss scaling' * loss_scaling}"
+        )
         self.step_seconds: list[float] = []
         self.ops_lowered = 0
         self.loss_scaling = loss_scaling
         with tf.Graph().as_default():
-            self.images, self.labels = tf.placeholder(tf.float32, [None, 784]), tf.placeholder(tf.int32, [None])
+            self.images, self.labels = (
+                tf.placeholder(tf.float32, [None, 784]),
+                tf.placeholder(tf.int32, [None]),
+            )
             self.scores, self.loss, optimizer = model(self.images, self.labels)
             self.train_op, self.optimizer = minimize(self.loss, optimizer, loss_scaling)
             self.session = session_for(mode)
@@ -106,7 +113,9 @@ def train(runs: list[Run], data: idx_data.Data, batch_size: int, epochs: int) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", metavar="DIR", help="a folder with MNIST or Fashion-MNIST IDX files")
-    parser.add_argument("--epochs", type=int, default=10, help="at most; the wide network stops near 120 steps")
+    parser.add_argument(
+        "--epochs", type=int, default=10, help="at most; the wide network stops near 120 steps"
+    )
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error("--epochs must be at least 1")
@@ -126,11 +135,15 @@ def main() -> None:
     table += [run.row(data) for run in small + wide]
     print()
     for name, *cells in table:
-        print(name.ljust(56) + "".join(cell.rjust(len(title) + 2) for cell, title in zip(cells, table[0][1:])))
+        print(
+            name.ljust(56) + "".join(cell.rjust(len(title) + 2) for cell, title in zip(cells, table[0][1:]))
+        )
     plain, auto = (statistics.median(run.step_seconds) for run in wide)
     print(f"\nOn the wide network, auto ran at {plain / auto:.2f} times the speed of float32.")
     if not wide[1].ops_lowered:
-        print("It stayed in float32, for the reason logged above. `castwise doctor` shows this machine's devices.")
+        print(
+            "It stayed in float32, for the reason logged above. `castwise doctor` shows this machine's devices."
+        )
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ Results = Callable[[Node, Sequence[Value]], Sequence[Value]]
 class Ranges:
     """The `Value` of every tensor of a graph.
 
-    A ReLU or a clamp puts many elements exactly on its bound, where `1 / (h + eps)` is huge and
+    A ReLU, a clamp or a mask puts many elements exactly on its bound, where `1 / (h + eps)` is huge and
     `h / (h + eps)` is not. So each tensor that derives from one, element by element, has a second
     value: the one at those elements.
     """
@@ -132,8 +132,11 @@ class Ranges:
             return [_ELEMENTWISE[op](*inputs)]
         if op == "Const":
             return _constant(node)
+        if op == "Cast" and node.slots[0].dtype == types_pb2.DT_BOOL:
+            self._at_bound[node.outputs[0]] = node, ZERO
+            return [UNIT]
         if op == "Cast":
-            return [_cast(node, inputs[0])]
+            return inputs
         if op in _BOUNDED:
             return [_BOUNDED[op]]
         if op in _PASSES_ON:
@@ -153,7 +156,8 @@ class Ranges:
         rule = _ELEMENTWISE[node.op]
         if node.op in _CLAMPS:
             bound = ZERO if node.op.startswith("Relu") else next((x for x in inputs if x.proven), None)
-            if bound and any(x.lo < bound.lo for x in inputs):
+            # A floor that cuts off next to nothing, as under a sum of squares, is seldom reached.
+            if bound and any(bound.lo - x.lo > (x.hi - x.lo) / 64 for x in inputs):
                 self._at_bound[node.outputs[0]] = node, Value(bound.lo, bound.lo, proven=True)
                 return
         tracked = [self._at_bound.get(tensor) for tensor in node.inputs]
@@ -179,10 +183,6 @@ def _constant(node: Node) -> Sequence[Value]:
     if numbers.size >= 16 and 2.0**-10 < max(-lo, hi) < 2.0**10 and np.unique(numbers[:64]).size > 8:
         return [ORDINARY]
     return [v.derived(lo, hi, ())]
-
-
-def _cast(node: Node, x: Value) -> Value:
-    return UNIT if node.slots[0].dtype == types_pb2.DT_BOOL else x
 
 
 def _sum(node: Node, x: Value) -> Value:

@@ -67,6 +67,7 @@ def infer_shapes(graph_def: graph_pb2.GraphDef) -> dict[str, list[Shape]]:
     meta_graph.collection_def["train_op"].node_list.value.append(graph_def.node[0].name)
     try:
         properties = item.Item(meta_graph).GetOpProperties()
-    except (tf.errors.OpError, ValueError):
+    # 1.15 fails inside its own wrapper.
+    except (tf.errors.OpError, ValueError, AttributeError):
         return {}
     return {name: [shape_of(p.shape) for p in outputs] for name, outputs in properties.items()}

@@ -77,7 +77,7 @@ def power(a: Value, exponent: float) -> Value:
     if a.size == 0:
         return a if exponent > 0 else ORDINARY
     peak = _exp(exponent * math.log(a.size))
-    if a.lo > 0 and (a.proven or exponent > 0):
+    if a.lo > 0 and (exponent > 0 or a.hi <= 16 * a.lo):
         return derived(*sorted((_exp(exponent * math.log(a.lo)), peak)), (a,))
     # How near to zero a divisor comes is not known, so its typical size stands for it.
     signed = a.lo < 0 and exponent % 2 == 1

@@ -10,3 +10,11 @@ from castwise.ops import notices
 @pytest.fixture(autouse=True)
 def _hear_every_warning():
     notices.forget()
+
+
+@pytest.fixture(autouse=True)
+def _fail_if_the_pass_crashed(caplog):
+    """Inside Grappler a crash only becomes a warning and a float32 run, which could pass a test."""
+    yield
+    crashes = [r.getMessage() for r in caplog.get_records("call") if "the pass failed" in r.getMessage()]
+    assert not crashes, crashes[0]

@@ -3,17 +3,29 @@
 #include <atomic>
 #include <chrono>
 #include <cstddef>
+#include <memory>
+#include <set>
 #include <string>
 #include <thread>
 #include <utility>
 
+#include "tensorflow/core/common_runtime/optimization_registry.h"
 #include "tensorflow/core/framework/graph.pb.h"
 #include "tensorflow/core/framework/node_def.pb.h"
 #include "tensorflow/core/grappler/clusters/cluster.h"
 #include "tensorflow/core/grappler/grappler_item.h"
 #include "tensorflow/core/grappler/optimizers/custom_graph_optimizer.h"
 #include "tensorflow/core/grappler/optimizers/custom_graph_optimizer_registry.h"
-#include "tensorflow/core/lib/core/errors.h"
+#include "tensorflow/core/public/session_options.h"
+
+#if __has_include("tensorflow/core/common_runtime/graph_constructor.h")
+#include "tensorflow/core/common_runtime/graph_constructor.h"
+#define CASTWISE_IS_FUNCTION(options) (options).is_function_graph
+#else
+// These versions give a function's passes no config, so it cannot be mistaken for a session's graph.
+#include "tensorflow/core/graph/graph_constructor.h"
+#define CASTWISE_IS_FUNCTION(options) false
+#endif
 
 namespace castwise {
 namespace {
@@ -36,10 +48,33 @@ using Pass = void (*)(const char* graph, size_t graph_size, const char* entry, s
 std::atomic<Pass> python_pass{nullptr};
 std::atomic<int> calls_in_flight{0};
 
+// Whether Grappler offered us the graph that this thread is preparing.
+thread_local bool offered = false;
+
+std::set<std::string>& OurNames() {
+  static auto* names = new std::set<std::string>;
+  return *names;
+}
+
 struct Reply {
   GraphDef* graph;
   bool given;
 };
+
+// Returns whether the pass has written a new graph to `rewritten`.
+bool RunPass(const GraphDef& graph, const std::string& entry, const NodeDef& facts, GraphDef* rewritten) {
+  Reply reply{rewritten, false};
+  ++calls_in_flight;
+  if (const Pass pass = python_pass.load()) {
+    // A graph over protobuf's 2 GB serializes to nothing, which the pass reports.
+    const std::string graph_bytes = graph.SerializeAsString();
+    const std::string fact_bytes = facts.SerializeAsString();
+    pass(graph_bytes.data(), graph_bytes.size(), entry.data(), entry.size(), fact_bytes.data(),
+         fact_bytes.size(), &reply);
+  }
+  --calls_in_flight;
+  return reply.given;
+}
 
 // What the pass must know beside the graph, as the attributes of a NodeDef.
 NodeDef Facts(const Cluster* cluster, const GrapplerItem& item) {
@@ -80,20 +115,11 @@ class Bridge : public CustomGraphOptimizer {
   }
 
   Status Optimize(Cluster* cluster, const GrapplerItem& item, GraphDef* optimized) override {
-    Reply reply{optimized, false};
-    ++calls_in_flight;
-    const Pass pass = python_pass.load();
     // Grappler makes two rounds over a graph with one instance. The second has nothing new for
     // us, and lets the remapper fuse what the first lowered.
-    const bool first_round = !std::exchange(ran_, true);
-    if (pass != nullptr && first_round && !IsLoneFunction(item)) {
-      // A graph over protobuf's 2 GB serializes to nothing, which the pass reports.
-      const std::string graph = item.graph.SerializeAsString();
-      const std::string facts = Facts(cluster, item).SerializeAsString();
-      pass(graph.data(), graph.size(), entry_.data(), entry_.size(), facts.data(), facts.size(), &reply);
-    }
-    --calls_in_flight;
-    if (!reply.given) *optimized = item.graph;
+    const bool is_new = !std::exchange(ran_, true) && !IsLoneFunction(item);
+    offered |= is_new;
+    if (!is_new || !RunPass(item.graph, entry_, Facts(cluster, item), optimized)) *optimized = item.graph;
     return Status();
   }
 
@@ -103,6 +129,41 @@ class Bridge : public CustomGraphOptimizer {
  private:
   std::string entry_;
   bool ran_ = false;
+};
+
+// A session skips Grappler without a word when the graph has under four nodes, when the meta
+// optimizer is off, and in 1.15 when a fed tensor is not a placeholder. This runs right after.
+class SkippedByGrappler : public tensorflow::GraphOptimizationPass {
+ public:
+  Status Run(const tensorflow::GraphOptimizationPassOptions& options) override {
+    if (std::exchange(offered, false) || CASTWISE_IS_FUNCTION(options)) return Status();
+    if (options.session_options == nullptr || options.graph == nullptr) return Status();
+    const auto& rewriter = options.session_options->config.graph_options().rewrite_options();
+    for (const Entry& entry : rewriter.custom_optimizers()) {
+      if (OurNames().count(entry.name()) == 0) continue;
+      const Status status = Rewrite(entry, options);
+      if (!status.ok()) return status;
+    }
+    return Status();
+  }
+
+ private:
+  static Status Rewrite(const Entry& entry, const tensorflow::GraphOptimizationPassOptions& options) {
+    GraphDef graph, rewritten;
+    (*options.graph)->ToGraphDef(&graph);
+    NodeDef facts;
+    facts.set_name("tf_graph");
+    if (!RunPass(graph, entry.SerializeAsString(), facts, &rewritten)) return Status();
+
+    Status status = options.flib_def->AddLibrary(rewritten.library());
+    if (!status.ok()) return status;
+    tensorflow::GraphConstructorOptions placed;
+    placed.allow_internal_ops = placed.expect_device_spec = true;
+    std::unique_ptr<tensorflow::Graph> result(new tensorflow::Graph(tensorflow::OpRegistry::Global()));
+    status = tensorflow::ConvertGraphDefToGraph(placed, rewritten, result.get());
+    if (status.ok()) options.graph->swap(result);
+    return status;
+  }
 };
 
 }  // namespace
@@ -117,10 +178,17 @@ CASTWISE_EXPORT bool castwise_register(const char* name) {
     if (taken == name) return false;
   }
   CustomGraphOptimizerRegistry::RegisterOptimizerOrDie([] { return new castwise::Bridge; }, name);
+  castwise::OurNames().insert(name);
   return true;
 }
 
-CASTWISE_EXPORT void castwise_attach(castwise::Pass pass) { castwise::python_pass = pass; }
+CASTWISE_EXPORT void castwise_attach(castwise::Pass pass) {
+  using tensorflow::OptimizationPassRegistry;
+  if (castwise::python_pass.exchange(pass) != nullptr) return;
+  OptimizationPassRegistry::Global()->Register(
+      OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 0,
+      std::unique_ptr<tensorflow::GraphOptimizationPass>(new castwise::SkippedByGrappler));
+}
 
 // Stops the calls into Python before the interpreter ends. The wait is bounded because a forked
 // child inherits the count of calls but not the threads that make them.

@@ -1,0 +1,44 @@
+import hazard_graphs
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import castwise
+from support import TF1, graphs, v1
+
+HAZARDS = {**hazard_graphs.MAIN, **hazard_graphs.VARIANTS}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_in_a_session(name):
+    hazard = HAZARDS[name]
+    with tf.Graph().as_default():
+        parts = hazard_graphs.Parts()
+        fetches = hazard.build(parts)
+        reference = graphs.run(fetches, parts.feeds).values
+        assert all(np.isfinite(value).all() for value in tf.nest.flatten(reference))
+        for dtype in graphs.MODE:
+            mixed = graphs.run_mixed(fetches, parts.feeds, dtype)
+            assert hazard_graphs.error(mixed.values, reference) < 0.03, dtype
+            types = graphs.matrix_types(mixed.nodes)
+            if dtype in hazard.too_narrow:
+                assert "float32" in types
+            else:
+                assert set(types) == {dtype}
+
+
+@pytest.mark.skipif(TF1, reason="1.15 has no usable 16-bit CPU kernels")
+@pytest.mark.parametrize("name", HAZARDS)
+def test_with_a_gpus_plan_and_no_other_optimizer(name):
+    """The graph as written, on real 16-bit kernels."""
+    with tf.Graph().as_default() as graph:
+        parts = hazard_graphs.Parts()
+        fetches = [tensor.name for tensor in tf.nest.flatten(HAZARDS[name].build(parts))]
+        v1.global_variables_initializer()
+    feeds = {tensor.name: value for tensor, value in parts.feeds.items()}
+    reference = graphs.run_graph_def(graph.as_graph_def(), fetches, feeds)
+    for dtype, mode in graphs.MODE.items():
+        result = castwise.rewrite(graph.as_graph_def(), fetches, mode, target="gpu-8.0")
+        assert hazard_graphs.error(graphs.run_graph_def(result.graph_def, fetches, feeds), reference) < 0.03
+        if dtype not in HAZARDS[name].too_narrow:
+            assert set(graphs.matrix_types(result.graph_def.node)) <= {dtype}
