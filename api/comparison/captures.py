@@ -28,12 +28,13 @@ def detach(graph: Any, session: Any) -> tuple[GraphDef, dict[str, Any], graph_st
     return graph_def, feeds, state
 
 
-def state_of(graph_def: GraphDef, session: Any) -> graph_state.State:
-    """What the variables and tables of `graph_def` hold in the session that runs its original."""
+def state_of(graph_def: GraphDef, graph: tf.Graph) -> graph_state.State:
+    """What the variables and tables of `graph_def` hold in the default session, which runs `graph`."""
     holders = [node for node in graph_def.node if node.op in (*graph_state.VARIABLES, *graph_state.TABLES)]
     if not holders:
         return {}
-    graph = _required(session).graph
+    session = tf.compat.v1.get_default_session()
+    session = _required(session if session and session.graph is graph else None)
     # Reading adds ops, even if harmless ones.
     was_finalized = graph.finalized
     graph._unsafe_unfinalize()

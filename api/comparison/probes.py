@@ -58,7 +58,7 @@ class Probed:
             listener(site, arrays[:results], arrays[results:])
 
         with tf.Graph().as_default() as self._owner:
-            self._token = tf.compat.v1.py_func(dispatch, [], []).get_attr("token")
+            self._token = tf.numpy_function(dispatch, [], []).get_attr("token")
         self.graph_def = GraphDef(library=graph_def.library, versions=graph_def.versions)
         self.graph_def.node.extend(self._body(graph_def.node, "", ()))
 

@@ -6,7 +6,7 @@ import re
 from typing import Container, Iterable
 
 from castwise.graph_rewrite.plan import Plan
-from castwise.graph_rewrite.policy import Matcher, Policy
+from castwise.graph_rewrite.policy import Matcher, Policy, Rule
 from castwise.graph_rewrite.precision import FLOAT32
 
 from .probes import Site
@@ -14,6 +14,7 @@ from .trials import Bench, Trial
 
 # Each costs a rewrite and a run, and only makes a working policy smaller.
 _TRIALS_TO_SHRINK = 12
+_KEEP = Rule(FLOAT32, source="proposed by castwise.compare")
 _GRADIENT_SCOPE = re.compile(r"(?:^|.*/)(?:gradient_tape|gradients(?:_\d+)?)/(.*)")
 
 
@@ -76,7 +77,7 @@ class _Rules:
         return None
 
     def policy(self, kept: Iterable[str]) -> Policy:
-        return self._given.merged(Policy({rule: FLOAT32 for name in kept for rule in self._patterns(name)}))
+        return self._given.merged(Policy({rule: _KEEP for name in kept for rule in self._patterns(name)}))
 
     def _patterns(self, name: str) -> list[str]:
         if name not in self._forward:

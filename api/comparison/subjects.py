@@ -136,7 +136,9 @@ def _traced(function: Callable[..., Any], arguments: tuple, name: str, model: An
         finish(results, scale, tape)
 
     specs = [tf.TensorSpec(array.shape, _dtype(array)) for array in arrays.values()]
-    graph = tf.function(traced).get_concrete_function(tf.TensorSpec([]), *specs).graph
+    # 1.15 takes the graph apart once the function is collected.
+    concrete = tf.function(traced).get_concrete_function(tf.TensorSpec([]), *specs)
+    graph = concrete.graph
     session = v1.get_default_session()
     if in_session and session is None and model is not None:
         session = v1.keras.backend.get_session()
@@ -173,7 +175,7 @@ def _of_tensors(tensors: Any, feed_dict: Any) -> Subject:
         ends = _ends(results, scale, v1.trainable_variables(), tf.gradients)
     needed = [*ends.outputs.values(), *ends.gradients.values(), ends.scale, *feeds]
     graph_def = graph_state.pruned(copy.as_graph_def(), needed)
-    return Subject("graph", graph_def, ends, feeds, captures.state_of(graph_def, v1.get_default_session()))
+    return Subject("graph", graph_def, ends, feeds, captures.state_of(graph_def, graph))
 
 
 def _ends(

@@ -1,0 +1,67 @@
+"""Reads a SavedModel, a frozen graph or a .keras file as one inference graph, and writes it back."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from . import frozen_graph, keras_file, saved_model
+from .model import Model, ModelError, check_loads, check_size
+
+__all__ = ["Model", "ModelError", "check_destination", "read", "write"]
+
+
+def read(path: Path, outputs: list[str] | None = None) -> Model:
+    """Raises `ModelError`, with one line that names the file and the cause."""
+    try:
+        if not path.exists():
+            raise ModelError("no such file or folder")
+        is_graph = path.is_file() and path.name not in saved_model.FILE_NAMES and path.suffix != ".keras"
+        if is_graph:
+            return frozen_graph.read(path, outputs)
+        if outputs:
+            raise ModelError(
+                f"the output {outputs[0]!r} cannot be chosen: this model's signatures name its outputs, "
+                "and --outputs is for frozen graphs"
+            )
+        if path.suffix == ".keras" and not (path / saved_model.FILE_NAMES[0]).exists():
+            return keras_file.read(path)
+        return saved_model.read(path if path.is_dir() else path.parent)
+    except (ModelError, OSError) as error:
+        raise ModelError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def check_destination(source: Path, destination: Path, may_exist: bool = False) -> None:
+    given = (source.parent if source.name in saved_model.FILE_NAMES else source).resolve()
+    wanted = destination.resolve()
+    if given == wanted or given in wanted.parents:
+        raise ModelError(f"{destination} is the input, or lies inside it; choose another output")
+    if os.path.lexists(destination) and not may_exist:
+        raise ModelError(f"{destination} exists already; remove it or choose another output")
+    if not wanted.parent.is_dir():
+        raise ModelError(f"there is no folder {destination.parent} to write {destination.name} in")
+
+
+def write(model: Model, graph_def: GraphDef, destination: Path) -> None:
+    """Writes `model` with another graph, whole or not at all."""
+    try:
+        if model.meta_graph is not None and destination.suffix in (".keras", ".h5", ".pb", ".pbtxt"):
+            raise ModelError(
+                f"the result is a SavedModel, a folder, so its name must not end in {destination.suffix}"
+            )
+        check_size(graph_def.ByteSize(), "the converted graph")
+        check_loads(graph_def)
+        with tempfile.TemporaryDirectory(
+            prefix=f".{destination.name}.", dir=str(destination.parent)
+        ) as scratch:
+            staged = Path(scratch, destination.name)
+            if model.meta_graph is None:
+                frozen_graph.write(graph_def, staged)
+            else:
+                saved_model.write(model, graph_def, staged)
+            staged.rename(destination)
+    except (ModelError, OSError) as error:
+        raise ModelError(f"cannot write {destination}: {getattr(error, 'strerror', None) or error}") from None

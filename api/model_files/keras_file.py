@@ -1,0 +1,50 @@
+"""A .keras file, which holds no graph until Keras exports one."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import json
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from castwise.graph_rewrite.tf_internals import TF1
+
+from . import saved_model
+from .model import Model, ModelError, failing_as
+
+
+def read(path: Path) -> Model:
+    keras = _keras_for(_writer_version(path))
+    with failing_as("Keras cannot load it"):
+        # Keras's safe mode stays on, so a file cannot bring Python code with it.
+        loaded = keras.models.load_model(str(path), compile=False)
+    scratch = tempfile.TemporaryDirectory(prefix="castwise-")
+    with failing_as("Keras cannot export it"), contextlib.redirect_stdout(io.StringIO()):
+        loaded.export(scratch.name)
+    model = saved_model.read(Path(scratch.name))
+    model.scratch = scratch
+    return model
+
+
+def _writer_version(path: Path) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return str(json.loads(archive.read("metadata.json"))["keras_version"])
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError):
+        raise ModelError("it is truncated, or is not a .keras archive") from None
+
+
+def _keras_for(version: str) -> Any:
+    """Keras 2 and Keras 3 write the same kind of archive, but neither reads all of the other's."""
+    for name in () if TF1 else ("keras", "tf_keras"):
+        with contextlib.suppress(ImportError):
+            keras = importlib.import_module(name)
+            if keras.__version__.split(".")[0] == version.split(".")[0]:
+                return keras
+    raise ModelError(
+        f"Keras {version} wrote it, and no Keras of that generation is installed (tf_keras is Keras 2)"
+    )

@@ -1,0 +1,85 @@
+"""A model as the commands see it, and the checks that every kind of file goes through."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Iterator
+
+import tensorflow as tf
+from google.protobuf import message, text_format
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
+
+from castwise import graph_state
+from castwise.graph_rewrite.tf_internals import op_def
+
+LARGEST_PROTOBUF = 2**31 - 1
+
+
+class ModelError(Exception):
+    """A model cannot be read or written. The message is one line."""
+
+
+@dataclass
+class Model:
+    graph_def: GraphDef
+    # The tensors that are fed.
+    inputs: list[str] = field(default_factory=list)
+    # The tensors and ops that are run; None for all that nothing reads.
+    outputs: list[str] | None = None
+    # The rest is a SavedModel's: its description without the graph, the outputs of each signature,
+    # and its files of assets by their paths in the folder.
+    meta_graph: MetaGraphDef | None = None
+    signatures: dict[str, list[str]] = field(default_factory=dict)
+    assets: dict[Path, Path] = field(default_factory=dict)
+    # Keeps a temporary folder that holds the assets.
+    scratch: Any = None
+
+
+def parse(path: Path, proto: Any, as_text: bool) -> bool:
+    """Fills `proto` from the file, if the file is one."""
+    check_size(path.stat().st_size, "the file")
+    try:
+        if as_text:
+            text_format.Parse(path.read_text(encoding="utf-8"), proto)
+        else:
+            proto.ParseFromString(path.read_bytes())
+    except (message.DecodeError, text_format.ParseError, ValueError):
+        return False
+    return True
+
+
+def check_size(size: int, what: str) -> None:
+    if size > LARGEST_PROTOBUF:
+        raise ModelError(
+            f"{what} takes {size / 2**30:.1f} GB, and a graph cannot exceed protobuf's limit of 2 GB"
+        )
+
+
+def check_ops(graph_def: GraphDef) -> None:
+    known = {function.signature.name for function in graph_def.library.function}
+    for node in graph_state.all_nodes(graph_def):
+        if node.op not in known and op_def(node.op) is None:
+            raise ModelError(
+                f"node {node.name!r} has the op {node.op!r}, which TensorFlow {tf.__version__} does not know"
+            )
+
+
+def check_loads(graph_def: GraphDef) -> None:
+    with tf.Graph().as_default(), failing_as("TensorFlow rejects the graph"):
+        tf.import_graph_def(graph_def, name="")
+
+
+@contextlib.contextmanager
+def failing_as(summary: str) -> Iterator[None]:
+    """Turns whatever TensorFlow or Keras raises about a file, which may be of any type, into one line."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        cause = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
+        lines = [line.strip() for line in str(getattr(cause, "message", cause)).splitlines() if line.strip()]
+        raise ModelError(f"{summary}: {lines[0][:300] if lines else type(error).__name__}") from None

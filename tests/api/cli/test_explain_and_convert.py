@@ -1,0 +1,329 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from google.protobuf import text_format
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+import castwise
+from castwise import graph_state
+from castwise.cli import main
+from support import needs_tf1, needs_tf2, run_script, v1
+
+FP16 = ("--precision-mode", "allow_mix_precision")
+
+
+def normal(*shape, seed=0):
+    return np.random.RandomState(seed).randn(*shape).astype(np.float32) / np.float32(shape[0] ** 0.5)
+
+
+X = normal(4, 128, seed=9)
+
+
+def cli(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def error(actual, exact):
+    return np.abs(np.asarray(actual) - np.asarray(exact)).max() / np.abs(np.asarray(exact)).max()
+
+
+def tree(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def frozen(path, first=None):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, 128], name="x")
+        first = tf.constant(normal(128, 128) if first is None else first, name="first")
+        hidden = tf.nn.relu(tf.matmul(x, first, name="hidden"))
+        tf.matmul(hidden, tf.constant(normal(128, 128, seed=1), name="second"), name="logits")
+    tf.io.write_graph(graph, str(path.parent), path.name, as_text=path.suffix == ".pbtxt")
+    return path
+
+
+def graph_in(path):
+    if path.is_dir():
+        return SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    if path.suffix == ".pbtxt":
+        return text_format.Parse(path.read_text(), v1.GraphDef())
+    return v1.GraphDef.FromString(path.read_bytes())
+
+
+def types(path, op, attribute):
+    nodes = [node for node in graph_state.all_nodes(graph_in(path)) if node.op == op]
+    return {node.name: tf.as_dtype(node.attr[attribute].type).name for node in nodes}
+
+
+def logits(path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(graph_in(path), name="")
+        return session.run("logits:0", {"x:0": X})
+
+
+def serve(folder, key="serving_default", times=1, **inputs):
+    """The last of some calls of a signature, loaded as TensorFlow Serving does."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        signature = v1.saved_model.loader.load(session, ["serve"], str(folder)).signature_def[key]
+        feeds = {signature.inputs[name].name: value for name, value in inputs.items()}
+        fetches = {name: info.name for name, info in signature.outputs.items()}
+        return [session.run(fetches, feeds) for _ in range(times)][-1]
+
+
+@pytest.fixture(scope="module")
+def session_model(tmp_path_factory):
+    """A TensorFlow 1 SavedModel with both kinds of variable, a loop, a counter and an asset."""
+    folder = tmp_path_factory.mktemp("session_model")
+    (folder / "words.txt").write_text("a\nb\nc\n")
+    with tf.Graph().as_default(), v1.Session() as session:
+        words = v1.placeholder(tf.string, [None])
+        table = tf.lookup.StaticHashTable(
+            tf.lookup.TextFileInitializer(str(folder / "words.txt"), tf.string, -2, tf.int64, -1), 0
+        )
+        embedding = v1.get_variable("embedding", initializer=normal(3, 128), use_resource=True)
+        kernel = v1.get_variable("kernel", initializer=normal(128, 128), use_resource=False)
+        recurrent = v1.get_variable("recurrent", initializer=normal(128, 128, seed=1), use_resource=True)
+        calls = v1.get_variable("calls", initializer=40, use_resource=True)
+        start = tf.matmul(tf.gather(embedding, table.lookup(words)), kernel)
+        y = tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tf.matmul(h, recurrent)), (0, start))[1]
+        outputs = {"y": y, "calls": tf.identity(calls.assign_add(1))}
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(
+            session, str(folder / "model"), {"words": words}, outputs, v1.tables_initializer()
+        )
+    (folder / "words.txt").unlink()
+    return folder / "model"
+
+
+@pytest.mark.parametrize("suffix", [".pb", ".pbtxt"])
+def test_a_frozen_graph_is_converted_for_its_target(tmp_path, suffix):
+    source, output = frozen(tmp_path / f"in{suffix}"), tmp_path / f"out{suffix}"
+    assert cli("convert", source, output, *FP16, "--target", "gpu-7.0") == 0
+    assert 0 < error(logits(output), logits(source)) < 0.01
+    assert len(types(output, "MatMul", "T")) == 2
+    assert sorted(tmp_path.iterdir()) == [source, output]
+    assert (
+        set(types(output, "MatMul", "T").values())
+        == set(types(output, "Const", "dtype").values())
+        == {"float16"}
+    )
+
+
+def test_a_session_model_keeps_its_signature_assets_and_state(session_model, tmp_path):
+    before, words = tree(session_model), ["c", "b"]
+    assert cli("convert", session_model, tmp_path / "out", *FP16) == 0
+    (tmp_path / "out").rename(tmp_path / "moved")
+    exact, mixed = (serve(folder, times=2, words=words) for folder in (session_model, tmp_path / "moved"))
+    assert 0 < error(mixed["y"], exact["y"]) < 0.01
+    assert mixed["calls"] == exact["calls"] == 42
+    assert list(types(tmp_path / "moved", "VarHandleOp", "dtype")) == ["calls"]
+    assert not types(tmp_path / "moved", "VariableV2", "dtype")
+    assert tree(session_model) == before
+
+
+def test_plain_tensorflow_runs_the_result(session_model, tmp_path):
+    assert cli("convert", session_model, tmp_path / "out", *FP16, "--weights", "bfloat16") == 0
+    script = """
+        import json, sys
+        import tensorflow as tf
+        tf.compat.v1.enable_eager_execution()
+        model = tf.compat.v2.saved_model.load(sys.argv[1], ["serve"])
+        print(json.dumps(model.signatures["serving_default"](words=tf.constant(["b"]))["y"].numpy().tolist()))
+        assert "castwise" not in sys.modules
+    """
+    mixed = json.loads(run_script(script, tmp_path / "out").stdout.splitlines()[-1])
+    assert 0 < error(mixed, serve(session_model, words=["b"])["y"]) < 0.03
+
+
+@needs_tf2
+def test_a_module_keeps_every_signature_and_stores_its_weights_once(tmp_path):
+    (tmp_path / "note.txt").write_text("kept")
+    module = tf.Module()
+    module.kernel, module.note = (
+        tf.Variable(normal(128, 128)),
+        tf.saved_model.Asset(str(tmp_path / "note.txt")),
+    )
+    module.gains = tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, 0.0)
+    module.gains.insert(["twice"], [2.0])
+    product = tf.function(lambda x: tf.matmul(x, module.kernel), jit_compile=True)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 128])])
+    def branching(x):
+        y = tf.cond(x[0, 0] > -9, lambda: product(x), lambda: x)
+        return {"y": y * module.gains.lookup(tf.constant(["twice"])), "note": tf.io.read_file(module.note)}
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)])
+    def rows(ids):
+        return {"y": tf.matmul(tf.gather(module.kernel, ids), module.kernel)}
+
+    tf.saved_model.save(module, str(tmp_path / "in"), {"branching": branching, "rows": rows})
+    assert cli("convert", tmp_path / "in", tmp_path / "out", *FP16) == 0
+    shutil.rmtree(tmp_path / "in")
+    (tmp_path / "note.txt").unlink()
+    loaded = tf.saved_model.load(str(tmp_path / "out"))
+    assert set(loaded.signatures) == {"branching", "rows"}
+    for mixed in (
+        loaded.signatures["branching"](x=tf.constant(X)),
+        serve(tmp_path / "out", "branching", x=X),
+    ):
+        assert 0 < error(mixed["y"], 2 * X @ module.kernel.numpy()) < 0.01 and mixed["note"] == b"kept"
+    assert 0 < error(loaded.signatures["rows"](ids=tf.constant([5, 1]))["y"], rows([5, 1])["y"]) < 0.01
+    assert (tmp_path / "out" / "saved_model.pb").stat().st_size < 1.5 * module.kernel.numpy().nbytes
+
+
+@needs_tf2
+def test_a_keras_file_becomes_a_saved_model_of_half_the_size(tmp_path):
+    layers, ids = tf.keras.layers, np.array([[3, 1999, 0], [7, 8, 9]], np.int32)
+    inputs = tf.keras.Input((3,), dtype="int32", name="ids")
+    hidden = layers.LSTM(128, dropout=0.1)(layers.Embedding(2000, 128, mask_zero=True)(inputs))
+    model = tf.keras.Model(inputs, layers.Dense(4)(layers.BatchNormalization()(hidden)))
+    model.save(str(tmp_path / "in.keras"))
+    assert cli("convert", tmp_path / "in.keras", tmp_path / "out", *FP16, "--weights", "float16") == 0
+    loaded = tf.saved_model.load(str(tmp_path / "out"))
+    (mixed,) = loaded.signatures["serving_default"](ids=tf.constant(ids)).values()
+    assert 0 < error(mixed, model(ids)) < 0.01
+    assert (tmp_path / "out" / "saved_model.pb").stat().st_size < 0.6 * 4 * model.count_params()
+    assert not [
+        node for node in graph_state.all_nodes(graph_in(tmp_path / "out")) if re.match("_|Castwise", node.op)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "dtype", "stored"),
+    [
+        (normal(128, 128), "float16", True),
+        (normal(128, 128) * 1e7, "bfloat16", True),
+        (normal(128, 128) * 1e7, "float16", False),
+        (normal(128, 128) * 1e-7, "float16", False),
+        (normal(128, 128) + 100, "bfloat16", False),
+    ],
+    ids=["ordinary", "large-bfloat16", "large", "tiny", "offset"],
+)
+def test_weights_are_halved_where_they_fit(tmp_path, capsys, first, dtype, stored):
+    source, output = frozen(tmp_path / "in.pb", first), tmp_path / "out.pb"
+    assert cli("convert", source, output, "--weights", dtype, "--target", "cpu") == 0
+    assert output.stat().st_size / source.stat().st_size == pytest.approx(0.5 if stored else 0.75, abs=0.01)
+    assert ("a weight stays float32" in capsys.readouterr().out) != stored
+    assert 0 < error(logits(output), logits(source)) < 0.01
+
+
+def test_the_weights_of_an_op_that_a_policy_keeps_are_kept_too(tmp_path):
+    castwise.Policy({"hidden": "float32"}).save(tmp_path / "policy.json")
+    options = (*FP16, "--policy", tmp_path / "policy.json", "--weights", "float16")
+    assert cli("convert", frozen(tmp_path / "in.pb"), tmp_path / "out.pb", *options) == 0
+    assert types(tmp_path / "out.pb", "Const", "dtype") == {"first": "float32", "second/float16": "float16"}
+
+
+def test_a_model_with_nothing_lowered_says_so(tmp_path, caplog):
+    assert cli("convert", frozen(tmp_path / "in.pb"), tmp_path / "out.pb", "--target", "cpu") == 0
+    assert re.search("WARNING.*out.pb.*nothing was lowered: no 16-bit type is faster", caplog.text)
+
+
+def test_explain_gives_reasons_memory_and_reports(tmp_path, capsys):
+    source = frozen(tmp_path / "in.pb")
+
+    def peaks(*more):
+        assert cli("explain", source, *FP16, "--target", "gpu-7.0", *more) == 0
+        text = capsys.readouterr().out
+        assert "100% of matrix FLOPs" in text and "Kept in float32" in text
+        return [
+            float(size) for size in re.search(r"([\d.]+) kB in float32, ([\d.]+) kB mixed", text).groups()
+        ]
+
+    one = peaks("--batch-size", 1, "--report", tmp_path / "plan.json")
+    assert one == pytest.approx([2 * 128 * 128 * 4 / 1000, 2 * 128 * 128 * 2 / 1000], rel=0.03)
+    assert peaks("--batch-size", 100, "--report", tmp_path / "plan.html")[0] > one[0] + 100
+    assert castwise.Plan.load(tmp_path / "plan.json")["hidden"].dtype == "float16"
+    assert "<script" in (tmp_path / "plan.html").read_text()
+
+
+def test_outputs_choose_the_part_of_a_frozen_graph(tmp_path):
+    assert cli("convert", frozen(tmp_path / "in.pb"), tmp_path / "out.pb", *FP16, "--outputs", "Relu:0") == 0
+    assert list(types(tmp_path / "out.pb", "MatMul", "T")) == ["hidden"]
+    assert types(tmp_path / "out.pb", "Identity", "T") == {"Relu": "float32"}
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def edit(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
+def enlarge(path):
+    with path.open("r+b") as file:
+        file.truncate(2**31)
+
+
+def enlarge_variable(path):
+    saved = SavedModel.FromString(path.read_bytes())
+    next(n for n in saved.meta_graphs[0].graph_def.node if n.name == "kernel").attr["shape"].shape.dim[
+        0
+    ].size = 2**23
+    path.write_bytes(saved.SerializeToString())
+
+
+DATA = "model/variables/variables.data-00000-of-00001"
+MISTAKES = [
+    ("missing.pb out", None, None, "missing.pb: no such file"),
+    ("in.pb out", cut, "in.pb", "in.pb: it is truncated"),
+    ("in.pbtxt out", cut, "in.pbtxt", "in.pbtxt: it is truncated"),
+    ("in.pb out", lambda p: p.write_bytes(b""), "in.pb", "in.pb: it is truncated, or is not"),
+    ("in.pb out", lambda p: p.write_bytes(b"\x89HDF\r\n"), "in.pb", "in.pb: this is an HDF5 file"),
+    ("x.keras out", lambda p: p.write_bytes(b"PK\x03\x04"), "x.keras", "x.keras: it is truncated"),
+    ("model/assets out", None, None, "holds no saved_model.pb"),
+    ("model out", cut, "model/saved_model.pb", "model: saved_model.pb is truncated"),
+    ("model out", cut, DATA, "model: its variables cannot be restored"),
+    ("model out", lambda p: p.unlink(), "model/assets/words.txt", "asset 'words.txt' is missing"),
+    ("in.pbtxt out", lambda p: edit(p, 'op: "Relu"', 'op: "Mystery"'), "in.pbtxt", "op 'Mystery'"),
+    ("in.pbtxt out", lambda p: edit(p, 'input: "x"', 'input: "gone"'), "in.pbtxt", "reads 'gone'"),
+    ("in.pb out --outputs logit", None, None, "no output named 'logit'.*'logits'"),
+    ("in.pb out --outputs logits:3", None, None, "no output named 'logits:3'"),
+    ("model out --outputs y", None, None, "output 'y' cannot be chosen"),
+    ("in.pb out --target tpu", None, None, "unknown target 'tpu'"),
+    ("in.pb in.pb", None, None, "in.pb is the input"),
+    ("in.pb link", lambda p: p.symlink_to("in.pb"), "link", "link is the input"),
+    ("model/saved_model.pb model/out", None, None, "lies inside it"),
+    ("in.pb out --report in.pb", None, None, "in.pb is the input"),
+    ("in.pb in.pbtxt", None, None, "in.pbtxt exists already"),
+    ("in.pb nowhere/out", None, None, "no folder nowhere"),
+    ("model out.keras", None, None, "must not end in .keras"),
+    ("model out", lambda p: p.symlink_to("gone"), "model/assets/broken", "cannot write out"),
+    ("model out", enlarge_variable, "model/saved_model.pb", "limit of 2 GB"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "damage", "victim", "message"), MISTAKES, ids=[m[3] for m in MISTAKES])
+def test_a_mistake_gets_one_line_and_changes_nothing(
+    session_model, tmp_path, monkeypatch, capsys, arguments, damage, victim, message
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(session_model, tmp_path / "model")
+    for name in {"in.pb", "in.pbtxt"}.intersection(arguments.split()):
+        frozen(tmp_path / name)
+    if damage:
+        damage(tmp_path / victim)
+    before = tree(tmp_path)
+    assert cli("convert", *arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert re.match(f"castwise: error: .*{message}", line)
+    assert tree(tmp_path) == before
+
+
+def test_a_file_over_the_limit_is_refused(tmp_path, capsys):
+    enlarge(frozen(tmp_path / "in.pb"))
+    assert cli("explain", tmp_path / "in.pb") == 1
+    assert "limit of 2 GB" in capsys.readouterr().err
+    (tmp_path / "in.pb").unlink()
+
+
+@needs_tf1
+def test_a_keras_file_needs_a_later_keras(tmp_path, capsys):
+    (tmp_path / "metadata.json").write_text('{"keras_version": "3.1.0"}')
+    shutil.move(shutil.make_archive(tmp_path / "in", "zip", tmp_path, "metadata.json"), tmp_path / "in.keras")
+    assert cli("explain", tmp_path / "in.keras") == 1
+    assert "Keras 3.1.0 wrote it" in capsys.readouterr().err
