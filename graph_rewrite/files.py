@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -99,6 +100,8 @@ def parse_json5(text: str, name: str) -> Any:
     return _located(parsed, (f"{name}:{line}" for line in lines))
 
 
+# A hand-written config entry has its files read for every graph.
+@functools.lru_cache(maxsize=8)
 def _parse_leniently(text: str, name: str) -> Any:
     import json5
 

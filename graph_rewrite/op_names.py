@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import unicodedata
 
 import tensorflow as tf
 
@@ -46,7 +47,7 @@ def _by_lower_case() -> dict[str, str]:
 
 def translate(name: str, where: str) -> str | None:
     """The op type for a name in any letter case. If there is none, it warns and returns None."""
-    known, lower = _by_lower_case(), name.lower()
+    known, lower = _by_lower_case(), unicodedata.normalize("NFKC", name).lower()
     # Ascend appends a D to the form of an op whose shape or axis argument is a constant.
     for candidate in (lower, lower[:-1] if lower.endswith("d") else lower):
         if candidate in known:

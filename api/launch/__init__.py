@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import atexit
 import importlib.machinery
-import os
 from typing import Any, Mapping
 
+import tensorflow
+
 from castwise.launch import old_api, overrides, summary
+from castwise.ops import notices
 
 
 def start(settings: Mapping[str, Any]) -> None:
     """Called once, as soon as the script has imported TensorFlow."""
-    atexit.register(summary.give, settings["report"], is_main=os.getpid() == settings["pid"])
+    atexit.register(summary.give, settings["report"], settings["pid"])
     if settings["tf_api"] == 1:
         old_api.install()
     if settings["options"]:
@@ -21,11 +23,12 @@ def start(settings: Mapping[str, Any]) -> None:
 
 def adapter_spec(name: str, settings: Mapping[str, Any]) -> importlib.machinery.ModuleSpec:
     """How to import a module of `npu_bridge`, `hccl` or `npu_device`."""
-    import tensorflow
-
+    # It loads Estimator, which a plain script should not wait for.
     from castwise.npu import modules
 
     if name == "npu_bridge":
         its_tf = old_api.install() if settings["tf_api"] == 1 else tensorflow
+        if settings.get("unannounced") and its_tf is not tensorflow:
+            notices.info("npu_bridge was imported, so from here on the script's `tf` is tf.compat.v1")
         vars(modules.module(modules.NPU_INIT))["tf"] = its_tf
     return modules.find_spec(name)

@@ -6,6 +6,8 @@ import ast
 import functools
 import importlib.machinery
 import os
+import re
+import types
 import warnings
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
@@ -14,6 +16,8 @@ import tensorflow as tf
 
 _MAX_FILES = 300
 _ADAPTERS = {"npu_bridge": 1, "npu_device": 2}
+# PYTHONPATH may lead to installed libraries too.
+_NOT_THE_SCRIPTS = (*_ADAPTERS, "hccl", "tensorflow", "keras", "tf_keras", "castwise")
 # Keras is left out: it loads slowly, and what it has depends on which Keras is installed.
 _UNTELLING = ("compat", "python", "core", "keras")
 
@@ -67,7 +71,7 @@ def _parsed(file: Path) -> ast.AST:
 
 def _sources(name: str, roots: Sequence[Path]) -> Iterator[Path]:
     """The files that importing `name` would run, if it is below one of `roots`."""
-    folders = [str(root) for root in roots]
+    folders = [] if name.partition(".")[0] in _NOT_THE_SCRIPTS else [str(root) for root in roots]
     for part in name.split("."):
         spec = importlib.machinery.PathFinder.find_spec(part, folders)
         if spec is None:
@@ -89,6 +93,7 @@ def _evidence(tree: ast.AST, file: str) -> Iterator[Evidence]:
     nodes = list(ast.walk(tree))
     imports = [alias for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     aliases = {alias.asname or alias.name for alias in imports if alias.name == "tensorflow"}
+    guarded = {inner for node in nodes if _is_version_guard(node) for inner in ast.walk(node)}
     for node in nodes:
         names = [name.split(".") for name in _imported(node)]
         root, *attributes = _dotted(node)
@@ -97,8 +102,17 @@ def _evidence(tree: ast.AST, file: str) -> Iterator[Evidence]:
             if package in _ADAPTERS:
                 yield Evidence(_ADAPTERS[package], f"{where} imports {package}", certain=True)
             api = package == "tensorflow" and path and _only_api_with(tuple(path))
-            if api:
+            if api and node not in guarded:
                 yield Evidence(api, f"{where} uses tf.{'.'.join(path)}")
+
+
+def _is_version_guard(node: ast.AST) -> bool:
+    """Whether the code within may be meant for another version than the rest of the script."""
+    if isinstance(node, ast.Try):
+        return any(re.search("'(Attribute|Import)Error'", ast.dump(h.type)) for h in node.handlers if h.type)
+    return isinstance(node, (ast.If, ast.IfExp)) and bool(
+        re.search("(?i)version|hasattr", ast.dump(node.test))
+    )
 
 
 def _dotted(node: ast.AST) -> list[str]:
@@ -117,9 +131,13 @@ def _only_api_with(path: tuple[str, ...]) -> int | None:
     return None if in_1 == in_2 else 1 if in_1 else 2
 
 
-def _has(api: object, path: Sequence[str]) -> bool:
-    try:
-        functools.reduce(getattr, path, api)
-    except (AttributeError, ImportError):
-        return False
+def _has(holder: object, path: Sequence[str]) -> bool:
+    for name in path:
+        # Asking an object can have effects: tf.flags.FLAGS would parse our command line.
+        if not isinstance(holder, (types.ModuleType, type)):
+            break
+        try:
+            holder = getattr(holder, name)
+        except (AttributeError, ImportError):
+            return False
     return True

@@ -65,7 +65,7 @@ def install() -> types.ModuleType:
         module = _public(old, path, fromlist or ()) or plain_import(name, globals, locals, fromlist, level)
         return module if fromlist else old if name.startswith("tensorflow") else old.keras
 
-    builtins.__import__ = import_  # type: ignore[assignment]
+    builtins.__import__ = import_
     return old
 
 

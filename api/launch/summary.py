@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
+
 from castwise.graph_rewrite.history import plans
 from castwise.graph_rewrite.plan import Plan
 from castwise.ops import notices
 
 
-def give(report: str | None, is_main: bool) -> None:
+def give(report: str | None, main_pid: int) -> None:
     """A child process of the script speaks only if it has something to say, and writes no report."""
-    latest = plans()
+    latest, is_main = plans(), os.getpid() == main_pid
     if not latest:
         if is_main:
             notices.warn(

@@ -19,7 +19,7 @@ v1 = tf.compat.v1
 _RUN_CONFIG_KEYS = ("train_distribute", "eval_distribute")
 
 
-class NPURunConfig(v1.estimator.RunConfig):
+class NPURunConfig(tf.compat.v1.estimator.RunConfig):
     """A `RunConfig` that also takes `precision_mode` and the rule files, for `NPUEstimator` to apply."""
 
     def __init__(
@@ -65,7 +65,7 @@ class NPURunConfig(v1.estimator.RunConfig):
                 setattr(self, key, value)
 
 
-class NPUEstimator(v1.estimator.Estimator):
+class NPUEstimator(tf.compat.v1.estimator.Estimator):
     def __init__(
         self,
         model_fn: Any = None,
@@ -86,7 +86,7 @@ class NPUEstimator(v1.estimator.Estimator):
         super().__init__(model_fn, model_dir, config, params or {}, warm_start_from)
 
 
-class NPUEstimatorSpec(v1.estimator.EstimatorSpec):
+class NPUEstimatorSpec(tf.compat.v1.estimator.EstimatorSpec):
     """`host_call` is a function and the tensors to call it with. The ops that it returns run in each step."""
 
     def __new__(cls, *args: Any, host_call: Any = None, **kwargs: Any) -> Any:
@@ -97,7 +97,7 @@ class NPUEstimatorSpec(v1.estimator.EstimatorSpec):
         return tuple.__new__(cls, spec)
 
 
-class _HostCall(v1.train.SessionRunHook):
+class _HostCall(tf.compat.v1.train.SessionRunHook):
     def __init__(self, host_call: Any) -> None:
         if not (isinstance(host_call, (tuple, list)) and len(host_call) == 2 and callable(host_call[0])):
             raise ValueError("`host_call` must be a function and a list or dict of its arguments")

@@ -124,10 +124,13 @@ def _npu_bridge() -> dict[str, dict[str, Any]]:
     }
     # The adapter's module holds an object of the same name.
     whole["npu_bridge.estimator.npu_unary_ops"]["npu_unary_ops"] = npu_init["npu_unary_ops"]
+    exported[f"{_NPU}.npu_optimizer"]["allreduce"] = ranks.npu_allreduce
     return {
         **exported,
         **whole,
         NPU_INIT: npu_init,
+        # Importing it swaps tf.nn.dropout for the NPU's.
+        f"{_NPU}.npu_convert_dropout": {},
         f"{_NPU}.npu_dynamic_rnn": _lack("DynamicRNN DynamicGRUV2", "use tf.nn.dynamic_rnn or a Keras layer"),
     }
 

@@ -256,17 +256,21 @@ def test_an_npu_device_script_sets_its_environment_first_and_the_flag_beats_its_
 
 
 @needs_tf2
-def test_the_flag_lowers_a_plain_keras_script(write):
+def test_flags_lower_a_keras_script_and_override_the_detection(write):
     write(
         "script.py",
         """
         import keras
         import numpy as np
+        from npu_bridge.npu_init import tf
+        assert tf.executing_eagerly() and not hasattr(tf, "Session")
         model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, None, False, "ones")])
         print(model.predict(np.full((1, 1), 1 + 2**-9), verbose=0)[0, 0])
         """,
     )
-    done = castwise_run("--precision-mode", "allow_mix_precision_bf16", "--report", "plan.html", "script.py")
+    done = castwise_run(
+        "--precision-mode", "mixed_bfloat16", "--tf-api", "2", "--report", "plan.html", "script.py"
+    )
     assert printed(done) == 1
     with open("plan.html", encoding="utf-8") as report:
         assert "<html" in report.read()
@@ -305,6 +309,9 @@ def test_a_spawned_child_also_gets_the_adapter(write):
         ("import tensorflow as tf\n(tf.set_random_seed if old else tf.random.set_seed)(0)", 2),
         ("import tensorflow as tf\ntf.compat.v1.Session(); tf.keras.Model()  # not tf.Session", None),
         ("import tensorflow.compat.v1 as tf\ntf.Session()", None),
+        ("import tensorflow as tf\ntf.flags.FLAGS.epochs", 1),
+        ("import tensorflow as tf\nif tf.__version__ < '2':\n    tf.enable_eager_execution()", None),
+        ("import tensorflow as tf\ntry:\n    tf.Session\nexcept AttributeError:\n    pass", None),
         ("print 'Python 2'", None),
     ],
 )
@@ -314,15 +321,6 @@ def test_detection(write, source, api):
     write("models/layers.py", "import tensorflow as tf\ndense = tf.get_variable")
     for evidence in (detection.of_script("script.py"), detection.of_module("script")):
         assert (evidence and evidence.api) == api
-
-
-@needs_tf2
-def test_a_flag_overrides_the_detection(write):
-    write(
-        "script.py",
-        "from npu_bridge.npu_init import *\nprint(int(hasattr(tf, 'Session') or not tf.executing_eagerly()))",
-    )
-    assert printed(castwise_run("--tf-api", "2", "script.py")) == 0
 
 
 @needs_tf1

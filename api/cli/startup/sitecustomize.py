@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import functools
 import importlib.machinery
 import importlib.util
 import json
@@ -37,14 +38,13 @@ class _Finder:
         finally:
             self._searching.discard(name)
         if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: self._execute(execute, module)
+            vars(spec.loader)["exec_module"] = functools.partial(self._execute, spec.loader.exec_module)
         return spec
 
     def _adapter_spec(self, name: str) -> Any:
         # The script may reach npu_bridge by a path that reading its source did not show.
         if name == "npu_bridge" and self._settings["tf_api"] is None:
-            self._settings["tf_api"] = 1
+            self._settings.update(tf_api=1, unannounced=True)
         importlib.import_module("tensorflow")
         from castwise import launch
 
