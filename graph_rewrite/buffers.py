@@ -19,9 +19,15 @@ VIEWS = frozenset(
 ELEMENTWISE = frozenset(
     """Add AddV2 Sub BiasAdd Mul MulNoNan RealDiv DivNoNan Neg Abs Square SquaredDifference Maximum Minimum
     Relu Relu6 LeakyRelu Elu Selu Softplus Softsign Sigmoid Tanh Erf Erfc Exp Log Sqrt Rsqrt Pow Reciprocal
-    Select SelectV2""".split()  # noqa: SIM905
+    Select SelectV2 _UnaryOpsComposition""".split()  # noqa: SIM905
 )
 IN_PLACE = ELEMENTWISE | {"AddN", "Softmax", "ReluGrad", "Relu6Grad", "SqrtGrad", "RsqrtGrad", *lists.SMOOTH}
+_CHEAP = VIEWS | ELEMENTWISE | {"Cast", "CastwiseRound"}
+_CHEAP |= {"Softmax", "LogSoftmax", "Transpose", "Tile", "BroadcastTo", "Fill"}
+
+# These hold their memory whether or not the graph is running.
+RESIDENT = frozenset({"Placeholder", "PlaceholderV2", "Const", "Variable", "VariableV2", "VarHandleOp"})
+SOURCES = RESIDENT | {"_Arg", "ReadVariableOp"}
 
 _OPAQUE = (types_pb2.DT_INVALID, types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT, types_pb2.DT_STRING)
 
@@ -30,6 +36,12 @@ def shares_input(node: Node) -> bool:
     if node.op in VIEWS or node.op in lists.CONTROL_FLOW:
         return True
     return bool(node.inputs and node.outputs and node.outputs[0].slot.is_ref)
+
+
+def is_cheap(node: Node) -> bool:
+    """Whether the op costs about one pass over memory, and gives the same bits each time."""
+    # AddN starts from whichever input it can overwrite, and the order of three terms affects their sum.
+    return node.op in _CHEAP or (node.op == "AddN" and len(node.inputs) == 2)
 
 
 @functools.lru_cache(maxsize=None)

@@ -12,12 +12,11 @@ from typing import Iterable, NamedTuple
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from . import buffers, functions, sizes
+from . import buffers, functions, sizes, waits
 from .program import Body, Program, arguments_of
-from .view import Node, Tensor, is_back_edge
+from .view import Node, Tensor
 
 _INPUTS = ("Placeholder", "PlaceholderV2")
-_RESIDENT = (*_INPUTS, "Const", "Variable", "VariableV2", "VarHandleOp")
 # Ops that put a tensor in a list or on a stack, with the index of that tensor.
 _STORES = {
     "TensorListPushBack": 1,
@@ -117,7 +116,7 @@ class _Run:
 
     def _allocate(self, node: Node) -> None:
         now = self._time[node]
-        if node.op in _RESIDENT:
+        if node.op in buffers.RESIDENT:
             self._new(buffers.resident_bytes(node), 0, self._never)
         elif node in self._body.callees:
             self._call(node)
@@ -126,7 +125,7 @@ class _Run:
         elif buffers.shares_input(node):
             for tensor in node.outputs:
                 self._hold(tensor, self._held.get(node.inputs[0], []))
-        elif node.op not in ("_Arg", "ReadVariableOp"):
+        elif node.op not in buffers.SOURCES:
             for tensor in node.outputs:
                 lists = self._lists(node.inputs) if _is_list(tensor) else []
                 self._hold(tensor, [self._reusable(tensor) or self._new(self._bytes[tensor], now), *lists])
@@ -220,16 +219,9 @@ def _trips_of_call(body: Body, loop: Node) -> int:
 
 def _trips_in_frames(body: Body) -> dict[Node, int]:
     """How often each node of a lowered loop runs."""
-    frames: dict[Node, tuple[bytes, ...]] = {}
+    frames = waits.frames(body.graph)
     members = collections.defaultdict(list)
-    for node in body.graph:
-        producers = [*(t.node for t in node.inputs if not is_back_edge(t.node)), *node.controls]
-        frame = frames[producers[0]] if producers else ()
-        if node.op in ("Enter", "RefEnter"):
-            frame = (*frame, node.attr("frame_name").s)
-        elif node.op in ("Exit", "RefExit"):
-            frame = frame[:-1]
-        frames[node] = frame
+    for node, frame in frames.items():
         members[frame].append(node)
     trips: dict[tuple[bytes, ...], int] = {(): 1}
     for frame in sorted(filter(None, members), key=len):
