@@ -34,7 +34,7 @@ def _keras_families(keras: Any) -> dict[type, tuple[type, ...]]:
     adapters = {keras_compat.modern_base(keras): modern, keras_compat.legacy_base(keras): LegacyAdapter}
     # `compile` wraps anything but Keras's own wrapper, and 1.15 scales the loss for nothing else.
     wrapper = keras_compat.own_wrapper(keras)
-    families = {}
+    families: dict[type, tuple[type, ...]] = {}
     for base, adapter in adapters.items():
         if base is not None:
             bound = type(adapter.__name__, (adapter,), {"_keras": keras})

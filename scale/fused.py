@@ -26,7 +26,7 @@ class _Fused:
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         concrete: Any = cls if hasattr(cls, "_keras") else concrete_class(cls, tf.keras)
-        return super(_Fused, concrete).from_config(config, custom_objects)
+        return super(_Fused, concrete).from_config(config, custom_objects)  # type: ignore[misc]
 
 
 class FusedAdam(_Fused):

@@ -91,11 +91,12 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
         specs = (finder.find_spec(name, path, target) for finder in others if hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, specs), None)
         if spec is not None and isinstance(spec.loader, importlib.abc.FileLoader):
-            execute = spec.loader.exec_module
+            loader: Any = spec.loader
+            execute = loader.exec_module
 
             def execute_and_act(module: Any) -> None:
                 execute(module)
                 self._action(module)
 
-            spec.loader.exec_module = execute_and_act
+            loader.exec_module = execute_and_act
         return spec

@@ -23,7 +23,7 @@ class LossScaleLogger:
     model: Any
     params: dict[str, Any]
 
-    def __new__(cls, keras: Any = None) -> Any:
+    def __new__(cls: Any, keras: Any = None) -> Any:
         return object.__new__(cls if hasattr(cls, "_keras") else _concrete_class(cls, keras or tf.keras))
 
     def __init__(self: Any, keras: Any = None) -> None:

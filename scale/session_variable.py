@@ -10,6 +10,7 @@ import sys
 from typing import Any, Sequence
 
 import tensorflow as tf
+from tensorflow.python.training.saver import BulkSaverBuilder
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
 from castwise.scale import tf_compat
@@ -35,7 +36,8 @@ def join_earlier_initialisers(readiness: Sequence[tf.Tensor]) -> None:
 
 def make_optional(variable: Any) -> None:
     """Lets a `Saver` restore a checkpoint that lacks `variable`, which then takes its initial value."""
-    variable.__class__ = _optional_class(type(variable))
+    base: type = type(variable)
+    variable.__class__ = _optional_class(base)
 
 
 @functools.lru_cache(maxsize=None)
@@ -55,8 +57,10 @@ class _Optional:
         # `Saver` asks this one question both to save and to restore, and restores everything with one op,
         # which fails on a missing key. Only the caller tells the two apart. That op needs a key, though.
         caller = sys._getframe(1)
-        if caller.f_code.co_name in ("bulk_restore", "_AddRestoreOps") and not all(
-            isinstance(saveable, _Optional) for saveable in caller.f_locals["saveables"]
+        if (
+            caller.f_code.co_name in ("bulk_restore", "_AddRestoreOps")
+            and isinstance(caller.f_locals["self"], BulkSaverBuilder)
+            and not all(isinstance(saveable, _Optional) for saveable in caller.f_locals["saveables"])
         ):
             return []
         return [SaveSpec(self._variable, "", self.op.name)]

@@ -42,7 +42,7 @@ def is_reference(variable: Any) -> bool:
 
 def whole(variable: Any) -> Any:
     """The distributed variable of which `variable` is one replica's copy, or else `variable`."""
-    for holder in (variable, getattr(variable, "__dict__", {}).get("_handle")):
+    for holder in (variable, vars(variable).get("_handle", variable)):
         if hasattr(holder, "_distributed_container"):
             return holder._distributed_container()
     return variable

@@ -44,7 +44,6 @@ def test_a_model_loads_without_castwise_and_with_nothing_but_its_import(tmp_path
     source = """
         import importlib, sys
         import numpy as np
-import pytest
         import tensorflow as tf
         from tensorflow.python.eager import context
 

@@ -158,6 +158,14 @@ def test_checkpoints_move_between_plain_and_wrapped_optimizers(tmp_path, wrapped
     assert (first if wrapped_first else second)["loss_scale"] == (2048 if wrapped_first else 1024)
 
 
+def test_a_saver_of_the_scale_alone(tmp_path):
+    train_from(None, True, [BAD], tmp_path / "a")
+    scale = halving().get_loss_scale()
+    with v1.Session() as sess:
+        v1.train.Saver().restore(sess, str(tmp_path / "a"))
+        assert sess.run(scale) == 512
+
+
 def test_an_imported_meta_graph_restores_the_scale(tmp_path):
     train_from(None, True, [BAD], tmp_path / "a")
     saver = v1.train.import_meta_graph(str(tmp_path / "a.meta"))
