@@ -71,7 +71,7 @@ def readers(graph: tf.Graph, holders: Iterable[NodeDef]) -> State:
 
 
 def writer(holder: NodeDef, name: str, supply: Callable[[int, int], str]) -> NodeDef:
-    """The op that fills a variable or table. `supply(index, dtype)` names a tensor with a part of its state."""
+    """The op that fills a variable or table. `supply(index, dtype)` names a part of its state."""
     if holder.op in TABLES:
         op, types = "LookupTableImportV2", {"Tin": "key_dtype", "Tout": "value_dtype"}
     else:

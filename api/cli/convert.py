@@ -37,9 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
             fed = set(map(graph_state.node_name, model.inputs))
             edits = weights.narrow(graph_def, arguments.weights, options.policy, fed)
             plan = dataclasses.replace(plan, edits=(*plan.edits, *edits))
+        model_files.write(model, graph_def, arguments.output)
         if arguments.report:
             plan.save(arguments.report)
-        model_files.write(model, graph_def, arguments.output)
 
     print(plan)
     before, after = (models.size(_bytes(path)) for path in (arguments.model, arguments.output))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import logging
 from pathlib import Path
 from typing import Iterator
 
@@ -49,12 +50,18 @@ def planned(arguments: argparse.Namespace) -> tuple[Model, Options, Rewritten]:
     if arguments.report:
         model_files.check_destination(arguments.model, arguments.report, may_exist=True)
     model = model_files.read(arguments.model, arguments.outputs)
+    # The commands print the plan, so its headline need not be logged too.
+    logger = logging.getLogger("castwise")
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
     try:
         result = rewrite_graph(
             model.graph_def, options, model.inputs, model.outputs, arguments.model.resolve().name
         )
     except ValueError as error:
         raise CommandError(f"{arguments.model}: {error}") from None
+    finally:
+        logger.setLevel(level)
     return model, options, result
 
 

@@ -85,7 +85,8 @@ class Comparison(Measurement):
         if self.gradient_error is None:
             yield f"  gradients   not compared: {self.loss}"
         else:
-            yield f"  gradients   {_percent(self.gradient_error)}, of {self.loss}{_worst(self.gradient_errors)}"
+            worst = _worst(self.gradient_errors)
+            yield f"  gradients   {_percent(self.gradient_error)}, of {self.loss}{worst}"
             final = self.with_policy
             if FLOAT16 in final.dtype.split():
                 yield (

@@ -11,7 +11,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from castwise import graph_state
 from castwise.graph_rewrite.spelling import suggestion
 
-from .model import Model, ModelError, check_ops, parse
+from .model import Model, ModelError, check_loads, check_ops, parse
 
 _OTHER_KINDS = {
     rb"\x89HDF": "an HDF5 file; load it in Keras and save it as .keras",
@@ -36,6 +36,7 @@ def read(path: Path, outputs: list[str] | None) -> Model:
         except ValueError as error:
             raise ModelError(error) from None
     check_ops(graph_def)
+    check_loads(graph_def)
     return Model(graph_def, outputs=outputs or None)
 
 

@@ -1,7 +1,7 @@
 """A SavedModel, of TensorFlow 1 or 2, as one graph with its weights in constants.
 
 What is written has no object graph: Python's loader would take the float32 functions from there.
-Every loader reads that older form, and finds the signatures and assets in it.
+The loaders of both versions read that older form, with its signatures and assets.
 """
 
 from __future__ import annotations

@@ -210,6 +210,18 @@ def test_weights_are_halved_where_they_fit(tmp_path, capsys, first, dtype, store
     assert 0 < error(logits(output), logits(source)) < 0.01
 
 
+@pytest.mark.parametrize("target", ["cpu", "gpu-7.0"])
+def test_a_weight_that_is_read_in_two_types_is_stored_once(tmp_path, target):
+    with tf.Graph().as_default() as graph:
+        x, tied = v1.placeholder(tf.float32, [None, 128], name="x"), tf.constant(normal(128, 128))
+        tf.add(tf.matmul(x, tied), tf.reduce_mean(tf.square(tied), 0), name="logits")
+    source, output = tmp_path / "in.pb", tmp_path / "out.pb"
+    source.write_bytes(graph.as_graph_def().SerializeToString())
+    assert cli("convert", source, output, *FP16, "--target", target) == 0
+    assert output.stat().st_size < 1.05 * source.stat().st_size
+    assert 0 < error(logits(output), logits(source)) < 0.01
+
+
 def test_the_weights_of_an_op_that_a_policy_keeps_are_kept_too(tmp_path):
     castwise.Policy({"hidden": "float32"}).save(tmp_path / "policy.json")
     options = (*FP16, "--policy", tmp_path / "policy.json", "--weights", "float16")
@@ -280,7 +292,8 @@ MISTAKES = [
     ("model out", cut, DATA, "model: its variables cannot be restored"),
     ("model out", lambda p: p.unlink(), "model/assets/words.txt", "asset 'words.txt' is missing"),
     ("in.pbtxt out", lambda p: edit(p, 'op: "Relu"', 'op: "Mystery"'), "in.pbtxt", "op 'Mystery'"),
-    ("in.pbtxt out", lambda p: edit(p, 'input: "x"', 'input: "gone"'), "in.pbtxt", "reads 'gone'"),
+    ("in.pbtxt out", lambda p: edit(p, 'input: "x"', 'input: "gone"'), "in.pbtxt", "rejects.*'gone'"),
+    ("in.pbtxt out", lambda p: edit(p, 'input: "x"', ""), "in.pbtxt", "rejects.*inputs"),
     ("in.pb out --outputs logit", None, None, "no output named 'logit'.*'logits'"),
     ("in.pb out --outputs logits:3", None, None, "no output named 'logits:3'"),
     ("model out --outputs y", None, None, "output 'y' cannot be chosen"),

@@ -274,7 +274,7 @@ def test_tensors_of_a_finalized_graph_with_reference_variables():
         result = compare(loss, {counts: COUNTS}, FP16)
     assert graph.finalized and result.parting.name == "MatMul"
     assert set(result.gradient_errors) == {"w0", "w1"} and result.with_policy.ok
-    with pytest.raises(ValueError, match="session.as_default"):
+    with pytest.raises(ValueError, match="as_default"):
         compare(loss, {counts: COUNTS}, FP16)
 
 
