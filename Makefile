@@ -1,6 +1,8 @@
 # TF picks the environment: latest, tf215 or tf115. Each is set up under .venv/ on first use.
 TF ?= latest
 ARGS ?=
+# Editable installs write to the checkout, so parallel set-ups pass a command such as flock here.
+LOCK ?=
 
 VERSIONS_tf115 := 3.7
 VERSIONS_tf215 := 3.11 3.10 3.9
@@ -32,12 +34,12 @@ setup: $(READY)
 lint: .venv/lint/ready
 	.venv/lint/bin/ruff check .
 	.venv/lint/bin/ruff format --check .
-	.venv/lint/bin/pip install -q --no-deps -e . --config-settings editable_mode=strict
+	$(LOCK) .venv/lint/bin/pip install -q --no-deps -e . --config-settings editable_mode=strict
 	.venv/lint/bin/mypy -p castwise
 
 .venv/%/ready: requirements/*.txt pyproject.toml setup.py
 	python="$(PYTHON)"; [ -n "$$python" ] || python="$$(scripts/find-python $(VERSIONS_$*))" && "$$python" -m venv .venv/$*
 	.venv/$*/bin/pip install -q --upgrade pip
 	.venv/$*/bin/pip install -q -r requirements/$*.txt
-	$(if $(filter lint,$*),,.venv/$*/bin/pip install -q -e . && .venv/$*/bin/castwise build)
+	$(if $(filter lint,$*),,$(LOCK) .venv/$*/bin/pip install -q -e . && .venv/$*/bin/castwise build)
 	touch $@

@@ -39,6 +39,7 @@ def keep_dtype_scope() -> Iterator[None]:
         stop()
     if not seen_ops:
         notices.warn_once(
-            "keep_dtype_scope had no effect, because no graph op was built inside it. A Keras layer builds its "
-            "ops when it is called in a step: use the scope in its `call`, or name the layer in a policy."
+            "keep_dtype_scope had no effect, because no graph op was built inside it. A Keras layer "
+            "builds its ops when it is called in a step: use the scope in its `call`, or name the layer "
+            "in a policy."
         )

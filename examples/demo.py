@@ -141,9 +141,7 @@ def main() -> None:
     plain, auto = (statistics.median(run.step_seconds) for run in wide)
     print(f"\nOn the wide network, auto ran at {plain / auto:.2f} times the speed of float32.")
     if not wide[1].ops_lowered:
-        print(
-            "It stayed in float32, for the reason logged above. `castwise doctor` shows this machine's devices."
-        )
+        print("It stayed in float32, for the reason logged above; see also `castwise doctor`.")
 
 
 if __name__ == "__main__":

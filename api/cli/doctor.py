@@ -20,9 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     print(f"castwise {castwise.__version__}, Python {platform.python_version()} on {platform.machine()}")
-    print(
-        f"TensorFlow {tf.__version__}, Keras {getattr(tf.keras, '__version__', 'unknown')}, NumPy {np.__version__}"
-    )
+    keras_version = getattr(tf.keras, "__version__", "2")
+    print(f"TensorFlow {tf.__version__}, Keras {keras_version}, NumPy {np.__version__}")
     gpu = device.local_gpu()
     for each in filter(None, (device.local_cpu(), gpu)):
         fast, choice = " and ".join(each.fast) or "none", next(iter(each.fast), "float32")

@@ -117,7 +117,11 @@ def test_an_exported_function_runs_without_castwise(tmp_path):
     module.f = castwise.function(branching, MODE, input_signature=[tf.TensorSpec([None, 1])])
     castwise.enable(MODE)
     tf.saved_model.save(module, str(tmp_path))
-    script = "import sys, tensorflow as tf; m = tf.saved_model.load(sys.argv[1]); print(float(m.f([[1.0002]])[0, 0]))"
+    script = """
+        import sys, tensorflow as tf
+        loaded = tf.saved_model.load(sys.argv[1])
+        print(float(loaded.f([[1.0002]])[0, 0]))
+        """
     assert run_script(script, tmp_path).stdout == "1.0\n"
 
 

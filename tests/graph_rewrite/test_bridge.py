@@ -137,7 +137,8 @@ def test_threads_a_fork_and_a_clean_exit():
 
         def work(rounds):
             for _ in range(rounds):
-                with tf.Graph().as_default(), tf.Session(config=castwise.session_config("force_fp16")) as session:
+                config = castwise.session_config("force_fp16")
+                with tf.Graph().as_default(), tf.Session(config=config) as session:
                     x = tf.placeholder(tf.float32, [1, 1])
                     results.append(session.run(tf.matmul(x, x), {x: [[1.0001]]}).item())
 
@@ -162,7 +163,8 @@ def test_without_a_compiler_nothing_runs_in_float32_silently(tmp_path):
         import tensorflow as tf
         import castwise
         tf.compat.v1.enable_eager_execution()
-        print(castwise.function(tf.matmul, "force_fp16")(tf.constant([[1.0001]]), tf.ones([1, 1])).numpy().item())
+        product = castwise.function(tf.matmul, "force_fp16")
+        print(product(tf.constant([[1.0001]]), tf.ones([1, 1])).numpy().item())
         castwise.session_config()
         """,
         env={"CXX": str(tmp_path / "none"), "CASTWISE_CACHE_DIR": str(tmp_path / "cache")},

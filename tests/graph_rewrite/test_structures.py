@@ -127,7 +127,7 @@ def test_convolution_batch_norm_and_pooling_with_gradients(p):
         tf.convert_to_tensor(tf.Variable(p.random.randn(3, 3, 4, 4) / 6, dtype=tf.float32)) for _ in "ab"
     ]
     h = tf.nn.conv2d(p.feed(p.random.randn(4, 6, 6, 4)), kernels[0], 1, "SAME")
-    h, mean, variance = v1.nn.fused_batch_norm(h, p.held(np.ones(4)), p.held(np.zeros(4)))
+    h, _, variance = v1.nn.fused_batch_norm(h, p.held(np.ones(4)), p.held(np.zeros(4)))
     y = tf.nn.conv2d(tf.tanh(h), kernels[1], 1, "SAME")
     nodes = check([y, variance, tf.gradients(tf.reduce_sum(y * y), kernels)], p).nodes
     for node in nodes:

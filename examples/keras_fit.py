@@ -1,0 +1,55 @@
+"""Trains an ordinary float32 Keras model in mixed precision with `fit` (TensorFlow 2)."""
+
+from __future__ import annotations
+
+import argparse
+
+import idx_data
+import numpy as np
+import tensorflow as tf
+
+import castwise
+
+keras = tf.keras
+
+
+def convolutional_network() -> keras.Model:
+    layers = [keras.Input((784,)), keras.layers.Reshape((28, 28, 1))]
+    for filters in (16, 32):
+        layers += [
+            keras.layers.Conv2D(filters, 3, strides=2, padding="same", use_bias=False),
+            keras.layers.BatchNormalization(momentum=0.9),
+            keras.layers.ReLU(),
+        ]
+    head = [keras.layers.Flatten(), keras.layers.Dense(128, activation="relu"), keras.layers.Dense(10)]
+    return keras.Sequential(layers + head)
+
+
+def train(data: idx_data.Data, precision_mode: str, epochs: int, verbose: int = 2) -> float:
+    """Returns the accuracy on the test images."""
+    steps = epochs * -(-len(data.train_labels) // 128)
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(3e-3, steps))
+
+    # The one line. For float16 it also wraps the optimizer in a LossScaleOptimizer.
+    model, optimizer = castwise.initialize(convolutional_network(), optimizer, precision_mode)
+
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, metrics=["accuracy"])
+    callbacks = [castwise.LossScaleLogger()] if isinstance(optimizer, castwise.LossScaleOptimizer) else []
+    images, test_images = data.train_images / np.float32(255), data.test_images / np.float32(255)
+    model.fit(images, data.train_labels, batch_size=128, epochs=epochs, callbacks=callbacks, verbose=verbose)
+    return model.evaluate(test_images, data.test_labels, batch_size=500, verbose=0)[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", metavar="DIR", help="a folder with MNIST or Fashion-MNIST IDX files")
+    parser.add_argument("--precision-mode", default="allow_mix_precision")
+    parser.add_argument("--epochs", type=int, default=3)
+    arguments = parser.parse_args()
+    accuracy = train(idx_data.load(arguments.data), arguments.precision_mode, arguments.epochs)
+    print(f"test accuracy {accuracy:.4f}")
+
+
+if __name__ == "__main__":
+    main()
