@@ -63,7 +63,7 @@ def _read(path: Path, rank: int) -> np.ndarray:
     if len(content) < header or content[:4] != bytes([0, 0, 8, rank]):
         raise DataError(f"{path} is truncated, or is not an IDX file of bytes with {rank} dimensions")
     shape = struct.unpack(f">{rank}I", content[4:header])
-    expected, found = int(np.prod(shape, dtype=object)), len(content) - header
+    expected, found = int(np.prod(np.array(shape, object))), len(content) - header
     if found != expected:
         problem = "truncated" if found < expected else "too long"
         raise DataError(f"{path} is {problem}: its header promises {expected} bytes, and it has {found}")

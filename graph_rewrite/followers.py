@@ -94,9 +94,13 @@ class Followers:
         if node.op not in lists.NORMS and (
             node.op in lists.SATURATING
             or any(tensor.node in self._has_offset for tensor in self._carried(node))
-            or (node.op not in lists.PRODUCTS and self._unrounded(node))
+            or any(self._may_add_offset(node, tensor) for tensor in self._unrounded(node))
         ):
             self._has_offset.add(node)
+
+    def _may_add_offset(self, node: Node, tensor: Tensor) -> bool:
+        # A known factor, such as a dropout mask, only scales what it is given.
+        return node.op not in lists.PRODUCTS or not self._body.ranges[tensor].proven
 
     def _carried(self, node: Node) -> list[Tensor]:
         """The inputs whose values reach the result."""
@@ -118,6 +122,8 @@ class Followers:
         if node.op in lists.SHAPE_ONLY or self._candidates[node].insisted:
             return None
         unrounded = self._unrounded(node)
+        if node.op in lists.NORM_GRADIENTS and node.inputs[1] in unrounded:
+            return Choice("the norm that it differentiates reads float32")
         if node.op in lists.EXACT and not unrounded:
             shared = any(len(tensor.uses) > 1 for tensor in node.data())
             if shared and node not in self._leads_to_lowered:

@@ -14,7 +14,6 @@ ALLOW = _ops("""
     Conv Conv2D Conv2DBackpropInput Conv2DBackpropFilter Conv2DBackpropInputV2 Conv2DBackpropFilterV2
     Conv3D Conv3DBackpropInput Conv3DBackpropInputV2 Conv3DBackpropFilter Conv3DBackpropFilterV2
     DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput DepthwiseConv2dNativeBackpropFilter
-    CudnnRNN CudnnRNNV2 CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3
 """)
 
 # Follow the input, exactly: each result is one of the inputs' elements, or zero.
@@ -77,6 +76,9 @@ DENY_BECAUSE = {
     """),
 }
 DENY = {op: reason for reason, ops in DENY_BECAUSE.items() for op in ops}
+
+# The CudnnRNN ops are on no list, not even for force_fp16: each hands its gradient an opaque buffer
+# under its float type, which a cast would corrupt.
 
 # Followers that a CPU computes more slowly in 16 bits than with two casts around float32.
 SLOW_ON_CPU = _ops("Erf Erfc Elu Selu Softplus Softsign SoftplusGrad SoftsignGrad")

@@ -6,8 +6,10 @@ its input is not modified, and that a second pass over its output changes nothin
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import hashlib
-from typing import Callable, Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -52,6 +54,19 @@ def _never() -> bool:
     return False
 
 
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """The view is many linked objects and no garbage; scanning it again and again doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def rewrite_graph(
     graph_def: GraphDef,
     options: Options,
@@ -72,6 +87,7 @@ def rewrite_graph(
     return Rewritten(rewritten, plan)
 
 
+@_without_cycle_collection()
 def rewrite_function(
     function: FunctionDef,
     library: Iterable[FunctionDef],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from tensorflow.core.framework import types_pb2
@@ -53,9 +54,9 @@ class Node:
         self.definition = functions.get(self.op) or tf_internals.op_def(self.op)
         self.inputs: list[Tensor] = []
         self.controls: list[Node] = []
-        inputs, outputs = _arguments(self.op, self.definition)
-        self.slots = self._expand(inputs)
-        self.outputs = [Tensor(self, port, slot) for port, slot in enumerate(self._expand(outputs))]
+        inputs, outputs = self._signature(is_function=self.op in functions)
+        self.slots = list(inputs)
+        self.outputs = [Tensor(self, port, slot) for port, slot in enumerate(outputs)]
 
     def attr(self, name: str) -> Any:
         """The attribute's AttrValue or its default; None if it has neither."""
@@ -79,18 +80,38 @@ class Node:
             self.outputs.append(Tensor(self, len(self.outputs), _UNKNOWN))
         return self.outputs[port]
 
-    def _expand(self, arguments: list[_Argument]) -> list[Slot]:
+    def _signature(self, is_function: bool) -> tuple[list[Slot], list[Slot]]:
+        definition = self.definition
+        if definition is None:
+            return [], []
+        # A library function's name means something else in the next graph.
+        if is_function:
+            return self._slots(definition.input_arg), self._slots(definition.output_arg)
+        # Most nodes share their op and types with many others.
+        attr = self.proto.attr
+        key = (
+            self.op,
+            *[attr[name].SerializeToString() if name in attr else None for name in _typing(self.op)],
+        )
+        if key not in _signatures:
+            _signatures[key] = self._slots(definition.input_arg), self._slots(definition.output_arg)
+        return _signatures[key]
+
+    def _slots(self, arguments: Iterable[OpDef.ArgDef]) -> list[Slot]:
         slots = []
-        for dtype, type_attr, list_attr, number_attr, is_ref in arguments:
-            if list_attr:
-                value = self.attr(list_attr)
-                slots += [Slot(t, list_attr, is_ref) for t in (value.list.type if value else ())]
+        for argument in arguments:
+            dtype, type_attr, is_ref = argument.type, argument.type_attr, argument.is_ref
+            if argument.type_list_attr:
+                value = self.attr(argument.type_list_attr)
+                slots += [
+                    Slot(t, argument.type_list_attr, is_ref) for t in (value.list.type if value else ())
+                ]
                 continue
             if type_attr:
                 value = self.attr(type_attr)
                 dtype = value.type if value else types_pb2.DT_INVALID
             lowerable = dtype == types_pb2.DT_FLOAT and type_attr in lists.TYPE_ATTRIBUTES and not is_ref
-            count = self.attr(number_attr) if number_attr else None
+            count = self.attr(argument.number_attr) if argument.number_attr else None
             slots += [Slot(dtype, type_attr, is_ref, lowerable)] * (count.i if count else 1)
         return slots
 
@@ -98,30 +119,17 @@ class Node:
         return f"<{self.op} {self.name}>"
 
 
-class _Argument(NamedTuple):
-    dtype: int
-    type_attr: str
-    type_list_attr: str
-    number_attr: str
-    is_ref: bool
+_signatures: dict[tuple, tuple[list[Slot], list[Slot]]] = {}
 
 
-_known_arguments: dict[str, tuple[list[_Argument], list[_Argument]]] = {}
-
-
-def _arguments(op: str, definition: OpDef | None) -> tuple[list[_Argument], list[_Argument]]:
-    if op in _known_arguments:
-        return _known_arguments[op]
-    if definition is None:
-        return [], []
-    inputs, outputs = (
-        [_Argument(a.type, a.type_attr, a.type_list_attr, a.number_attr, a.is_ref) for a in arguments]
-        for arguments in (definition.input_arg, definition.output_arg)
+@functools.lru_cache(maxsize=None)
+def _typing(op: str) -> list[str]:
+    """The attributes that decide how many inputs and outputs an op has, and of which types."""
+    definition = tf_internals.op_def(op)
+    arguments = (*definition.input_arg, *definition.output_arg) if definition else ()
+    return sorted(
+        {name for a in arguments for name in (a.type_attr, a.type_list_attr, a.number_attr) if name}
     )
-    # A library function's name means something else in the next graph.
-    if definition is tf_internals.op_def(op):
-        _known_arguments[op] = inputs, outputs
-    return inputs, outputs
 
 
 def split_name(tensor_name: str) -> tuple[str, int]:

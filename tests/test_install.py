@@ -17,7 +17,7 @@ WORKFLOW = """
     x = tf.placeholder(tf.float32, [None, 4])
     loss = tf.reduce_mean(tf.square(tf.matmul(x, tf.Variable(tf.zeros([4, 1]))) - 1))
     init = tf.global_variables_initializer()
-    manager = castwise.ExponentialUpdateLossScaleManager(2**32, 1000, decr_every_n_nan_or_inf=2, decr_ratio=0.5)
+    manager = castwise.ExponentialUpdateLossScaleManager(2**32, 1000, 2, decr_ratio=0.5)
     optimizer = castwise.LossScaleOptimizer(tf.train.GradientDescentOptimizer(0.01), manager)
     train_op = optimizer.minimize(loss)
     config = tf.ConfigProto()
