@@ -20,7 +20,9 @@ class Workload(NamedTuple):
 def _workload(source: Any, features: Any, batch_size: int, vocabulary: int = 0) -> Workload:
     random = np.random.default_rng(0)
     shape = (batch_size, *source.shape[1:])
-    inputs = random.integers(0, vocabulary, shape, np.int32) if vocabulary else random.random(shape, np.float32)
+    inputs = (
+        random.integers(0, vocabulary, shape, np.int32) if vocabulary else random.random(shape, np.float32)
+    )
     # Keras's mixed policies need a float32 last layer, so every variant gets one.
     model = keras.Model(source, layers.Dense(CLASSES, dtype="float32")(features))
     return Workload(model, inputs, random.integers(0, CLASSES, batch_size))

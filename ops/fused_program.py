@@ -21,7 +21,9 @@ def load() -> tuple[Path, Any]:
 
 def _recipe() -> Library:
     sources = loader.SOURCES / "fusion"
-    flags = {"op": ["-O1"], "loops": loader.LOOP_FLAGS, "sweep": ["-O2"], "tiling": ["-O1"], "program": ["-O1"]}
+    # Each step is a loop of its own, so contraction joins operations only within a polynomial.
+    loops = [*loader.LOOP_FLAGS, "-ffp-contract=fast"]
+    flags = {"op": ["-O1"], "loops": loops, "sweep": ["-O2"], "tiling": ["-O1"], "program": ["-O1"]}
     return Library("fusion", [Unit(sources / f"{name}.cc", chosen) for name, chosen in flags.items()])
 
 

@@ -1,7 +1,5 @@
-"""Fuses chains of cheap ops."""
+"""Fuses chains of cheap ops on the CPU. Start at stage.py."""
 
-from ..draft import Draft
+from .stage import apply
 
-
-def apply(draft: Draft) -> None:
-    return
+__all__ = ["apply"]

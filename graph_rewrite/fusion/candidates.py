@@ -13,7 +13,14 @@ from ..view import Graph, Node
 from . import extents, steps
 
 # Each asks that the node run as written, by a named kernel, or under XLA.
-_PINNING_ATTRIBUTES = (KEEP_DTYPE, "_kernel", "_XlaScope", "_XlaCompile", "_xla_compile_id", "_scoped_allocator")
+_PINNING_ATTRIBUTES = (
+    KEEP_DTYPE,
+    "_kernel",
+    "_XlaScope",
+    "_XlaCompile",
+    "_xla_compile_id",
+    "_scoped_allocator",
+)
 _ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
 
 
@@ -33,7 +40,9 @@ def _is_worth_it(node: Node, found: set[Node]) -> bool:
         # Otherwise a tensor would have to be written only to be measured.
         return node.inputs[0].node in found and node.inputs[0].node.op not in steps.FINAL
     if node.op in steps.BROADCASTS:
-        return extents.is_large(node.outputs[0]) and not (node.op == "Tile" and extents.repeats_elements(node))
+        return extents.is_large(node.outputs[0]) and not (
+            node.op == "Tile" and extents.repeats_elements(node)
+        )
     if node.op in steps.REDUCTIONS:
         return extents.is_large(node.inputs[0])
     return any(map(extents.is_large, (*node.inputs, *node.outputs))) and not _ends_matrix_op(node)

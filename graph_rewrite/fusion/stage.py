@@ -35,30 +35,34 @@ def _op_loads() -> bool:
 
 
 def _replace(draft: Draft, graph: Graph, grouping: Grouping, groups: list[Group], fetched: set[Node]) -> None:
-    replaced = {node for group in groups for node in group.nodes}
-    kept = [node for node in graph if node not in replaced]
+    gone = {node for group in groups for node in group.nodes}
+    kept = [node for node in graph if node not in gone]
     read = fetched | {tensor.node for node in kept for tensor in node.inputs}
     for group in groups:
         read |= {tensor.node for node in group.nodes for tensor in node.inputs}.difference(group.nodes)
 
     names = Names(graph.by_name)
     draft.nodes = [node.proto for node in kept]
-    absorbed_by: dict[Node, str] = {}
+    fused_into: dict[Node, str] = {}
     for group in groups:
         name = names.fresh(f"{group.roots[-1].name}/castwise_fused")
         stored = [root for root in group.roots if root in read or not root.outputs[0].uses]
         draft.nodes += writing.fused(group, name, stored)
         draft.edits.append(Edit("fuse", name, _REASON, draft.body.name))
-        absorbed_by.update(dict.fromkeys(group.roots, name))
-        replaced.difference_update(stored)
+        fused_into.update(dict.fromkeys(group.roots, name))
+        gone.difference_update(stored)
 
     awaited = [control for node in kept for control in node.controls]
     awaited += [node for group in groups for node in group.waits]
     for node in awaited:
-        if node in replaced:
-            replaced.remove(node)
-            if node in absorbed_by:
-                draft.nodes.append(writing.stand_in(node, [absorbed_by[node]]))
-            else:
-                awaited += grouping.instead_of(node)
-                draft.nodes.append(writing.stand_in(node, [other.name for other in grouping.instead_of(node)]))
+        if node in gone:
+            gone.remove(node)
+            instead = [] if node in fused_into else grouping.instead_of(node)
+            draft.nodes.append(
+                writing.stand_in(node, [other.name for other in instead] or [fused_into[node]])
+            )
+            awaited += instead
+
+    missing = {node.name for node in gone}
+    for node in kept:
+        writing.forget_colocation(node.proto, missing)

@@ -136,7 +136,7 @@ def _tanh_grad(s: Speller, y: int, dy: int) -> int:
 
 
 def _sigmoid_grad(s: Speller, y: int, dy: int) -> int:
-    return s.rounded("Mul", s.rounded("Mul", s.exact("Match", dy, y), y), s.rounded("Sub", s.number(1), y))
+    return s.rounded("Mul", s.exact("Match", dy, y), s.rounded("Mul", y, s.rounded("Sub", s.number(1), y)))
 
 
 def _square(s: Speller, x: int) -> int:
@@ -156,7 +156,7 @@ def _composition(s: Speller, x: int) -> int:
 # The ops whose 16-bit kernels round where these recipes do.
 _IN_16_BITS: dict[str, Callable[..., int]] = {
     **{op: _exact(op) for op in ("Neg", "Abs", "Relu", "Less", "LessEqual", "Equal")},
-    **{op: _rounded(op) for op in ("Add", "Sub", "Mul", "Tanh", "Sigmoid", "Erf", "Erfc")},
+    **{op: _rounded(op) for op in ("Add", "Sub", "Mul", "Tanh", "Erf", "Erfc")},
     "AddV2": _rounded("Add"),
     "AddN": _add_n,
     "BiasAdd": lambda s, x, bias: s.rounded("Add", x, s.exact("Bias", bias, x)),
@@ -176,7 +176,7 @@ _IN_16_BITS: dict[str, Callable[..., int]] = {
 }
 _RECIPES: dict[str, Callable[..., int]] = {
     **_IN_16_BITS,
-    **{op: _exact(op) for op in ("Exp", "Sqrt", "Div", "Shape", *BROADCASTS)},
+    **{op: _exact(op) for op in ("Exp", "Sigmoid", "Sqrt", "Div", "Shape", *BROADCASTS)},
     "RealDiv": _exact("Div"),
     "Reciprocal": lambda s, x: s.exact("Div", s.number(1), x),
     "Rsqrt": lambda s, x: s.exact("Div", s.number(1), s.exact("Sqrt", x)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Iterator
+from typing import Container, Iterable, Iterator
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
@@ -30,6 +30,13 @@ def stand_in(node: Node, waits: Iterable[str]) -> NodeDef:
     return NodeDef(name=node.name, op="NoOp", input=[f"^{name}" for name in waits], device=node.proto.device)
 
 
+def forget_colocation(proto: NodeDef, removed: Container[str]) -> None:
+    """A graph that asks for a place beside a missing node does not load."""
+    if "_class" in proto.attr:
+        groups = proto.attr["_class"].list.s
+        groups[:] = [group for group in groups if group.decode().partition("@")[2] not in removed]
+
+
 def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDef:
     inside = set(group.nodes)
     inputs = list(dict.fromkeys(t for node in group.nodes for t in node.inputs if t.node not in inside))
@@ -46,7 +53,9 @@ def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDe
         # Storing 16 bits rounds anyway.
         return last.operands[0] if last and last.kind == steps.ROUNDING.get(tensor.slot.dtype) else value
 
-    proto = NodeDef(name=name, op=fused_program.OP, input=[*(t.name for t in inputs), *controls], device=device)
+    proto = NodeDef(
+        name=name, op=fused_program.OP, input=[*(t.name for t in inputs), *controls], device=device
+    )
     attr = proto.attr
     attr["Tin"].list.type.extend(tensor.slot.dtype for tensor in inputs)
     attr["Tout"].list.type.extend(root.outputs[0].slot.dtype for root in stored)

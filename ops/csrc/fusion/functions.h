@@ -24,40 +24,54 @@ CASTWISE_INLINE float RoundBfloat16(float x) {
   return BitCast<float>((IsNan(x) ? bits | 0x400000 : bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
 }
 
-// e^(x + correction), for a correction far below 1.
-CASTWISE_INLINE float Exp(float x, float correction = -0.0f) {
-  x = -104.0f > x ? -104.0f : x;
-  x = 89.0f < x ? 89.0f : x;
-  // Floats next to this one are 1 apart, so adding it rounds, and leaves the integer in the low bits.
-  constexpr float kRounder = 12582912.0f;
-  const float shifted = x * 1.44269502f + kRounder;
-  const float n = shifted - kRounder;
-  // ln 2 in two parts, the first so short that its product with n is exact.
-  const float r = x - n * 0.693359375f + n * 2.12194442e-4f + correction;
-  const float near_one =
-      1 + (r + r * r * Polynomial(r, 0.5f, 0.166665763f, 0.0416668542f, 0.00836321339f, 0.00139013119f));
-  // 2^n itself may be out of range where the result is not.
-  const int32_t power = BitCast<uint32_t>(shifted) - BitCast<uint32_t>(kRounder);
-  const uint32_t half = power >> 1;
-  return near_one * BitCast<float>((half + 127) << 23) * BitCast<float>((power - half + 127) << 23);
+CASTWISE_INLINE float AtMost(float limit, float x) { return limit < x ? limit : x; }
+CASTWISE_INLINE float AtLeast(float limit, float x) { return limit > x ? limit : x; }
+
+// e^(x + correction) as a factor near 1 and a power of 2, for a correction far below 1.
+struct Exponential {
+  float factor;
+  // Its low bits are the power's exponent, with float32's bias.
+  uint32_t exponent;
+
+  CASTWISE_INLINE explicit Exponential(float x, float correction = -0.0f) {
+    // Floats next to this one are 1 apart, so adding it rounds, and leaves the integer in the low bits.
+    constexpr float kRounder = 12582912.0f + 127;
+    const float shifted = x * 1.44269502f + kRounder;
+    const float n = shifted - kRounder;
+    // ln 2 in two parts, the first so short that its product with n is exact.
+    const float r = x - n * 0.693359375f + n * 2.12194442e-4f + correction;
+    factor = Polynomial(r, 1.0f, 1.0f, 0.5f, 0.166665763f, 0.0416668542f, 0.00836321339f, 0.00139013119f);
+    exponent = BitCast<uint32_t>(shifted);
+  }
+
+  // Only for x from -88 to 89. It is 0 below -87.7, and infinite from 88.4.
+  CASTWISE_INLINE float Value() const { return factor * BitCast<float>(exponent << 23); }
+};
+
+CASTWISE_INLINE float Exp(float x) {
+  const Exponential e(AtLeast(-104, AtMost(89, x)));
+  // The power alone may be out of range where the result is not, so it is applied in two halves.
+  const uint32_t twice_biased = e.exponent + 127, half = twice_biased >> 1;
+  return e.factor * BitCast<float>(half << 23) * BitCast<float>((twice_biased - half) << 23);
 }
+
+CASTWISE_INLINE float Sigmoid(float x) { return 1 / (1 + Exponential(AtLeast(-88, AtMost(89, -x))).Value()); }
 
 CASTWISE_INLINE float Tanh(float x) {
   const float a = fabsf(x), square = x * x;
-  const float small = a + a * square * Polynomial(square, -0.333333313f, 0.133329153f, -0.0538740195f,
-                                                  0.0211112425f, -0.00626949174f);
-  const float large = 1 - 2 / (Exp(a + a) + 1);
-  return copysignf(a < 0.6f ? small : large, x);
+  const float ratio = a * Polynomial(square, 1.0f, 0.133839801f, 0.00349899661f, 2.06612713e-05f, 1.34198341e-08f) /
+                      Polynomial(square, 1.0f, 0.46717301f, 0.0258902088f, 0.000329103932f, 7.80473442e-07f);
+  return copysignf(a > 9 ? 1.0f : AtMost(1, ratio), x);
 }
 
 CASTWISE_INLINE float ErfcOfMagnitude(float x) {
-  const float a = 10.5f < fabsf(x) ? 10.5f : fabsf(x);
+  const float a = AtMost(9.375f, fabsf(x));
   const float t = 1 / (1 + 0.4f * a);
   const float scaled = t * Polynomial(t, 0.225634232f, 0.226443082f, 0.201887801f, 0.193392351f, 0.0797585919f,
                                       0.0879612043f, 0.0839901045f, -0.140320629f, 0.041253332f);
   // The rounding of a * a would cost up to 100 units in the last place; the square of its head is exact.
   const float head = BitCast<float>(BitCast<uint32_t>(a) & 0xfffff000);
-  return scaled * Exp(-head * head, (head - a) * (head + a));
+  return scaled * Exponential(-head * head, (head - a) * (head + a)).Value();
 }
 
 CASTWISE_INLINE float Erfc(float x) {

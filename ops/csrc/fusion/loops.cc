@@ -5,12 +5,12 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <immintrin.h>
-#define CASTWISE_AVX2 __attribute__((target("avx2,f16c")))
+#define CASTWISE_AVX2 __attribute__((target("avx2,f16c,fma")))
 #endif
 
 // Two arrays are either the same or apart. The compiler's own overlap test would reject the first case.
 #ifdef __clang__
-#define CASTWISE_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define CASTWISE_INDEPENDENT _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
 #else
 #define CASTWISE_INDEPENDENT _Pragma("GCC ivdep")
 #endif
@@ -164,7 +164,9 @@ const Loops& BestLoops() {
   static const Loops avx2 = {MapAvx2, LoadAvx2, StoreAvx2, AddToAvx2};
   // Older compilers' __builtin_cpu_supports does not know F16C.
   unsigned a, b, c, d;
-  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C)) return avx2;
+  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C) && (c & bit_FMA)) {
+    return avx2;
+  }
 #endif
   return PortableLoops();
 }

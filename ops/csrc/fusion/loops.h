@@ -1,4 +1,5 @@
-// The loops over one tile, compiled once for each instruction set. All give the same bits.
+// The loops over one tile, compiled once for each instruction set. Their bits differ only for the functions
+// in functions.h, which use fused multiply-add where there is one.
 #pragma once
 
 #include "program.h"

@@ -17,7 +17,7 @@
   X(Sqrt, 1, sqrtf(a))                                        \
   X(Exp, 1, Exp(a))                                           \
   X(Tanh, 1, Tanh(a))                                         \
-  X(Sigmoid, 1, 1 / (1 + Exp(-a)))                            \
+  X(Sigmoid, 1, Sigmoid(a))                                   \
   X(Erf, 1, Erf(a))                                           \
   X(Erfc, 1, Erfc(a))                                         \
   X(RoundHalf, 1, Half::Widen(Half::Narrow(a)))               \
