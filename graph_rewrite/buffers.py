@@ -55,18 +55,41 @@ def resident_bytes(source: Node) -> int:
 
 
 def tensor_bytes(order: Iterable[Node], batch_size: int = sizes.ASSUMED_BATCH) -> dict[Tensor, int]:
-    """A result of unknown rank is taken to be as large as the op's largest input."""
+    """The size of each result of the nodes, which come producers first."""
     elements: dict[Tensor, int] = {}
     size: dict[Tensor, int] = {}
     for node in order:
-        largest = max((elements.get(tensor, 0) for tensor in node.inputs), default=0)
         for tensor in node.outputs:
-            shape, dtype = tensor.shape, tensor.slot.dtype
-            count = sizes.elements((batch_size, *shape[1:]) if shape and shape[0] < 0 else shape)
-            if count is None or (min(shape or (0,)) < 0 and node.op in IN_PLACE and largest > count):
-                count = largest if tensor.port == 0 else 0
-            elements[tensor] = count
-            size[tensor] = count * item_size(dtype)
+            known, unknown = _dimensions(tensor)
+            elements[tensor] = _guess(tensor, elements, batch_size) if unknown else known
+            size[tensor] = elements[tensor] * item_size(tensor.slot.dtype)
         if node.op == "TensorListFromTensor":
             size[node.outputs[0]] = size[node.inputs[0]]
     return size
+
+
+def _dimensions(tensor: Tensor) -> tuple[int, int]:
+    """The product of the known dimensions, and the number of the others; -1 for an unknown rank."""
+    known, unknown = 1, -(tensor.shape is None)
+    for size in tensor.shape or ():
+        known, unknown = (known, unknown + 1) if size < 0 else (known * size, unknown)
+    return known, unknown
+
+
+def _guess(tensor: Tensor, elements: dict[Tensor, int], batch_size: int) -> int:
+    """Dimensions that only the run knows are taken from an input that has as many, or else from the largest."""
+    node, shape = tensor.node, tensor.shape
+    inputs = [(elements.get(source, 0), *_dimensions(source)) for source in node.inputs]
+    if node.op in VIEWS:
+        return inputs[0][0]
+    largest = max((count for count, _, _ in inputs), default=0)
+    if shape is None:
+        return largest if tensor.port == 0 else 0
+    known, unknown = _dimensions(tensor)
+    alike = [count // max(its_known, 1) for count, its_known, its_unknown in inputs if its_unknown == unknown]
+    assumed = sizes.elements((batch_size, *shape[1:]) if shape[0] < 0 else shape) or 0
+    if node.op in IN_PLACE:
+        return max(largest, known * max(alike, default=1))
+    if alike:
+        return known * max(alike)
+    return min(assumed, largest) if largest >= known else assumed

@@ -85,7 +85,7 @@ def repeats(graph_def):
 
 
 def assert_same(actual, expected):
-    # AddN starts from whichever of its inputs it can overwrite, so a last bit may differ between any two runs.
+    # AddN starts from whichever of its inputs it can overwrite, so any two runs may differ in a last bit.
     assert np.abs(expected).max() > 0
     np.testing.assert_allclose(actual, expected, rtol=0, atol=np.abs(expected).max() * 2**-7)
     assert np.mean(actual == expected) > 0.5

@@ -1,0 +1,81 @@
+"""The private parts of a compiled Keras 2 or Keras 3 model that splitting reads, or stands in for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator
+
+import tensorflow as tf
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Swaps an attribute behind the back of Keras, which would start to track the stand-in."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+def is_keras_3(model: Any) -> bool:
+    return hasattr(model, "stateless_call")
+
+
+def overrides(model: Any, method: str) -> bool:
+    module = getattr(type(model), method).__module__
+    return module.split(".")[0] not in ("keras", "tf_keras")
+
+
+def inference_loss(model: Any, data: Any) -> tf.Tensor:
+    """The loss of a batch, with no dropout and no update of moving statistics."""
+    x, y, sample_weight = (*data, None, None)[:3] if isinstance(data, (tuple, list)) else (data, None, None)
+    if not is_keras_3(model):
+        return model.compute_loss(x, y, model(x, training=False), sample_weight)
+    y_pred = model(x, training=False) if model._call_has_training_arg else model(x)
+    return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=False)
+
+
+def losses_wrapped(model: Any, wrap: Callable[[int, Any], Any]) -> contextlib.AbstractContextManager:
+    """Has the model call `wrap(index, loss)` in place of each loss that it was compiled with and has used."""
+    if is_keras_3(model):
+        compiled = model._compile_loss
+        if not (compiled and compiled.built):
+            return contextlib.nullcontext()
+        entries = [each._replace(loss=wrap(i, each.loss)) for i, each in enumerate(compiled._flat_losses)]
+        return replaced(compiled, "_flat_losses", entries)
+    compiled = model.compiled_loss
+    if not compiled._built:
+        return contextlib.nullcontext()
+    return replaced(compiled, "_losses", [loss and wrap(i, loss) for i, loss in enumerate(compiled._losses)])
+
+
+@contextlib.contextmanager
+def metrics_watched(model: Any, examples: Any | None) -> Iterator[list[Any]]:
+    """Lists the metrics that a part of this many `examples` updates. With None, updates are dropped."""
+    updated: list[Any] = []
+    compiled = model._compile_loss if is_keras_3(model) else None
+    # Keras 3 weighs these by the static batch size, which is unknown for the odd part of a batch.
+    per_output = compiled.metrics if compiled else []
+
+    def update(metric: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if examples is None:
+            return None
+        updated.append(metric)
+        if any(metric is each for each in per_output):
+            kwargs["sample_weight"] = examples
+        return original(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for metric in model.metrics:
+            stand_in = functools.partial(update, metric, metric.update_state)
+            stack.enter_context(replaced(metric, "update_state", stand_in))
+        yield updated
+
+
+def mask_of(tensor: Any) -> tf.Tensor | None:
+    return getattr(tensor, "_keras_mask", None)

@@ -1,0 +1,196 @@
+"""A model under `memory_limit` against its twin without one."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import castwise
+from support import needs_tf2, probes
+
+pytestmark = [needs_tf2, pytest.mark.parametrize("keras", probes.kerases())]
+RANDOM = np.random.RandomState(0)
+EXAMPLES = 23
+X = RANDOM.randn(EXAMPLES, 4).astype("float32")
+Y = RANDOM.rand(EXAMPLES, 2).astype("float32")
+WEIGHTS = RANDOM.rand(EXAMPLES).astype("float32")
+# About five examples' worth of `wide`.
+LIMIT = "100kB"
+
+
+def wide(keras, sizes):
+    """A layer that takes 8 kB and more per example, and records each batch size that it sees in training."""
+
+    class Wide(keras.layers.Layer):
+        def call(self, x, training=False):
+            if training:
+                sizes.see(tf.shape(x)[0])
+            copies = tf.tile(x[..., None], [1] * x.shape.rank + [256])
+            return tf.reduce_mean(tf.sin(copies * tf.linspace(0.0, 2.0, 256)), -1)
+
+        def compute_mask(self, x, mask=None):
+            return mask
+
+    return Wide()
+
+
+class Sizes:
+    def __init__(self):
+        self.largest, self.total = tf.Variable(0.0), tf.Variable(0.0)
+
+    def see(self, size):
+        self.largest.assign(tf.maximum(self.largest, tf.cast(size, tf.float32)))
+        self.total.assign_add(tf.cast(size, tf.float32))
+
+
+def simple(keras, sizes, base=None, between=()):
+    hidden = inputs = keras.Input((4,))
+    l2 = keras.regularizers.l2(0.01)
+    first = keras.layers.Dense(8, kernel_regularizer=l2, activity_regularizer=l2)
+    for layer in (first, *between, wide(keras, sizes), keras.layers.Dense(2)):
+        hidden = layer(hidden)
+    return (base or keras.Model)(inputs, hidden)
+
+
+def twins(keras, build, settings, limit=LIMIT, mode="force_fp32", **options):
+    """The same model with and without a limit, and the batch sizes that the first has trained on."""
+    sizes = Sizes()
+    split, whole = build(keras, sizes), build(keras, Sizes())
+    whole.set_weights(split.get_weights())
+    for model in (split, whole):
+        model.compile(**{"optimizer": keras.optimizers.SGD(0.1, momentum=0.5), "loss": "mse", **settings()})
+    castwise.initialize(split, precision_mode=mode, memory_limit=limit, **options)
+    castwise.initialize(whole, precision_mode=mode, **options)
+    return split, whole, sizes
+
+
+def assert_trains_alike(split, whole, sizes, *data, tolerance=1e-5, **options):
+    before = whole.get_weights()
+    options = {"batch_size": EXAMPLES, "shuffle": False, "verbose": 0, **options}
+    logs, expected = (model.fit(*data, **options).history for model in (split, whole))
+    assert 0 < float(sizes.largest) < 12
+    assert list(logs) == list(expected)
+    for key in expected:
+        np.testing.assert_allclose(logs[key], expected[key], rtol=tolerance, err_msg=key)
+    assert np.abs(whole.get_weights()[0] - before[0]).max() > 1e-3
+    for actual, wanted in zip(split.get_weights(), whole.get_weights()):
+        np.testing.assert_allclose(actual, wanted, atol=tolerance)
+    assert int(split.optimizer.iterations) == int(whole.optimizer.iterations)
+
+
+def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, caplog):
+    def settings():
+        optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.1)
+        return {"optimizer": optimizer, "weighted_metrics": ["mae"]}
+
+    split, whole, sizes = twins(keras, simple, settings)
+    assert_trains_alike(split, whole, sizes, X, Y, sample_weight=WEIGHTS, epochs=2, validation_data=(X, Y))
+    assert float(sizes.total) == 2 * EXAMPLES
+    assert "train differently" not in caplog.text
+
+
+@pytest.mark.parametrize("how", [{}, {"jit_compile": True}, {"run_eagerly": True}], ids=str)
+def test_batches_of_several_sizes(keras, how):
+    def settings():
+        return {"metrics": [keras.metrics.RootMeanSquaredError(name="rmse")], **how}
+
+    assert_trains_alike(*twins(keras, simple, settings), X, Y, batch_size=20)
+
+
+def test_masks_and_several_inputs_and_outputs(keras, caplog):
+    def build(keras, sizes):
+        layers = keras.layers
+        tokens, features = keras.Input((3,), dtype="int32"), keras.Input((4,))
+        hidden = wide(keras, sizes)(layers.Embedding(6, 3, mask_zero=True)(tokens))
+        outputs = [layers.Dense(6, name="tags")(hidden), *(layers.Dense(2, name=n)(features) for n in "ab")]
+        return keras.Model({"tokens": tokens, "features": features}, outputs)
+
+    def settings():
+        tags = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=5)
+        by_weight = "mean_with_sample_weight" if hasattr(keras, "ops") else "auto"
+        others = [keras.losses.MeanSquaredError(reduction=reduction) for reduction in ("sum", by_weight)]
+        return {"loss": [tags, *others], "loss_weights": [1.0, 0.1, 2.0]}
+
+    tokens, tags = RANDOM.randint(0, 6, (2, EXAMPLES, 3))
+    # Whole parts have nothing to learn from.
+    tokens[:12] = 0
+    inputs, weights = {"tokens": tokens, "features": X}, [RANDOM.rand(EXAMPLES, 3), WEIGHTS, WEIGHTS**4]
+    assert_trains_alike(*twins(keras, build, settings), inputs, [tags, Y, Y], sample_weight=weights)
+    assert "train differently" not in caplog.text
+
+
+def test_lengths_that_are_known_only_at_run_time(keras):
+    def build(keras, sizes):
+        layers = keras.layers
+        return keras.Sequential([keras.Input((None, 4)), layers.Dense(2), wide(keras, sizes)])
+
+    batches = [(np.repeat(X[:, None], n, 1), np.repeat(Y[:, None], n, 1)) for n in (4, 5, 12)]
+    signature = (tf.TensorSpec((None, None, 4)), tf.TensorSpec((None, None, 2)))
+    data = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=signature)
+    assert_trains_alike(*twins(keras, build, dict), data, batch_size=None)
+
+
+def test_float16_with_a_loss_scale(keras):
+    split, whole, sizes = twins(keras, simple, dict, mode="allow_mix_precision", loss_scale=256)
+    assert_trains_alike(split, whole, sizes, X, Y, tolerance=1e-3)
+    before, overflowing = split.get_weights(), X.copy()
+    overflowing[10] = 1e6
+    split.fit(overflowing, Y, batch_size=EXAMPLES, verbose=0)
+    assert int(split.optimizer.skipped_steps) == 1
+    assert all(map(np.array_equal, split.get_weights(), before))
+
+
+def test_a_custom_train_step(keras, caplog):
+    class Custom(keras.Model):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.abs(self(data[0], training=True) - data[1]))
+            variables = self.trainable_variables
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+            return {"error": loss}
+
+    assert_trains_alike(*twins(keras, lambda *given: simple(*given, Custom), dict), X, Y)
+    assert "must be a mean over examples" in caplog.text
+
+
+def test_a_step_that_bypasses_its_optimizer_is_refused(keras):
+    class Bypassing(keras.Model):
+        def train_step(self, data):
+            self.trainable_variables[0].assign_sub(self.trainable_variables[0])
+            return {}
+
+    model = simple(keras, Sizes(), Bypassing)
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"one call of self\.optimizer"):
+        castwise.initialize(model, memory_limit=LIMIT).train_on_batch(X, Y)
+    assert model.get_weights()[0].any()
+
+
+def test_batch_norm_and_a_coupling_loss_are_named(keras, caplog):
+    def dice(labels, logits):
+        predicted = tf.sigmoid(logits)
+        return 1 - 2 * tf.reduce_sum(labels * predicted) / tf.reduce_sum(labels + predicted)
+
+    model = simple(keras, Sizes(), between=[keras.layers.BatchNormalization(name="norm")])
+    model.compile("sgd", dice)
+    castwise.initialize(model, memory_limit=LIMIT).train_on_batch(X, Y)
+    assert "batch normalisation (norm)" in caplog.text
+    assert "the loss couples the examples" in caplog.text
+
+
+def test_a_limit_too_small_for_one_example_then_ample_then_lifted(keras, caplog):
+    sizes = Sizes()
+    model = simple(keras, sizes, between=[keras.layers.BatchNormalization()])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"memory_limit is 2 kB, but one example needs about \d\d(\.\d)? kB"):
+        castwise.initialize(model, memory_limit=2000).train_on_batch(X, Y)
+    for limit in ("1 GiB", None):
+        sizes.largest.assign(0)
+        castwise.initialize(model, memory_limit=limit).train_on_batch(X, Y)
+        assert float(sizes.largest) == EXAMPLES
+    assert "train differently" not in caplog.text
+
+
+def test_a_stateful_layer_is_refused(keras):
+    model = keras.Sequential([keras.Input((2, 4), batch_size=8), keras.layers.SimpleRNN(2, stateful=True)])
+    with pytest.raises(ValueError, match="keeps a state for each example"):
+        castwise.initialize(model, memory_limit=LIMIT)
