@@ -68,6 +68,6 @@ def infer_shapes(graph_def: graph_pb2.GraphDef) -> dict[str, list[Shape]]:
     try:
         properties = item.Item(meta_graph).GetOpProperties()
     # 1.15 fails inside its own wrapper.
-    except (tf.errors.OpError, ValueError, AttributeError):
+    except (tf.errors.OpError, ValueError, RuntimeError, AttributeError):
         return {}
     return {name: [shape_of(p.shape) for p in outputs] for name, outputs in properties.items()}

@@ -240,12 +240,18 @@ def test_eager_execution_in_tensorflow_1():
             y = castwise.function(branching, "allow_mix_precision")(x)
         model = tf.keras.Sequential([tf.keras.layers.Dense(1, kernel_initializer="ones", input_shape=[1])])
         castwise.initialize(model, precision_mode="allow_mix_precision")
-        values = [y, tape.gradient(y, w), tf.function(model)(x), model.predict(x.numpy())]
+
+        def step(model):
+            with tf.GradientTape() as tape:
+                y = model(x)
+            return tape.gradient(y, model.weights[0])
+
+        values = [y, tape.gradient(y, w), tf.function(step)(model), model.predict(x.numpy())]
         castwise.enable("allow_mix_precision")
-        values.append(tf.function(branching)(x))
+        values += [tf.function(branching)(x), tf.function(step)(tf.keras.models.clone_model(model))]
         print([np.array(value).item() for value in values])
         x @ w
         """
     )
-    assert done.stdout == "[1.0, 1.0, 1.0, 1.0, 1.0]\n"
+    assert done.stdout == "[1.0, 1.0, 1.0, 1.0, 1.0, 1.0]\n"
     assert "a MatMul ran eagerly" in done.stderr

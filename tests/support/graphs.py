@@ -63,6 +63,9 @@ def matrix_types(nodes):
     for node in matrix_ops:
         inputs = [by_name[name.split(":")[0]] for name in node.input if name[0] != "^"]
         rounded = {_rounded_to(source, by_name) for source in inputs} - {None}
+        if "fused" in rounded:
+            # A fused chain rounds out of sight, so the op's own mark has to tell.
+            rounded = rounded - {"fused"} | {node.attr["_castwise"].s.decode()}
         dtype = type_of(node, "T" if "T" in node.attr else "Ta")
         types.append(rounded.pop() if dtype == "float32" and len(rounded) == 1 else dtype)
     return types
@@ -79,6 +82,8 @@ def _rounded_to(node, by_name):
         with np.errstate(over="ignore"):
             exact = np.all(value.astype(np.float16) == value) or not np.any(value.view(np.uint32) & 0xFFFF)
         return None if exact else "float32"
+    if node.op.startswith("CastwiseFused"):
+        return "fused"
     if "Shape" in node.op:
         return None
     key = {"Cast": "SrcT", "CastwiseRound": "to"}.get(node.op)
