@@ -45,5 +45,5 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _peak(model: Model, graph_def: GraphDef, batch_size: int) -> int:
     """Signatures run one at a time, so the largest counts."""
-    runs = list(model.signatures.values()) or [model.outputs]
+    runs = model.signatures.values() or [model.outputs]
     return max(peak_memory.estimate(graph_def, outputs, batch_size) for outputs in runs)

@@ -63,7 +63,7 @@ def run(
         return list(session.run(list(fetches), dict(feeds)))
 
 
-def _config() -> v1.ConfigProto:
+def _config() -> tf.compat.v1.ConfigProto:
     # Without Grappler the graph runs as it is written, whatever `enable` has set for the process.
     # Running ops on the calling thread gives them the same order every time.
     config = v1.ConfigProto(allow_soft_placement=True, inter_op_parallelism_threads=-1)

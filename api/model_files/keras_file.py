@@ -16,14 +16,16 @@ from castwise.graph_rewrite.tf_internals import TF1
 from . import saved_model
 from .model import Model, ModelError, failing_as
 
+_DO_IT_YOURSELF = "load it in Python, call `model.export(folder)`, and use that folder"
+
 
 def read(path: Path) -> Model:
     keras = _keras_for(_writer_version(path))
-    with failing_as("Keras cannot load it"):
+    with failing_as("Keras cannot load it", _DO_IT_YOURSELF):
         # Keras's safe mode stays on, so a file cannot bring Python code with it.
         loaded = keras.models.load_model(str(path), compile=False)
     scratch = tempfile.TemporaryDirectory(prefix="castwise-")
-    with failing_as("Keras cannot export it"), contextlib.redirect_stdout(io.StringIO()):
+    with failing_as("Keras cannot export it", _DO_IT_YOURSELF), contextlib.redirect_stdout(io.StringIO()):
         loaded.export(scratch.name)
     model = saved_model.read(Path(scratch.name))
     model.scratch = scratch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Iterator
@@ -73,7 +74,7 @@ def check_loads(graph_def: GraphDef) -> None:
 
 
 @contextlib.contextmanager
-def failing_as(summary: str) -> Iterator[None]:
+def failing_as(summary: str, advice: str = "") -> Iterator[None]:
     """Turns whatever TensorFlow or Keras raises about a file, which may be of any type, into one line."""
     try:
         yield
@@ -81,5 +82,6 @@ def failing_as(summary: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
-        lines = [line.strip() for line in str(getattr(cause, "message", cause)).splitlines() if line.strip()]
-        raise ModelError(f"{summary}: {lines[0][:300] if lines else type(error).__name__}") from None
+        text = str(getattr(cause, "message", cause)).strip() or type(error).__name__
+        first_sentence = re.split(r"\n|\. ", text)[0][:300]
+        raise ModelError(f"{summary}: {first_sentence}{advice and '; '}{advice}") from None

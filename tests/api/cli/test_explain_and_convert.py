@@ -334,6 +334,14 @@ def test_a_file_over_the_limit_is_refused(tmp_path, capsys):
     (tmp_path / "in.pb").unlink()
 
 
+@needs_tf2
+def test_a_keras_file_that_holds_code_is_refused_with_advice(tmp_path, capsys):
+    model = tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Lambda(lambda x: x * 2)])
+    model.save(str(tmp_path / "in.keras"))
+    assert cli("explain", tmp_path / "in.keras") == 1
+    assert re.search("in.keras: Keras cannot load it: .*Lambda.*model.export", capsys.readouterr().err)
+
+
 @needs_tf1
 def test_a_keras_file_needs_a_later_keras(tmp_path, capsys):
     (tmp_path / "metadata.json").write_text('{"keras_version": "3.1.0"}')
