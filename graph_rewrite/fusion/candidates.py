@@ -13,13 +13,8 @@ from ..view import Graph, Node
 from . import extents, steps
 
 # Each asks that the node run as written, by a named kernel, or under XLA.
-_PINNING_ATTRIBUTES = (
-    KEEP_DTYPE,
-    "_kernel",
-    "_XlaScope",
-    "_XlaCompile",
-    "_xla_compile_id",
-    "_scoped_allocator",
+_PINNING_ATTRIBUTES = frozenset(
+    (KEEP_DTYPE, "_kernel", "_XlaScope", "_XlaCompile", "_xla_compile_id", "_scoped_allocator")
 )
 _ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
 
@@ -30,7 +25,7 @@ def find(graph: Graph, draft: Draft) -> set[Node]:
     for node in graph:
         if not steps.is_known(node) or node.name in fed or not _is_worth_it(node, found):
             continue
-        if not any(key in node.proto.attr for key in _PINNING_ATTRIBUTES) and _is_on_cpu(node, draft):
+        if _PINNING_ATTRIBUTES.isdisjoint(node.proto.attr) and _is_on_cpu(node, draft):
             found.add(node)
     return found
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from .. import sizes
 from ..tf_internals import Shape, shape_of
 from ..view import Graph, Node, Tensor
@@ -12,7 +14,7 @@ LARGE = 65536
 
 def has_large(graph: Graph) -> bool:
     shapes = {tensor.shape for node in graph for tensor in node.outputs}
-    return any(not _is_blank(shape) and _is_large(shape) for shape in shapes)
+    return any((_elements(shape) or 0) >= LARGE for shape in shapes)
 
 
 def carry_over(before: Graph, after: Graph) -> None:
@@ -31,7 +33,8 @@ def carry_over(before: Graph, after: Graph) -> None:
 
 def is_large(tensor: Tensor) -> bool:
     """In a graph that has large tensors, one of unknown size may well be large."""
-    return _is_blank(tensor.shape) or _is_large(tensor.shape)
+    elements = _elements(tensor.shape)
+    return elements is None or elements >= LARGE
 
 
 def may_be_equal(a: Shape, b: Shape) -> bool:
@@ -46,9 +49,7 @@ def repeats_elements(tile: Node) -> bool:
     return any(1 < x < y for x, y in zip(before, after))
 
 
-def _is_blank(shape: Shape) -> bool:
-    return shape is None or (len(shape) > 0 and max(shape) < 0)
-
-
-def _is_large(shape: Shape) -> bool:
-    return (sizes.elements(shape) or 0) >= LARGE
+@functools.lru_cache(maxsize=1024)
+def _elements(shape: Shape) -> int | None:
+    """None if not one dimension is known."""
+    return None if shape and max(shape) < 0 else sizes.elements(shape)

@@ -59,16 +59,18 @@ CASTWISE_INLINE float Sigmoid(float x) { return 1 / (1 + Exponential(AtLeast(-88
 
 CASTWISE_INLINE float Tanh(float x) {
   const float a = fabsf(x), square = x * x;
-  const float ratio = a * Polynomial(square, 1.0f, 0.133839801f, 0.00349899661f, 2.06612713e-05f, 1.34198341e-08f) /
-                      Polynomial(square, 1.0f, 0.46717301f, 0.0258902088f, 0.000329103932f, 7.80473442e-07f);
+  const float ratio =
+      a * Polynomial(square, 1.0f, 0.133839801f, 0.00349899661f, 2.06612713e-05f, 1.34198341e-08f) /
+      Polynomial(square, 1.0f, 0.46717301f, 0.0258902088f, 0.000329103932f, 7.80473442e-07f);
   return copysignf(a > 9 ? 1.0f : AtMost(1, ratio), x);
 }
 
 CASTWISE_INLINE float ErfcOfMagnitude(float x) {
   const float a = AtMost(9.375f, fabsf(x));
   const float t = 1 / (1 + 0.4f * a);
-  const float scaled = t * Polynomial(t, 0.225634232f, 0.226443082f, 0.201887801f, 0.193392351f, 0.0797585919f,
-                                      0.0879612043f, 0.0839901045f, -0.140320629f, 0.041253332f);
+  const float scaled =
+      t * Polynomial(t, 0.225634232f, 0.226443082f, 0.201887801f, 0.193392351f, 0.0797585919f, 0.0879612043f,
+                     0.0839901045f, -0.140320629f, 0.041253332f);
   // The rounding of a * a would cost up to 100 units in the last place; the square of its head is exact.
   const float head = BitCast<float>(BitCast<uint32_t>(a) & 0xfffff000);
   return scaled * Exponential(-head * head, (head - a) * (head + a)).Value();

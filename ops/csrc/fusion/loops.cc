@@ -25,22 +25,24 @@ struct Bool {
   static CASTWISE_INLINE Bits Narrow(float value) { return value != 0; }
 };
 
-struct Brain : Bfloat16 {
+// Rounds in 32-bit lanes, which takes fewer instructions.
+struct WideBfloat16 : Bfloat16 {
   static CASTWISE_INLINE Bits Narrow(float value) { return BitCast<uint32_t>(RoundBfloat16(value)) >> 16; }
 };
 
 CASTWISE_INLINE void Map(Op op, Operand first, Operand second, Operand third, float* out, int size) {
-#define CASTWISE_LOOP(name, operands, expression)                                                    \
-  case Op::k##name:                                                                                  \
-    for (const float* end = out + size; out < end; out += kLanes) {                                  \
-      CASTWISE_INDEPENDENT                                                                           \
-      for (int i = 0; i < kLanes; ++i) {                                                             \
-        const float a = first.data[i], b = operands > 1 ? second.data[i] : 0,                        \
-                    c = operands > 2 ? third.data[i] : 0;                                            \
-        out[i] = expression;                                                                         \
-      }                                                                                              \
-      first.data += first.advance, second.data += second.advance, third.data += third.advance;       \
-    }                                                                                                \
+#define CASTWISE_LOOP(name, operands, expression)                                              \
+  case Op::k##name:                                                                            \
+    for (const float* end = out + size; out < end; out += kLanes) {                            \
+      CASTWISE_INDEPENDENT                                                                     \
+      for (int i = 0; i < kLanes; ++i) {                                                       \
+        const float a = first.data[i];                                                         \
+        const float b = operands > 1 ? second.data[i] : 0;                                     \
+        const float c = operands > 2 ? third.data[i] : 0;                                      \
+        out[i] = expression;                                                                   \
+      }                                                                                        \
+      first.data += first.advance, second.data += second.advance, third.data += third.advance; \
+    }                                                                                          \
     return;
   switch (op) {
     CASTWISE_MAPS(CASTWISE_LOOP)
@@ -66,7 +68,7 @@ CASTWISE_INLINE void LoadAs(const void* array, const Rows& rows, float* __restri
 
 CASTWISE_INLINE void Load(Format format, const void* array, const Rows& rows, float* tile) {
   if (format == Format::kFloat32) return LoadAs<Float32>(array, rows, tile);
-  if (format == Format::kBfloat16) return LoadAs<Brain>(array, rows, tile);
+  if (format == Format::kBfloat16) return LoadAs<WideBfloat16>(array, rows, tile);
   if (format == Format::kHalf) return LoadAs<Half>(array, rows, tile);
   LoadAs<Bool>(array, rows, tile);
 }
@@ -80,7 +82,7 @@ CASTWISE_INLINE void StoreAs(const float* tile, void* array, int size) {
 
 CASTWISE_INLINE void Store(Format format, const float* tile, void* array, int size) {
   if (format == Format::kFloat32) return StoreAs<Float32>(tile, array, size);
-  if (format == Format::kBfloat16) return StoreAs<Brain>(tile, array, size);
+  if (format == Format::kBfloat16) return StoreAs<WideBfloat16>(tile, array, size);
   if (format == Format::kHalf) return StoreAs<Half>(tile, array, size);
   StoreAs<Bool>(tile, array, size);
 }

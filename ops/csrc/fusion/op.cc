@@ -79,20 +79,22 @@ class FusedOp : public tf::OpKernel {
       tf::TensorShape shape;
       for (int64_t size : binding.values[program_.results[i]].shape) shape.AddDim(size);
       tf::Tensor* output;
-      OP_REQUIRES_OK(context, context->forward_input_or_allocate_output(ReusableInputs(program_, binding, i), i,
-                                                                        shape, &output));
+      OP_REQUIRES_OK(context, context->forward_input_or_allocate_output(ReusableInputs(program_, binding, i),
+                                                                        i, shape, &output));
       results.push_back(const_cast<char*>(output->tensor_data().data()));
     }
     const auto* pool = context->device()->tensorflow_cpu_worker_threads();
-    fusion::Compute(program_, binding, results, *loops_, [pool](int times, const std::function<void()>& work) {
-      constexpr int kCostOfOwnThread = 1 << 24;
-      const int threads = std::max(1, std::min(times, pool->num_threads));
-      tf::Shard(threads, pool->workers, threads, kCostOfOwnThread, [&](int64_t, int64_t) {
-        // The pool's threads flush, but the caller's may not, and any thread may get any block.
-        tf::port::ScopedFlushDenormal flush;
-        work();
-      });
-    });
+    fusion::Compute(program_, binding, results, *loops_,
+                    [pool](int times, const std::function<void()>& work) {
+                      constexpr int kCostOfOwnThread = 1 << 24;
+                      const int threads = std::max(1, std::min(times, pool->num_threads));
+                      tf::Shard(threads, pool->workers, threads, kCostOfOwnThread, [&](int64_t, int64_t) {
+                        // The pool's threads flush, but the caller's may not, and any thread may get any
+                        // block.
+                        tf::port::ScopedFlushDenormal flush;
+                        work();
+                      });
+                    });
   }
 
  private:

@@ -130,7 +130,8 @@ std::string ResolveStep(const Step& step, Binding* binding, Value* result) {
   };
   switch (step.op) {
     case Op::kMatch:
-      if (a.shape != b.shape) return "Inputs must have the same size and shape. " + Incompatible(a.shape, b.shape);
+      if (a.shape != b.shape)
+        return "Inputs must have the same size and shape. " + Incompatible(a.shape, b.shape);
       return forward(a.shape);
     case Op::kBias:
       if (b.shape.size() < 2) return "Input tensor must be at least 2D: " + Text(b.shape);
@@ -143,7 +144,8 @@ std::string ResolveStep(const Step& step, Binding* binding, Value* result) {
     case Op::kBroadcastTo: {
       const Shape wanted = Integers(b);
       Shape shape = wanted;
-      if (!IsValid(wanted) || !Broadcast(a.shape, &shape) || shape != wanted) return Incompatible(a.shape, wanted);
+      if (!IsValid(wanted) || !Broadcast(a.shape, &shape) || shape != wanted)
+        return Incompatible(a.shape, wanted);
       return forward(shape);
     }
     case Op::kTile:
@@ -185,8 +187,12 @@ std::string Program::Parse(const Listing& listing) {
   if (listing.origins.size() != listing.steps.size()) return "each step needs an origin";
   if (results.size() != result_formats.size()) return "each result needs a type";
 
-  const auto exists = [&](int value) { return value >= 0 && value < inputs + static_cast<int>(steps.size()); };
-  const auto is_integer = [&](int value) { return value < inputs && listing.input_formats[value] >= Format::kInt32; };
+  const auto exists = [&](int value) {
+    return value >= 0 && value < inputs + static_cast<int>(steps.size());
+  };
+  const auto is_integer = [&](int value) {
+    return value < inputs && listing.input_formats[value] >= Format::kInt32;
+  };
   const auto is_final = [&](int value) { return value >= inputs && step(value).op >= Op::kShape; };
   size_t operands = 0, constants = 0;
   for (const std::string& name : listing.steps) {
@@ -211,7 +217,8 @@ std::string Program::Parse(const Listing& listing) {
   for (size_t i = 0; i < results.size(); ++i) {
     const int value = results[i];
     const bool fits = exists(value) && !is_integer(value) &&
-                      (is_final(value) ? result_formats[i] == (IsReduction(step(value).op) ? Format::kFloat32 : Format::kInt32)
+                      (is_final(value) ? result_formats[i] ==
+                                             (IsReduction(step(value).op) ? Format::kFloat32 : Format::kInt32)
                                        : result_formats[i] < Format::kInt32);
     if (!fits) return "value " + std::to_string(value) + " cannot be result " + std::to_string(i);
   }

@@ -13,6 +13,7 @@ namespace {
 // Threads take blocks of tiles as they come free. Each block has partial sums of its own.
 constexpr int64_t kBlockSize = 16384;
 constexpr int64_t kMaxBlocks = 256;
+constexpr uintptr_t kCacheLine = 64;
 // Waking a thread costs about as much as a few steps on this many elements.
 constexpr int64_t kElementsPerThread = 32768;
 
@@ -59,11 +60,20 @@ struct Partial {
   std::vector<float> sums;
 };
 
+// What is still to be prefetched of an array's next tile.
+struct Ahead {
+  const char* next;
+  size_t lines_per_step;
+};
+
 class Sweep {
  public:
   Sweep(const Program& program, const Binding& binding, const std::vector<int>& results,
         const std::vector<void*>& memory, const Loops& loops)
-      : program_(program), binding_(binding), loops_(loops), shape_(Swept(program, binding, results[0]).shape) {
+      : program_(program),
+        binding_(binding),
+        loops_(loops),
+        shape_(Swept(program, binding, results[0]).shape) {
     ListInstructions(results, memory);
     ChooseBlocks();
     Schedule();
@@ -99,14 +109,16 @@ class Sweep {
     const auto load = [&](int value) {
       if (!values[value].data || loaded[value]) return;
       loaded[value] = true;
-      body_.push_back({Instruction::kLoad, value, AddArray(values[value].shape, values[value].data, values[value].format)});
+      body_.push_back({Instruction::kLoad, value,
+                       AddArray(values[value].shape, values[value].data, values[value].format)});
     };
     for (int value = 0; value < static_cast<int>(values.size()); ++value) {
       if (!needed[value]) continue;
       if (!values[value].data) {
         const Step& step = program_.step(value);
         Instruction map{Instruction::kMap, value, -1, step.op};
-        for (size_t i = 0; i < 3; ++i) load(map.operands[i] = values[step.operands[i % step.operands.size()]].source);
+        for (size_t i = 0; i < 3; ++i)
+          load(map.operands[i] = values[step.operands[i % step.operands.size()]].source);
         body_.push_back(map);
       }
       for (int result : results) {
@@ -114,7 +126,8 @@ class Sweep {
         load(value);
         const Value& made = values[program_.results[result]];
         if (Elements(made.shape) == Elements(shape_)) {
-          body_.push_back({Instruction::kStore, value, AddArray(shape_, memory[result], program_.result_formats[result])});
+          body_.push_back({Instruction::kStore, value,
+                           AddArray(shape_, memory[result], program_.result_formats[result])});
         } else {
           sums_.push_back(AddArray(made.kept, memory[result], Format::kFloat32, result));
           body_.push_back({Instruction::kAddTo, value, sums_.back()});
@@ -152,7 +165,8 @@ class Sweep {
     };
     const auto define = [&](const Instruction& instruction, bool steady, bool uniform) {
       const bool reuses = !steady && !uniform && !free.empty();
-      slots_[instruction.slot] = {reuses ? free.back() : allocate(uniform ? kLanes : kTileSize), steady, uniform};
+      slots_[instruction.slot] = {reuses ? free.back() : allocate(uniform ? kLanes : kTileSize), steady,
+                                  uniform};
       if (reuses) free.pop_back();
       (steady ? prologue_ : body_).push_back(instruction);
     };
@@ -176,7 +190,8 @@ class Sweep {
         if (slots_[read].uniform) {
           next.slot = slots_.size();
           slots_.emplace_back();
-          define({Instruction::kMap, next.slot, -1, Op::kCopy, {read, read, read}}, slots_[read].steady, false);
+          define({Instruction::kMap, next.slot, -1, Op::kCopy, {read, read, read}}, slots_[read].steady,
+                 false);
         }
         // Adding whole tiles is cheaper than adding short rows, so that waits for the end of the run.
         if (next.kind == Instruction::kAddTo && tiling_->access(next.array).steady() &&
@@ -228,8 +243,8 @@ class Sweep {
           memory_(sweep.scratch_size_ + kLanes),
           tiles_(sweep.slots_.size()),
           offsets_(sweep.arrays_.size()) {
-      constexpr uintptr_t kCacheLine = 64;
-      scratch_ = reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory_.data()) + kCacheLine - 1) & -kCacheLine);
+      scratch_ = reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory_.data()) + kCacheLine - 1) &
+                                          -kCacheLine);
     }
 
     void RunBlock(int64_t block) {
@@ -252,19 +267,47 @@ class Sweep {
     }
 
     void RunTiles(const Run& run) {
-      for (size_t array = 0; array < offsets_.size(); ++array) offsets_[array] = run.OffsetIn(tiling_.access(array));
+      for (size_t array = 0; array < offsets_.size(); ++array)
+        offsets_[array] = run.OffsetIn(tiling_.access(array));
       // No tile of a run is longer than its first.
       const int longest = tiling_.SizeOf(run, 0);
       for (const Instruction& instruction : sweep_.prologue_) Execute(instruction, 0, longest);
       for (int64_t index = 0; index < run.length; ++index) {
         const int size = tiling_.SizeOf(run, index);
-        for (const Instruction& instruction : sweep_.body_) Execute(instruction, index, size);
+        FindNextTiles(index + 1 < run.length ? index + 1 : -1, size);
+        for (const Instruction& instruction : sweep_.body_) {
+          Prefetch();
+          Execute(instruction, index, size);
+        }
       }
       for (int array : sweep_.sums_) {
         if (sweep_.arrays_[array].accumulator < 0) continue;
         float* accumulator = scratch_ + sweep_.arrays_[array].accumulator;
         AddToPartial(accumulator, array, offsets_[array], longest);
         std::fill_n(accumulator, longest, 0.0f);
+      }
+    }
+
+    // The steps read and write in bursts, and memory would idle between them. So each step of a tile asks
+    // for its share of the next one.
+    void FindNextTiles(int64_t index, int size) {
+      ahead_.clear();
+      for (size_t i = 0; index >= 0 && i < offsets_.size(); ++i) {
+        const Access& access = tiling_.access(i);
+        const Array& array = sweep_.arrays_[i];
+        if (!access.spans_all || access.steady() || array.result >= 0) continue;
+        const int bytes = BytesOf(array.format);
+        const char* begin = array.data + (offsets_[i] + index * access.strides.back()) * bytes;
+        const size_t steps = sweep_.body_.size();
+        ahead_.push_back({begin, (size * bytes / kCacheLine + steps - 1) / steps});
+      }
+    }
+
+    void Prefetch() {
+      for (Ahead& ahead : ahead_) {
+        for (size_t line = 0; line < ahead.lines_per_step; ++line, ahead.next += kCacheLine) {
+          __builtin_prefetch(ahead.next, /*write=*/0, /*locality=*/2);
+        }
       }
     }
 
@@ -275,7 +318,8 @@ class Sweep {
       const int length = slot.uniform ? kLanes : size;
       if (instruction.kind == Instruction::kMap) {
         const int* operands = instruction.operands;
-        sweep_.loops_.map(instruction.op, tiles_[operands[0]], tiles_[operands[1]], tiles_[operands[2]], own, length);
+        sweep_.loops_.map(instruction.op, tiles_[operands[0]], tiles_[operands[1]], tiles_[operands[2]], own,
+                          length);
         tile = {own, slot.uniform ? 0 : kLanes};
         return;
       }
@@ -310,6 +354,7 @@ class Sweep {
     // Of the run's first tile in each array.
     Shape offsets_;
     int64_t block_;
+    std::vector<Ahead> ahead_;
   };
 
   const Program& program_;
@@ -333,7 +378,8 @@ class Sweep {
 std::vector<int> ReusableInputs(const Program& program, const Binding& binding, int result) {
   const std::vector<Value>& values = binding.values;
   const int value = program.results[result], written = values[value].source;
-  if (IsStep(program, value, IsShape) || IsStep(program, value, IsReduction) || values[written].data) return {};
+  if (IsStep(program, value, IsShape) || IsStep(program, value, IsReduction) || values[written].data)
+    return {};
 
   for (size_t other = 0; other < program.results.size(); ++other) {
     const bool is_swept = !IsStep(program, program.results[other], IsShape);
@@ -371,7 +417,8 @@ void Compute(const Program& program, const Binding& binding, const std::vector<v
       (sweep == sweeps.end() ? sweeps.emplace(sweep) : sweep)->push_back(result);
     }
   }
-  for (const std::vector<int>& together : sweeps) Sweep(program, binding, together, results, loops).Execute(spread);
+  for (const std::vector<int>& together : sweeps)
+    Sweep(program, binding, together, results, loops).Execute(spread);
 }
 
 }  // namespace fusion

@@ -12,7 +12,9 @@ Shape Collapse(const Shape& shape, const std::vector<const Shape*>& arrays, std:
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] == 1) continue;
     const size_t from_end = shape.size() - axis;
-    const auto spans = [&](size_t i) { return from_end <= arrays[i]->size() && arrays[i]->end()[-from_end] != 1; };
+    const auto spans = [&](size_t i) {
+      return from_end <= arrays[i]->size() && arrays[i]->end()[-from_end] != 1;
+    };
     bool joins = !sizes.empty();
     for (size_t i = 0; joins && i < arrays.size(); ++i) joins = spans(i) == (*strides)[i].back();
     if (joins) {
@@ -39,7 +41,8 @@ Access WithinTile(const Shape& tile, const int64_t* strides) {
   Access access;
   access.spans_all = access.spans_none = true;
   for (size_t axis = 0; axis < tile.size(); ++axis) {
-    if (tile[axis] > 1 || axis + 1 == tile.size()) (strides[axis] ? access.spans_none : access.spans_all) = false;
+    if (tile[axis] > 1 || axis + 1 == tile.size())
+      (strides[axis] ? access.spans_none : access.spans_all) = false;
   }
   access.spans_rows = strides[tile.size() - 1] != 0;
   access.offsets = {0};
@@ -51,7 +54,8 @@ Access WithinTile(const Shape& tile, const int64_t* strides) {
   for (int axis = tile.size() - 2; axis >= 0; --axis) {
     const size_t inner = access.offsets.size();
     access.offsets.resize(inner * tile[axis]);
-    for (size_t i = inner; i < access.offsets.size(); ++i) access.offsets[i] = access.offsets[i - inner] + strides[axis];
+    for (size_t i = inner; i < access.offsets.size(); ++i)
+      access.offsets[i] = access.offsets[i - inner] + strides[axis];
   }
   return access;
 }

@@ -29,7 +29,9 @@ struct Access {
     return {offsets.data(), size / row_length, row_length, spans_rows};
   }
   // At least as many elements as a tile covers.
-  int64_t extent() const { return *std::max_element(offsets.begin(), offsets.end()) + (spans_rows ? row_length : 1); }
+  int64_t extent() const {
+    return *std::max_element(offsets.begin(), offsets.end()) + (spans_rows ? row_length : 1);
+  }
 };
 
 // Tiles in a row along the grid's last axis.

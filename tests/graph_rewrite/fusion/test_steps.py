@@ -31,21 +31,22 @@ VALUES = (
     -1e30,
 )
 A, B = np.array(list(itertools.product(VALUES, VALUES)), np.float32).T
-UNARY = {op: "x" for op in "Neg Abs Square Tanh Sigmoid Erf Erfc Exp Sqrt Rsqrt Reciprocal".split()}
-UNARY.update(dict.fromkeys(("Relu", "Relu6", "LeakyRelu"), "features"))
-BINARY = {
-    **dict.fromkeys("Add AddV2 Sub Mul Div RealDiv SquaredDifference Maximum Minimum".split(), "x y"),
-    **dict.fromkeys("Less LessEqual Greater GreaterEqual Equal".split(), "x y"),
-    **dict.fromkeys(("ReluGrad", "Relu6Grad", "LeakyReluGrad"), "gradients features"),
-    **dict.fromkeys(("TanhGrad", "SigmoidGrad"), "y dy"),
+OPS_BY_ARGUMENTS = {
+    "x": "Neg Abs Square Tanh Sigmoid Erf Erfc Exp Sqrt Rsqrt Reciprocal",
+    "features": "Relu Relu6 LeakyRelu",
+    "x y": """Add AddV2 Sub Mul Div RealDiv SquaredDifference Maximum Minimum
+        Less LessEqual Greater GreaterEqual Equal""",
+    "gradients features": "ReluGrad Relu6Grad LeakyReluGrad",
+    "y dy": "TanhGrad SigmoidGrad",
 }
+ARGUMENTS = {op: arguments for arguments, ops in OPS_BY_ARGUMENTS.items() for op in ops.split()}
 
 
 @pytest.mark.parametrize("dtype", ["float32"] if TF1 else ["float32", "float16", "bfloat16"])
 def test_every_op_matches_its_stock_kernel(dtype):
     a, b = v1.placeholder(tf.float32, A.shape), v1.placeholder(tf.float32, A.shape)
     results = []
-    for op, arguments in {**UNARY, **BINARY}.items():
+    for op, arguments in ARGUMENTS.items():
         if dtype == "float32" or op in steps._IN_16_BITS:
             operands = (-tf.cast(-a, dtype), tf.cast(b, dtype))
             # The vector kernels of 1.15 take the root of infinity to be NaN.
