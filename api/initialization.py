@@ -134,7 +134,7 @@ def _has_slots(optimizer: Any) -> bool:
 
 
 def _wrapped(optimizers: list[Any], loss_scale: Any, level: Level, insist: bool) -> list[Any]:
-    """Wraps each optimizer that needs it, once. With `insist`, a `loss_scale` that has no effect is an error."""
+    """Wraps each optimizer that needs it, once. With `insist`, an idle `loss_scale` is an error."""
     if insist:
         opt_levels.manager_for(loss_scale)
         if not any(optimizers):

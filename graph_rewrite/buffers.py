@@ -56,40 +56,53 @@ def resident_bytes(source: Node) -> int:
 
 def tensor_bytes(order: Iterable[Node], batch_size: int = sizes.ASSUMED_BATCH) -> dict[Tensor, int]:
     """The size of each result of the nodes, which come producers first."""
-    elements: dict[Tensor, int] = {}
+    counter = _Counter(batch_size)
     size: dict[Tensor, int] = {}
     for node in order:
         for tensor in node.outputs:
-            known, unknown = _dimensions(tensor)
-            elements[tensor] = _guess(tensor, elements, batch_size) if unknown else known
-            size[tensor] = elements[tensor] * item_size(tensor.slot.dtype)
+            size[tensor] = counter.count(tensor) * item_size(tensor.slot.dtype)
         if node.op == "TensorListFromTensor":
             size[node.outputs[0]] = size[node.inputs[0]]
     return size
 
 
-def _dimensions(tensor: Tensor) -> tuple[int, int]:
-    """The product of the known dimensions, and the number of the others; -1 for an unknown rank."""
-    known, unknown = 1, -(tensor.shape is None)
-    for size in tensor.shape or ():
-        known, unknown = (known, unknown + 1) if size < 0 else (known * size, unknown)
-    return known, unknown
+class _Counter:
+    """Counts elements, with a guess for the dimensions that only the run will know."""
 
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._counts: dict[Tensor, int] = {}
+        # Grappler gives unknown dimensions that it knows to be equal the same number below -1.
+        self._symbols: dict[int, int] = {}
 
-def _guess(tensor: Tensor, elements: dict[Tensor, int], batch_size: int) -> int:
-    """Dimensions that only the run knows are taken from an input that has as many, or else from the largest."""
-    node, shape = tensor.node, tensor.shape
-    inputs = [(elements.get(source, 0), *_dimensions(source)) for source in node.inputs]
-    if node.op in VIEWS:
-        return inputs[0][0]
-    largest = max((count for count, _, _ in inputs), default=0)
-    if shape is None:
-        return largest if tensor.port == 0 else 0
-    known, unknown = _dimensions(tensor)
-    alike = [count // max(its_known, 1) for count, its_known, its_unknown in inputs if its_unknown == unknown]
-    assumed = sizes.elements((batch_size, *shape[1:]) if shape[0] < 0 else shape) or 0
-    if node.op in IN_PLACE:
-        return max(largest, known * max(alike, default=1))
-    if alike:
-        return known * max(alike)
-    return min(assumed, largest) if largest >= known else assumed
+    def count(self, tensor: Tensor) -> int:
+        count, unknown = 1, []
+        for size in (-1,) if tensor.shape is None else tensor.shape:
+            size = self._symbols.get(size, size)
+            if size < 0:
+                unknown.append(size)
+            else:
+                count *= size
+        if unknown:
+            known, count = count, self._guess(tensor, count)
+            if len(unknown) == 1 and unknown[0] < -1 and known:
+                self._symbols[unknown[0]] = max(count // known, 1)
+        self._counts[tensor] = count
+        return count
+
+    def _guess(self, tensor: Tensor, known: int) -> int:
+        node, shape = tensor.node, tensor.shape
+        inputs = [self._counts.get(source, 0) for source in node.inputs]
+        if node.op in VIEWS and node.op != "EnsureShape":
+            return inputs[0]
+        largest = max(inputs, default=0)
+        if shape is None:
+            return largest if tensor.port == 0 else 0
+        rows = node.inputs[0].shape if node.inputs else None
+        if rows and rows[0] < 0 <= min((*rows[1:], *shape[1:], 0)) and 0 not in rows:
+            # Most ops keep the rows of their first input.
+            return known * inputs[0] // (sizes.elements(rows[1:]) or 1)
+        if node.op in IN_PLACE:
+            return largest
+        assumed = sizes.elements((self._batch_size, *shape[1:]) if shape[0] < 0 else shape) or 0
+        return min(assumed, largest) if largest >= known and min(shape[1:], default=0) < 0 else assumed

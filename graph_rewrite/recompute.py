@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from . import buffers, lists
+from . import buffers, lists, sizes
 from .choice import SETTLED
 from .draft import Draft
 from .plan import Edit
+from .precision import FLOAT32
 from .schedule import Large, frugal_order
 from .variables import Variables
 from .view import Graph, Names, Node, Tensor, split_name
@@ -29,6 +30,8 @@ _SMALLEST_BYTES = 128 << 10
 _LONG_WAIT = 8
 # The most ops that are repeated for one tensor.
 _LONGEST_RECIPE = 8
+# A matrix op that does no more than this for each element of its result costs about as much as writing it.
+_CHEAP_FLOPS = 128
 
 _RECOMPUTED = "a large tensor is computed again where it is next read, instead of staying in memory"
 _ORDERED = "a large op waits for the one before it, so that fewer tensors are in memory at once"
@@ -104,10 +107,11 @@ class _Storage:
 
     def _decide(self, tensor: Tensor) -> None:
         owner = self._large.owner(tensor)
+        recipe = _Recipe(frozenset([owner]))
         if all(_can_be_served(user, tensor) for user, _ in tensor.uses):
-            recipe = self._cheapest(tensor, _LONGEST_RECIPE, {})
-        else:
-            recipe = _Recipe(frozenset([owner]))
+            # The deepest search may branch into too many ops, where a shallower one would not.
+            recipes = [self._cheapest(tensor, depth, {}) for depth in range(2, _LONGEST_RECIPE + 1, 2)]
+            recipe = min(recipes, key=self._bytes)
         if owner not in self._kept:
             self.saved += self._large.size(tensor) - self._bytes(recipe)
         self._kept |= recipe.kept
@@ -133,10 +137,19 @@ class _Storage:
         return sum(map(self._large.size, recipe.kept))
 
     def _can_repeat(self, node: Node) -> bool:
-        if not buffers.is_cheap(node) or node in self._pinned:
+        if not _is_repeatable(node) or node in self._pinned:
             return False
         # A reference variable's buffer may have been updated by the time of the repeat.
         return not any(map(self._variables.shares_buffer, node.inputs))
+
+
+def _is_repeatable(node: Node) -> bool:
+    if node.op not in lists.ALLOW:
+        return buffers.is_cheap(node)
+    # Only an emulated product, which stands between casts: Grappler might fuse just one copy of another.
+    is_emulated = SETTLED in node.proto.attr and node.proto.attr[SETTLED].s not in (b"", FLOAT32.encode())
+    flops, elements = sizes.flops(node), sizes.elements(node.outputs[0].shape)
+    return bool(is_emulated and flops and elements and flops <= _CHEAP_FLOPS * elements)
 
 
 def _can_be_served(user: Node, tensor: Tensor) -> bool:
@@ -207,7 +220,7 @@ class _Rewriter:
         readers = collections.Counter(name for proto in nodes for name in _sources(proto))
         unread = set()
         for proto, original, _ in reversed(self._steps):
-            if not readers[proto.name] and original not in pinned and buffers.is_cheap(original):
+            if not readers[proto.name] and original not in pinned and _is_repeatable(original):
                 unread.add(proto.name)
                 readers.subtract(_sources(proto))
         return unread

@@ -42,8 +42,9 @@ class Batch:
         for tensor in self.tensors:
             others = tensor.shape.rank - 1
             part = tf.slice(tensor, [start] + [0] * others, [count] + [-1] * others)
-            part.set_shape([count if isinstance(count, int) else None, *tensor.shape[1:]])
-            parts.append(part)
+            parts.append(
+                tf.ensure_shape(part, [count if isinstance(count, int) else None, *tensor.shape[1:]])
+            )
         return self.holding(parts)
 
     def sum_over_parts(self, part_size: Any, run: Callable[[Any, Any], Any], after: Any = ()) -> Any:

@@ -40,7 +40,7 @@ class Collector:
         if len(self._updates) != 1:
             raise ValueError(
                 "memory_limit needs a train_step that updates the weights with one call of self.optimizer; "
-                f"this one makes {len(self._updates)}. Use LossScaleOptimizer(accumulation_steps=...) instead."
+                f"this one makes {len(self._updates)}. Use LossScaleOptimizer(accumulation_steps=...)."
             )
         return [grad for grad, _ in self._updates[0]], [variable for _, variable in self._updates[0]]
 

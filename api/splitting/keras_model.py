@@ -40,17 +40,21 @@ def inference_loss(model: Any, data: Any) -> tf.Tensor:
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=False)
 
 
+def losses_are_built(model: Any) -> bool:
+    if is_keras_3(model):
+        return bool(model._compile_loss and model._compile_loss.built)
+    return bool(model.compiled_loss._built)
+
+
 def losses_wrapped(model: Any, wrap: Callable[[int, Any], Any]) -> contextlib.AbstractContextManager:
-    """Has the model call `wrap(index, loss)` in place of each loss that it was compiled with and has used."""
+    """Has the model call `wrap(index, loss)` in place of each loss that it was compiled with."""
+    if not losses_are_built(model):
+        return contextlib.nullcontext()
     if is_keras_3(model):
         compiled = model._compile_loss
-        if not (compiled and compiled.built):
-            return contextlib.nullcontext()
         entries = [each._replace(loss=wrap(i, each.loss)) for i, each in enumerate(compiled._flat_losses)]
         return replaced(compiled, "_flat_losses", entries)
     compiled = model.compiled_loss
-    if not compiled._built:
-        return contextlib.nullcontext()
     return replaced(compiled, "_losses", [loss and wrap(i, loss) for i, loss in enumerate(compiled._losses)])
 
 

@@ -31,7 +31,7 @@ def batch_divisors(model: Any, batch: Batch, part_size: Any) -> dict[int, tf.Ten
 def of_part(
     model: Any, share: Any, totals: Mapping[int, tf.Tensor], found: dict[int, tf.Tensor]
 ) -> contextlib.AbstractContextManager:
-    """`share` is the part's fraction of the examples, and `totals` the batch's divisors. Its own go in `found`."""
+    """`share` is the part's fraction of the examples. `totals` are the batch's divisors, `found` its own."""
     replicas = tf.distribute.get_strategy().num_replicas_in_sync if keras_model.is_keras_3(model) else 1
 
     def wrap(index: int, loss: Any) -> Any:

@@ -10,7 +10,7 @@ from castwise import keras_session
 from castwise.graph_rewrite.options import Options
 from castwise.graph_rewrite.tf_internals import TF1
 from castwise.ops import notices
-from castwise.splitting import collector, coupling, keras_model, losses, sizing
+from castwise.splitting import allocator, collector, coupling, keras_model, losses, sizing
 from castwise.splitting.amounts import to_text
 from castwise.splitting.batches import Batch
 
@@ -80,6 +80,7 @@ class _SplitStep:
         """The size of a part, and whether a loss has a divisor that takes a pass of its own."""
         model, shapes = self._model, [tensor.shape for tensor in batch.tensors]
         # Keras builds its losses and metrics in the first step.
+        was_built = keras_model.losses_are_built(model)
         _, first = sizing.trace(self._part, batch, shapes)
         sums = sum((grad.shape.num_elements() or 0) * grad.dtype.size for grad in first.gradients)
         sizer = sizing.Sizer(self._results, batch, self._options, self._limit, sums)
@@ -88,8 +89,9 @@ class _SplitStep:
         part_size = sizer.part_size()
         if _is_whole(batch, part_size):
             return part_size, False
+        allocator.return_large_blocks(self._limit)
         self._announce(batch, part_size)
-        return part_size, bool(sizing.trace(self._part, batch, shapes)[1].divisors)
+        return part_size, bool((first if was_built else sizing.trace(self._part, batch, shapes)[1]).divisors)
 
     def _announce(self, batch: Batch, part_size: Any) -> None:
         limit = f"memory_limit {to_text(self._limit)}"

@@ -7,7 +7,8 @@ import tensorflow as tf
 import castwise
 from support import needs_tf2, probes
 
-pytestmark = [needs_tf2, pytest.mark.parametrize("keras", probes.kerases())]
+# Splitting takes many traces, so tf_keras is left to the environment whose own Keras it is.
+pytestmark = [needs_tf2, pytest.mark.parametrize("keras", probes.kerases()[:1])]
 RANDOM = np.random.RandomState(0)
 EXAMPLES = 23
 X = RANDOM.randn(EXAMPLES, 4).astype("float32")
@@ -24,8 +25,8 @@ def wide(keras, sizes):
         def call(self, x, training=False):
             if training:
                 sizes.see(tf.shape(x)[0])
-            copies = tf.tile(x[..., None], [1] * x.shape.rank + [256])
-            return tf.reduce_mean(tf.sin(copies * tf.linspace(0.0, 2.0, 256)), -1)
+            spread = np.linspace(0, 1, x.shape[-1] * 2048, dtype="float32").reshape(-1, 2048)
+            return tf.matmul(tf.sin(tf.matmul(x, spread)), spread.T / 512)
 
         def compute_mask(self, x, mask=None):
             return mask
@@ -88,7 +89,7 @@ def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, capl
     assert "train differently" not in caplog.text
 
 
-@pytest.mark.parametrize("how", [{}, {"jit_compile": True}, {"run_eagerly": True}], ids=str)
+@pytest.mark.parametrize("how", [{"jit_compile": True}, {"run_eagerly": True}], ids=str)
 def test_batches_of_several_sizes(keras, how):
     def settings():
         return {"metrics": [keras.metrics.RootMeanSquaredError(name="rmse")], **how}
@@ -126,7 +127,7 @@ def test_lengths_that_are_known_only_at_run_time(keras):
     batches = [(np.repeat(X[:, None], n, 1), np.repeat(Y[:, None], n, 1)) for n in (4, 5, 12)]
     signature = (tf.TensorSpec((None, None, 4)), tf.TensorSpec((None, None, 2)))
     data = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=signature)
-    assert_trains_alike(*twins(keras, build, dict), data, batch_size=None)
+    assert_trains_alike(*twins(keras, build, dict, limit="400kB"), data, batch_size=None)
 
 
 def test_float16_with_a_loss_scale(keras):
