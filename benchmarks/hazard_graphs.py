@@ -57,6 +57,12 @@ def one_pass_norm(h: tf.Tensor) -> tf.Tensor:
     return (h - mean) / tf.sqrt(tf.reduce_sum(h * h, -1, keepdims=True) * 0.125 - mean * mean)
 
 
+def clamped_norm(h: tf.Tensor) -> tf.Tensor:
+    mean = tf.reduce_mean(h, -1, keepdims=True)
+    variance = tf.maximum(tf.reduce_mean(h * h, -1, keepdims=True) - tf.square(mean), 0.0)
+    return (h - mean) * tf.rsqrt(variance + 1e-12)
+
+
 def batch_norm(h: tf.Tensor) -> tf.Tensor:
     normed = tf.nn.fused_batch_norm(tf.reshape(h, [8, 1, 1, 8]), tf.ones([8]), tf.zeros([8]))[0]
     return tf.reshape(normed, [8, 8])
@@ -184,6 +190,7 @@ VARIANTS = {
     "offset in a bias": Hazard(lambda p: p.mm(layer_norm(tf.nn.bias_add(p.mm(p.x), p.held([300] * 8))))),
     "offset, squared by Mul": Hazard(lambda p: p.mm(layer_norm(p.mm(p.x) + p.held(300), lambda d: d * d))),
     "offset, variance in one pass": Hazard(lambda p: p.mm(one_pass_norm(p.mm(p.x) + 30))),
+    "gradient of a clamped variance": Hazard(lambda p: p.gradients(p.mm(clamped_norm(p.mm(p.x))))),
     "offset before fused batch norm": Hazard(lambda p: p.mm(batch_norm(p.mm(p.x) + p.held([300] * 8)))),
     "offset added and subtracted": Hazard(
         lambda p: p.mm(relu(p.mm(p.x) + p.held([900] * 8)) - p.held([900] * 8))

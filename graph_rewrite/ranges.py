@@ -108,6 +108,8 @@ class Ranges:
     ) -> None:
         self._typical: dict[Tensor, Value] = {}
         self._at_bound: dict[Tensor, tuple[Node, Value]] = {}
+        # Reductions, and what is computed from them and from constants alone.
+        self._statistics: set[Node] = set()
         for node in graph:
             inputs = [self._typical.get(tensor, ORDINARY) for tensor in node.inputs]
             results: Sequence[Value] = call_results(node, inputs)
@@ -127,7 +129,12 @@ class Ranges:
 
     def _evaluate(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
         op = node.op
+        if op in ("Mean", "Sum"):
+            self._statistics.add(node)
         if op in _ELEMENTWISE:
+            varying = [tensor.node for tensor in node.inputs if tensor.node.op != "Const"]
+            if varying and self._statistics.issuperset(varying):
+                self._statistics.add(node)
             self._follow_bound(node, inputs)
             return [_ELEMENTWISE[op](*inputs)]
         if op == "Const":
@@ -154,7 +161,8 @@ class Ranges:
 
     def _follow_bound(self, node: Node, inputs: list[Value]) -> None:
         rule = _ELEMENTWISE[node.op]
-        if node.op in _CLAMPS:
+        # A clamp on a statistic, such as a variance, only guards against rounding.
+        if node.op in _CLAMPS and node not in self._statistics:
             bound = ZERO if node.op.startswith("Relu") else next((x for x in inputs if x.proven), None)
             # A floor that cuts off next to nothing, as under a sum of squares, is seldom reached.
             if bound and any(bound.lo - x.lo > (x.hi - x.lo) / 64 for x in inputs):
