@@ -20,10 +20,9 @@ _ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
 
 
 def find(graph: Graph, draft: Draft) -> set[Node]:
-    fed = {node.name for node in draft.body.fed}
     found: set[Node] = set()
     for node in graph:
-        if not steps.is_known(node) or node.name in fed or not _is_worth_it(node, found):
+        if not steps.is_known(node) or not _is_worth_it(node, found):
             continue
         if _PINNING_ATTRIBUTES.isdisjoint(node.proto.attr) and _is_on_cpu(node, draft):
             found.add(node)

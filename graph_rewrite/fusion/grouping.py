@@ -8,12 +8,12 @@ no root waits for more than it did.
 
 from __future__ import annotations
 
-from typing import Container, Iterable, NamedTuple
+from typing import Hashable, Iterable, NamedTuple
 
 from ..tf_internals import Shape
 from ..variables import Variables
 from ..view import Graph, Node, Tensor, is_back_edge
-from . import branches, extents, steps
+from . import branches, extents, partial_runs, steps
 
 # Storing a float32 tensor and reading it back takes about as long as this many multiplications.
 _MAX_REPEATED_COST = 8
@@ -43,13 +43,17 @@ class _Expression(NamedTuple):
 
 
 class Grouping:
-    def __init__(self, graph: Graph, candidates: set[Node], fetched: Container[Node]) -> None:
+    def __init__(self, graph: Graph, candidates: set[Node], fed: set[Node], fetched: set[Node]) -> None:
         self._graph = graph
         self._candidates = candidates
         self._fetched = fetched
         self._awaited = {control for node in graph for control in node.controls}
         self._variables = Variables(graph)
-        self._conditions = branches.conditions(graph)
+        conditions, feeds = branches.conditions(graph), partial_runs.feeds_at_hand(graph, fed, fetched)
+        # Where and when each runs, which the roots of a group must have in common.
+        self._setting: dict[Node, Hashable] = {
+            node: (node.proto.device, conditions[node], feeds[node]) for node in candidates
+        }
         self._position = {node: position for position, node in enumerate(graph)}
         self._costs = {node: steps.cost(node) for node in candidates}
         self._inlined: dict[Node, _Expression] = {}
@@ -144,7 +148,7 @@ class Grouping:
         # Roots that read the same large tensor can do so in one pass.
         for tensor in expression.reads:
             if extents.is_large(tensor) and extents.may_be_equal(tensor.shape, _swept(root)):
-                key = (tensor, depth, root.proto.device, self._conditions[root])
+                key = (tensor, depth, self._setting[root])
                 partners.append(self._first_reader.setdefault(key, root))
         for partner in partners:
             self._leader[self._find(partner)] = self._find(root)
@@ -152,8 +156,7 @@ class Grouping:
     def _can_follow(self, root: Node, producer: Node) -> bool:
         return (
             producer in self._roots
-            and producer.proto.device == root.proto.device
-            and self._conditions[producer] == self._conditions[root]
+            and self._setting[producer] == self._setting[root]
             and extents.may_be_equal(_swept(producer), _swept(root))
         )
 

@@ -18,8 +18,8 @@ def apply(draft: Draft) -> None:
         return
     graph = Graph(draft.nodes, draft.program.signatures)
     extents.carry_over(draft.body.graph, graph)
-    fetched = {graph.by_name[node.name] for node in draft.body.fetched}
-    grouping = Grouping(graph, candidates.find(graph, draft), fetched)
+    fed, fetched = ({graph.by_name[n.name] for n in nodes} for nodes in (draft.body.fed, draft.body.fetched))
+    grouping = Grouping(graph, candidates.find(graph, draft) - fed, fed, fetched)
     groups = [group for group in grouping.groups() if len(group.nodes) > 1]
     if groups and draft.may_use_own_ops() and _op_loads():
         _replace(draft, graph, grouping, groups, fetched)

@@ -71,12 +71,19 @@ def is_known(node: Node) -> bool:
         return result in BYTES and result not in (DT_BOOL, source) and not truncates
     if node.op in ("BiasAdd", "BiasAddGrad") and node.attr("data_format").s != b"NHWC":
         return False
+    if node.op == "Equal" and not _demands_broadcast(node):
+        return False
     if node.op == "_UnaryOpsComposition":
         return result == DT_FLOAT and all(name in _RECIPES for name in _composed(node))
     types = {slot.dtype for slot in (*node.slots, node.outputs[0].slot) if slot.attribute == "T"}
     if types <= {DT_FLOAT} or node.op in BROADCASTS:
         return True
     return not TF1 and types <= ROUNDING.keys() and node.op in _IN_16_BITS
+
+
+def _demands_broadcast(equal: Node) -> bool:
+    demand = equal.attr("incompatible_shape_error")
+    return demand is None or bool(demand.b)
 
 
 def cost(node: Node) -> int:

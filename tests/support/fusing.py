@@ -46,7 +46,7 @@ def run(graph_def, fetches, feeds, threads=3):
 
 def run_both(fetches, feeds):
     """The fused graph, its values, and those of the original."""
-    fused = fuse(fetches, feeds).graph_def
+    fused = fuse(fetches, [tensor for tensor in feeds if tensor.op.type != "Placeholder"]).graph_def
     return fused, run(fused, fetches, feeds), run(v1.get_default_graph().as_graph_def(), fetches, feeds)
 
 

@@ -94,6 +94,27 @@ def test_kept_fed_and_fetched_nodes(x):
     assert fusing.absorbed(fused) == [{"a1", "a2"}, {"b1", "b2"}, {"c1", "c2"}]
 
 
+def test_partial_run_can_still_fetch_before_the_last_feed(x):
+    later = v1.placeholder(tf.float32, SHAPE, name="later")
+    first = tf.abs(x * x + x)
+    second = -(first * later)
+    fused = fusing.fuse([first, second], [x, later]).graph_def
+    assert len(fusing.fused_nodes(fused)) == 2
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(fused, name="")
+        handle = session.partial_run_setup([first.name, second.name], [x.name, later.name])
+        early = session.partial_run(handle, first.name, {x.name: VALUES})
+        np.testing.assert_array_equal(
+            session.partial_run(handle, second.name, {later.name: early}), -early * early
+        )
+
+
+def test_equal_that_tolerates_a_mismatch_is_left(x):
+    other = v1.placeholder(tf.float32, None)
+    same = tf.raw_ops.Equal(x=chain(x, "a"), y=other, incompatible_shape_error=False)
+    assert fusing.absorbed(fusing.assert_same([same], {x: VALUES, other: np.ones(3)})) == [{"a1", "a2"}]
+
+
 def test_path_through_another_op_makes_no_cycle(x):
     first = chain(x, "a") * x
     result = first * tf.nn.softmax(first) + x
