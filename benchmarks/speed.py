@@ -3,7 +3,7 @@
     python benchmarks/speed.py [--models mlp lstm] [--variants keras auto] [--rounds 15]
 
 Each variant of a model has a process of its own. They take turns, one at a time, and every figure is a
-ratio within a round. It needs Linux and Keras 3, and exits with 1 if float32 or castwise did not finish.
+ratio within a round. It needs Linux and Keras 3, and exits with 1 on trouble in float32 or castwise.
 """
 
 from __future__ import annotations
@@ -68,8 +68,13 @@ class Race:
         random.Random(number).shuffle(order)
         for variant in order:
             with self._surviving(variant):
-                seconds = self._running[variant].call(self._patience(variant), "time", task, TURN_SECONDS)
+                seconds, finite = self._running[variant].call(
+                    self._patience(variant), "time", task, TURN_SECONDS
+                )
                 self.results[variant].seconds.setdefault(task, []).append(seconds)
+                # It stays in the race: dropping a fast peer would flatter castwise.
+                if not finite:
+                    self.results[variant].trouble = f"gives inf or NaN in {task}"
 
     def _patience(self, variant: str) -> float:
         """Where peers are known to crawl, they get little more time than float32's first step took."""

@@ -23,7 +23,7 @@ class Measurement:
     seconds: dict[str, list[float]] = field(default_factory=dict)
     first_step: float | None = None
     outputs: list[float] = field(default_factory=list)
-    # Why its process ended early, if it did.
+    # Why its process ended early, or what was wrong with its results.
     trouble: str = ""
 
 
@@ -60,8 +60,10 @@ def report(results: dict[str, Model], has_bfloat16: bool) -> Iterator[str]:
     yield "\nSeconds added to the first training step.\n"
     yield from _table(["", *results], [_first_step_row(results, variant) for variant in variants])
 
-    yield "\nAgainst the targets.\n"
-    yield from _table(["", *large, "geometric mean", "target", ""], _comparisons(large, has_bfloat16))
+    comparisons = list(_comparisons(large, has_bfloat16))
+    if comparisons:
+        yield "\nAgainst the targets.\n"
+        yield from _table(["", *large, "geometric mean", "target", ""], comparisons)
     yield ""
     for variant in ("auto", "auto-target") if SMALL_MODEL in results else ():
         ratio = speedup(results[SMALL_MODEL], "training", variant)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
 from typing import Any, Callable
 
@@ -53,18 +52,15 @@ class Subject:
         result = self._tasks[task]()
         return time.perf_counter() - start, np.ravel(result).tolist()
 
-    def time(self, task: str, at_least: float) -> float:
-        """The seconds of one call, averaged over as many as it takes to fill `at_least`."""
+    def time(self, task: str, at_least: float) -> tuple[float, bool]:
+        """The mean seconds of as many calls as fill `at_least`, and whether the last result was finite."""
         calls, start = 0, time.perf_counter()
         while True:
             result = self._tasks[task]()
             calls += 1
             seconds = time.perf_counter() - start
             if seconds >= at_least:
-                break
-        if not math.isfinite(result.sum()):
-            raise ArithmeticError(f"the {task} result is not finite")
-        return seconds / calls
+                return seconds / calls, bool(np.isfinite(result).all())
 
 
 def _set_up(variant: Variant) -> Any:
