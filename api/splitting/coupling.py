@@ -15,7 +15,7 @@ _TOLERANCE = 2e-3
 _UNKNOWN_LENGTH = 32
 
 
-def reasons(model: Any, batch: Batch) -> list[str]:
+def reasons(model: Any, batch: Batch, has_divisors: bool) -> list[str]:
     found = []
     norms = [
         layer.name for layer in model._flatten_layers() if hasattr(layer, "moving_mean") and layer.trainable
@@ -25,20 +25,20 @@ def reasons(model: Any, batch: Batch) -> list[str]:
         found.append(f"batch normalisation ({names}) takes its statistics from each part")
     if keras_model.overrides(model, "train_step"):
         found.append("the model's own train_step runs on each part, so its loss must be a mean over examples")
-    elif _loss_couples_examples(model, batch):
+    elif _loss_couples_examples(model, batch, has_divisors):
         found.append("the loss couples the examples of a batch, or is not a mean over them")
     return found
 
 
-def _loss_couples_examples(model: Any, like: Batch) -> bool:
+def _loss_couples_examples(model: Any, like: Batch, has_divisors: bool) -> bool:
     """Compares the loss of three made-up examples with that of one and two of them."""
 
     def compare(rows: list[tf.Tensor]) -> list[tf.Tensor]:
         batch = Batch(like.holding(rows))
         parts = {1 / 3: batch.part(0, 1), 2 / 3: batch.part(1, 2)}
-        first, second = (losses.divisors(model, part) for part in parts.values())
+        first, second = (losses.divisors(model, part) if has_divisors else {} for part in parts.values())
         totals = {index: first[index] + second[index] for index in first}
-        results = [keras_model.inference_loss(model, like.holding(rows)) for _ in range(2)]
+        results = [keras_model.inference_loss(model, like.holding(rows))]
         for share, part in parts.items():
             with losses.of_part(model, share, totals, {}):
                 results.append(share * keras_model.inference_loss(model, part))
@@ -48,7 +48,8 @@ def _loss_couples_examples(model: Any, like: Batch) -> bool:
         return False
     with tf.init_scope(), history.muted(), keras_model.metrics_watched(model, None):
         try:
-            whole, again, *parts = map(float, tf.function(compare, autograph=False)(_made_up(like)))
+            traced, rows = tf.function(compare, autograph=False), _made_up(like)
+            (whole, *parts), (again, *_) = (map(float, traced(rows)) for _ in range(2))
         except (tf.errors.InvalidArgumentError, ValueError):
             # The model may well refuse such examples, which says nothing about real ones.
             return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import tensorflow as tf
 
@@ -78,7 +78,25 @@ def metrics_watched(model: Any, examples: Any | None) -> Iterator[list[Any]]:
         for metric in model.metrics:
             stand_in = functools.partial(update, metric, metric.update_state)
             stack.enter_context(replaced(metric, "update_state", stand_in))
+            stack.enter_context(replaced(metric, "result", functools.partial(_local_result, metric)))
+        # The first step makes metrics that are not among those above.
+        stack.enter_context(
+            replaced(model, "get_metrics_result", lambda: logs_of(model.metrics, _local_result))
+        )
         yield updated
+
+
+def _local_result(metric: Any) -> Any:
+    """Keras 2 wraps each metric's `result` in a wait for the other replicas, which a loop cannot hold."""
+    return type(metric).result(metric)
+
+
+def logs_of(metrics: Iterable[Any], read: Callable[[Any], Any]) -> dict[str, Any]:
+    logs: dict[str, Any] = {}
+    for metric in metrics:
+        result = read(metric)
+        logs.update(result if isinstance(result, dict) else {metric.name: result})
+    return logs
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:

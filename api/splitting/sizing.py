@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
 
 from castwise.graph_rewrite import history, peak_memory
 from castwise.graph_rewrite.options import Options
@@ -14,8 +15,9 @@ from castwise.graph_rewrite.pipeline import rewrite_graph
 from castwise.splitting.amounts import to_text
 from castwise.splitting.batches import Batch
 
-# The estimate leaves out the kernels' scratch space and what the allocator holds on to.
-_USABLE = 0.75
+# The estimate leaves out the kernels' scratch space and the larger graph of a split step.
+_RESERVED_BYTES = 70e6
+_RESERVED_SHARE = 0.15
 # The batch itself and the sums of the gradients come off the limit, up to this share of it.
 _MOST_FOR_FIXED = 0.5
 _LARGE_TRIAL = 256
@@ -64,7 +66,7 @@ class Sizer:
         return tf.maximum(tf.cast(tf.cast(capacity, tf.float32) * left, tf.int32), 1)
 
     def _static_part_size(self, example: Shapes, size: int, fixed: float) -> int:
-        if self._growth(example, size) <= _USABLE * self._limit:
+        if self._growth(example, size) <= _usable(self._limit):
             return size
         capacity = self._capacity(example, self._limit - min(fixed, _MOST_FOR_FIXED * self._limit), size)
         parts = -(-size // capacity)
@@ -77,7 +79,7 @@ class Sizer:
                 f"memory_limit is {to_text(self._limit)}, but one example needs about {to_text(each)}. "
                 "Raise the limit, or make the examples or the model smaller."
             )
-        room *= _USABLE
+        room = _usable(room)
         count = min(int(room / each), 2**24)
         # Memory is not quite proportional: the pass saves less on a small graph.
         while count > 1 and self._growth(example, count) > room:
@@ -105,9 +107,26 @@ class Sizer:
             shapes = [(count, *shape) for shape in example]
             graph, done = trace(lambda part: tf.group(self._run(part)), self._batch, shapes)
             with history.muted():
-                lowered = rewrite_graph(graph.as_graph_def(), self._options, fetches=[done.name]).graph_def
+                lowered = rewrite_graph(
+                    _with_variable_shapes(graph), self._options, fetches=[done.name]
+                ).graph_def
             self._peaks[example, count] = peak_memory.estimate(lowered, [done.name], count)
         return self._peaks[example, count]
+
+
+def _with_variable_shapes(graph: tf.Graph) -> tf.compat.v1.GraphDef:
+    """A captured variable is a placeholder that declares the shape of its handle, not its own."""
+    graph_def = graph.as_graph_def()
+    for node in graph_def.node:
+        if node.op == "Placeholder" and node.attr["dtype"].type == tf.resource.as_datatype_enum:
+            handle = graph.get_operation_by_name(node.name).outputs[0]
+            held = resource_variable_ops.get_resource_handle_data(handle).shape_and_type
+            node.attr["shape"].shape.CopyFrom(held[0].shape if held else tf.TensorShape(None).as_proto())
+    return graph_def
+
+
+def _usable(room: float) -> float:
+    return max(room * (1 - _RESERVED_SHARE) - _RESERVED_BYTES, room / 2)
 
 
 def _bytes(tensor: tf.Tensor) -> Any:

@@ -90,8 +90,11 @@ class _SplitStep:
         if _is_whole(batch, part_size):
             return part_size, False
         allocator.return_large_blocks(self._limit)
+        has_divisors = bool((first if was_built else sizing.trace(self._part, batch, shapes)[1]).divisors)
         self._announce(batch, part_size)
-        return part_size, bool((first if was_built else sizing.trace(self._part, batch, shapes)[1]).divisors)
+        for reason in coupling.reasons(model, batch, has_divisors) if self._trains else ():
+            notices.warn_once(f"under memory_limit, a split batch may train differently: {reason}")
+        return part_size, has_divisors
 
     def _announce(self, batch: Batch, part_size: Any) -> None:
         limit = f"memory_limit {to_text(self._limit)}"
@@ -102,8 +105,6 @@ class _SplitStep:
                 notices.warn_once(f"{limit} may be exceeded: the batch itself takes {to_text(size)}")
         else:
             notices.info_once(f"{limit}: a batch that does not fit runs in parts")
-        for reason in coupling.reasons(self._model, batch) if self._trains else ():
-            notices.warn_once(f"under memory_limit, a split batch may train differently: {reason}")
 
     def _in_parts(self, batch: Batch, part_size: Any, has_divisors: bool) -> dict[str, Any]:
         model, parts = self._model, []
@@ -119,10 +120,7 @@ class _SplitStep:
         gradients, logs = batch.sum_over_parts(part_size, run, after=divisors)
         if gradients:
             collector.apply_scaled(model.optimizer, gradients, parts[0].variables)
-        results = {}
-        for metric in parts[0].updated_metrics:
-            result = metric.result()
-            results.update(result if isinstance(result, dict) else {metric.name: result})
+        results = keras_model.logs_of(parts[0].updated_metrics, lambda metric: metric.result())
         return {key: results.get(key, logs[key]) for key in parts[0].logs}
 
     def _part(

@@ -8,7 +8,8 @@ import castwise
 from support import TF1, needs_tf1, needs_tf2, probes
 from support.probes import MODE, X, precision_of
 
-pytestmark = pytest.mark.parametrize("keras", probes.kerases())
+# tf_keras is left to the environment whose own Keras it is.
+pytestmark = pytest.mark.parametrize("keras", probes.kerases()[:1])
 DATA = np.random.RandomState(0).randn(8, 4).astype("float32")
 
 

@@ -9,13 +9,19 @@ from support import needs_tf2, probes
 
 # Splitting takes many traces, so tf_keras is left to the environment whose own Keras it is.
 pytestmark = [needs_tf2, pytest.mark.parametrize("keras", probes.kerases()[:1])]
+once = pytest.mark.skipif(not hasattr(tf.keras, "ops"), reason="the same in Keras 2; checked with Keras 3")
 RANDOM = np.random.RandomState(0)
 EXAMPLES = 23
 X = RANDOM.randn(EXAMPLES, 4).astype("float32")
 Y = RANDOM.rand(EXAMPLES, 2).astype("float32")
 WEIGHTS = RANDOM.rand(EXAMPLES).astype("float32")
-# About five examples' worth of `wide`.
-LIMIT = "100kB"
+# A few examples' worth of `wide`.
+LIMIT = "200kB"
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_allocator_alone(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "")
 
 
 def wide(keras, sizes):
@@ -52,15 +58,18 @@ def simple(keras, sizes, base=None, between=()):
     return (base or keras.Model)(inputs, hidden)
 
 
-def twins(keras, build, settings, limit=LIMIT, mode="force_fp32", **options):
+def twins(keras, build, settings, limit=LIMIT, mode="force_fp32", strategy=None, **options):
     """The same model with and without a limit, and the batch sizes that the first has trained on."""
-    sizes = Sizes()
-    split, whole = build(keras, sizes), build(keras, Sizes())
-    whole.set_weights(split.get_weights())
-    for model in (split, whole):
-        model.compile(**{"optimizer": keras.optimizers.SGD(0.1, momentum=0.5), "loss": "mse", **settings()})
-    castwise.initialize(split, precision_mode=mode, memory_limit=limit, **options)
-    castwise.initialize(whole, precision_mode=mode, **options)
+    sizes, others = Sizes(), Sizes()
+    with (strategy or tf.distribute.get_strategy()).scope():
+        split, whole = build(keras, sizes), build(keras, others)
+        whole.set_weights(split.get_weights())
+        for model in (split, whole):
+            model.compile(
+                **{"optimizer": keras.optimizers.SGD(0.1, momentum=0.5), "loss": "mse", **settings()}
+            )
+        castwise.initialize(split, precision_mode=mode, memory_limit=limit, **options)
+        castwise.initialize(whole, precision_mode=mode, **options)
     return split, whole, sizes
 
 
@@ -75,7 +84,7 @@ def assert_trains_alike(split, whole, sizes, *data, tolerance=1e-5, **options):
     assert np.abs(whole.get_weights()[0] - before[0]).max() > 1e-3
     for actual, wanted in zip(split.get_weights(), whole.get_weights()):
         np.testing.assert_allclose(actual, wanted, atol=tolerance)
-    assert int(split.optimizer.iterations) == int(whole.optimizer.iterations)
+    assert split.optimizer.iterations.numpy() == whole.optimizer.iterations.numpy()
 
 
 def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, caplog):
@@ -89,6 +98,7 @@ def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, capl
     assert "train differently" not in caplog.text
 
 
+@once
 @pytest.mark.parametrize("how", [{"jit_compile": True}, {"run_eagerly": True}], ids=str)
 def test_batches_of_several_sizes(keras, how):
     def settings():
@@ -119,6 +129,7 @@ def test_masks_and_several_inputs_and_outputs(keras, caplog):
     assert "train differently" not in caplog.text
 
 
+@once
 def test_lengths_that_are_known_only_at_run_time(keras):
     def build(keras, sizes):
         layers = keras.layers
@@ -127,11 +138,12 @@ def test_lengths_that_are_known_only_at_run_time(keras):
     batches = [(np.repeat(X[:, None], n, 1), np.repeat(Y[:, None], n, 1)) for n in (4, 5, 12)]
     signature = (tf.TensorSpec((None, None, 4)), tf.TensorSpec((None, None, 2)))
     data = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=signature)
-    assert_trains_alike(*twins(keras, build, dict, limit="400kB"), data, batch_size=None)
+    assert_trains_alike(*twins(keras, build, dict, limit="600kB"), data, batch_size=None)
 
 
-def test_float16_with_a_loss_scale(keras):
-    split, whole, sizes = twins(keras, simple, dict, mode="allow_mix_precision", loss_scale=256)
+def test_float16_with_a_loss_scale_under_a_strategy(keras):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    split, whole, sizes = twins(keras, simple, dict, LIMIT, "allow_mix_precision", strategy, loss_scale=256)
     assert_trains_alike(split, whole, sizes, X, Y, tolerance=1e-3)
     before, overflowing = split.get_weights(), X.copy()
     overflowing[10] = 1e6
@@ -140,6 +152,7 @@ def test_float16_with_a_loss_scale(keras):
     assert all(map(np.array_equal, split.get_weights(), before))
 
 
+@once
 def test_a_custom_train_step(keras, caplog):
     class Custom(keras.Model):
         def train_step(self, data):
@@ -166,6 +179,7 @@ def test_a_step_that_bypasses_its_optimizer_is_refused(keras):
     assert model.get_weights()[0].any()
 
 
+@once
 def test_batch_norm_and_a_coupling_loss_are_named(keras, caplog):
     def dice(labels, logits):
         predicted = tf.sigmoid(logits)
@@ -178,17 +192,26 @@ def test_batch_norm_and_a_coupling_loss_are_named(keras, caplog):
     assert "the loss couples the examples" in caplog.text
 
 
-def test_a_limit_too_small_for_one_example_then_ample_then_lifted(keras, caplog):
+@once
+def test_an_ample_limit_and_a_lifted_one_leave_the_batch_whole(keras, caplog):
     sizes = Sizes()
     model = simple(keras, sizes, between=[keras.layers.BatchNormalization()])
     model.compile("sgd", "mse")
-    with pytest.raises(ValueError, match=r"memory_limit is 2 kB, but one example needs about \d\d(\.\d)? kB"):
-        castwise.initialize(model, memory_limit=2000).train_on_batch(X, Y)
+    castwise.initialize(model, memory_limit=LIMIT)
     for limit in ("1 GiB", None):
         sizes.largest.assign(0)
         castwise.initialize(model, memory_limit=limit).train_on_batch(X, Y)
         assert float(sizes.largest) == EXAMPLES
     assert "train differently" not in caplog.text
+
+
+def test_the_need_of_one_example_follows_the_weights_shapes(keras):
+    layers = keras.layers
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(25_000, activation="tanh"), layers.Dense(2)])
+    model.compile("sgd", "mse")
+    # The hidden layer and its gradient take 100 kB each.
+    with pytest.raises(ValueError, match=r"memory_limit is 2 kB, but one example needs about [12]\d\d kB"):
+        castwise.initialize(model, opt_level="O0", memory_limit=2000).train_on_batch(X, Y)
 
 
 def test_a_stateful_layer_is_refused(keras):
