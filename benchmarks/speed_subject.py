@@ -19,10 +19,10 @@ class Subject:
     def survey(self) -> dict[str, Any]:
         """Also compiles castwise's libraries, which is done once per machine and not in each first step."""
         from castwise.graph_rewrite import device
-        from castwise.ops import fused_program, loader
+        from castwise.ops import loader
 
         loader.build_all()
-        fused_program.load()
+        loader.fusion()
         cpu = device.local_cpu()
         return {
             "cpu": cpu.description,

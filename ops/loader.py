@@ -14,7 +14,7 @@ from castwise.ops import cache, compiler, notices, nvcc
 from castwise.ops.compiler import Library, Unit
 from castwise.ops.errors import BuildError
 
-__all__ = ["BuildError", "bridge", "build_all", "gpu_kernels", "kernels"]
+__all__ = ["BuildError", "bridge", "build_all", "fusion", "gpu_kernels", "kernels"]
 
 T = TypeVar("T")
 
@@ -34,6 +34,11 @@ def kernels() -> Any:
     return _kernels.get()[1]
 
 
+def fusion() -> Any:
+    """The module of `CastwiseFused`, which runs a chain of cheap ops. Raises `BuildError` without it."""
+    return _fusion.get()[1]
+
+
 def gpu_kernels() -> Any:
     """The module of `kernels()`, with the GPU kernels registered too. Raises `BuildError` without them."""
     module = kernels()
@@ -49,7 +54,7 @@ def gpus() -> list[Any]:
 def build_all() -> list[Path]:
     """Builds whatever this machine needs and has not cached, and returns the path of every library."""
     with ThreadPoolExecutor() as pool:
-        paths = list(pool.map(lambda library: library.get()[0], (_bridge, _kernels)))
+        paths = list(pool.map(lambda library: library.get()[0], (_bridge, _kernels, _fusion)))
     if gpus():
         try:
             paths.append(_gpu_kernels.get()[0])
@@ -119,6 +124,14 @@ def _kernels_recipe() -> Library:
     return Library("kernels", units)
 
 
+def _fusion_recipe() -> Library:
+    sources = SOURCES / "fusion"
+    # Each step is a loop of its own, so contraction joins operations only within a polynomial.
+    loops = [*LOOP_FLAGS, "-ffp-contract=fast"]
+    flags = {"op": ["-O1"], "loops": loops, "sweep": ["-O2"], "tiling": ["-O1"], "program": ["-O1"]}
+    return Library("fusion", [Unit(sources / f"{name}.cc", chosen) for name, chosen in flags.items()])
+
+
 def _gpu_recipe() -> Library:
     details: Any = getattr(tf.config.experimental, "get_device_details", lambda gpu: {})
     versions = filter(None, (details(gpu).get("compute_capability") for gpu in gpus()))
@@ -128,4 +141,5 @@ def _gpu_recipe() -> Library:
 
 _bridge = _Once(_bridge_recipe, lambda path: ctypes.CDLL(str(path)))
 _kernels = _Once(_kernels_recipe, _open_ops)
+_fusion = _Once(_fusion_recipe, _open_ops)
 _gpu_kernels = _Once(_gpu_recipe, _open_ops)

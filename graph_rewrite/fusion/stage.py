@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from castwise.ops import fused_program, loader, notices
+from castwise.ops import loader, notices
 
 from ..draft import Draft
 from ..plan import Edit
@@ -27,7 +27,7 @@ def apply(draft: Draft) -> None:
 
 def _op_loads() -> bool:
     try:
-        fused_program.load()
+        loader.fusion()
     except loader.BuildError as error:
         notices.warn_once(f"leaving chains of cheap ops unfused, which is slower: {error}")
         return False

@@ -6,8 +6,6 @@ from typing import Container, Iterable, Iterator
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.ops import fused_program
-
 from ..choice import SETTLED
 from ..view import Node, Tensor
 from . import steps
@@ -54,7 +52,7 @@ def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDe
         return last.operands[0] if last and last.kind == steps.ROUNDING.get(tensor.slot.dtype) else value
 
     proto = NodeDef(
-        name=name, op=fused_program.OP, input=[*(t.name for t in inputs), *controls], device=device
+        name=name, op="CastwiseFused", input=[*(t.name for t in inputs), *controls], device=device
     )
     attr = proto.attr
     attr["Tin"].list.type.extend(tensor.slot.dtype for tensor in inputs)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from castwise.ops import fused_program
+from castwise.ops import loader
 from support import v1
 
 
@@ -14,7 +14,7 @@ def fused(inputs, text, results, types=None):
     words = text.split()
     steps = [word for word in words if word[0].isalpha()]
     operands = [int(word) for word in words if not word[0].isalpha()]
-    module = fused_program.load()[1]
+    module = loader.fusion()
     types = types or [tf.float32] * len(results)
     return module.castwise_fused(inputs, types, steps, steps, operands, [], results)
 

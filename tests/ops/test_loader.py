@@ -94,12 +94,12 @@ def test_threads_open_a_library_once(sources):
     assert opened == list(paths)
 
 
-def test_build_all_gives_both_libraries_and_survives_a_gpu_without_nvcc(monkeypatch, caplog):
+def test_build_all_gives_the_cpu_libraries_and_survives_a_gpu_without_nvcc(monkeypatch, caplog):
     def refuse():
         raise loader.BuildError("no nvcc")
 
     monkeypatch.setattr(loader, "gpus", lambda: ["a GPU"])
     monkeypatch.setattr(loader, "_gpu_kernels", loader._Once(refuse, str))
     paths = loader.build_all()
-    assert [path.name.split("-")[0] for path in paths if path.is_file()] == ["bridge", "kernels"]
+    assert [path.name.split("-")[0] for path in paths if path.is_file()] == ["bridge", "kernels", "fusion"]
     assert "no nvcc" in caplog.text

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.graph_rewrite.fusion import extents, grouping
-from castwise.ops import fused_program, loader
+from castwise.ops import loader
 from support import fusing, graphs, needs_tf2, v1
 
 SHAPE = (64, extents.LARGE // 64)
@@ -59,7 +59,7 @@ def test_each_fused_op_is_filed_with_a_reason(x):
 
 
 def test_small_graph_needs_no_library(monkeypatch):
-    monkeypatch.setattr(fused_program, "load", lambda: pytest.fail("the library was asked for"))
+    monkeypatch.setattr(loader, "fusion", lambda: pytest.fail("the library was asked for"))
     small, blank = v1.placeholder(tf.float32, [64, 64]), v1.placeholder(tf.float32, None)
     assert not fusing.fuse([chain(small, "a"), chain(blank, "b")]).edits
 
@@ -80,7 +80,7 @@ def test_failed_build_leaves_the_graph_and_warns(x, monkeypatch, caplog):
     def refuse():
         raise loader.BuildError("no compiler")
 
-    monkeypatch.setattr(fused_program, "load", refuse)
+    monkeypatch.setattr(loader, "fusion", refuse)
     assert not fusing.fuse([chain(x, "a")]).edits
     assert "unfused" in caplog.text and "no compiler" in caplog.text
 
