@@ -95,7 +95,8 @@ def _rewrite(traced: Traced) -> None:
     if not requests:
         return
     original = definition = traced.definition
-    library, shapes, clones = traced.library(), traced.argument_shapes(), []
+    library, shapes = traced.library(), traced.argument_shapes()
+    clones: list[FunctionDef] = []
     name = original.signature.name
     for options in requests:
         definition, new, _ = rewrite_function(

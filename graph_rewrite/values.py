@@ -78,7 +78,8 @@ def power(a: Value, exponent: float) -> Value:
         return a if exponent > 0 else ORDINARY
     peak = _exp(exponent * math.log(a.size))
     if a.lo > 0 and (exponent > 0 or a.hi <= 16 * a.lo):
-        return derived(*sorted((_exp(exponent * math.log(a.lo)), peak)), (a,))
+        other_end = _exp(exponent * math.log(a.lo))
+        return derived(min(other_end, peak), max(other_end, peak), (a,))
     # How near to zero a divisor comes is not known, so its typical size stands for it.
     signed = a.lo < 0 and exponent % 2 == 1
     return derived(-peak if signed else 0.0, peak, (a,), sure=exponent > 0)
