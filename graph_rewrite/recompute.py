@@ -183,7 +183,10 @@ class _Rewriter:
         repeats = [step for step in self._steps if step.turn is not step.original]
         nodes = [*self._draft.nodes, *(step.proto for step in repeats)]
         unread = self._unread(nodes, pinned)
-        self._draft.nodes = [proto for proto in nodes if proto.name not in unread]
+        # A node that another is colocated with must exist, although it never runs.
+        anchors = {self._graph.by_name.get(name) for proto in nodes for name in _colocated_with(proto)}
+        removed = self._unread(nodes, pinned.union(filter(None, anchors)))
+        self._draft.nodes = [proto for proto in nodes if proto.name not in removed]
         for name in dict.fromkeys(step.original.name for step in repeats if step.proto.name not in unread):
             self._draft.edits.append(Edit("recompute", name, _RECOMPUTED, self._draft.body.name))
         self._hold_in_order([step for step in self._steps if step.proto.name not in unread], pinned)
@@ -256,6 +259,11 @@ class _Rewriter:
         """What `reader` waits for anyway. Waiting for a Switch would mean running on either branch."""
         candidates = [p for p in producers(reader) if p.name in present and p.op not in lists.CONTROL_FLOW]
         return max(candidates, key=self._storage.clock.__getitem__).name if candidates else None
+
+
+def _colocated_with(proto: NodeDef) -> list[str]:
+    groups = proto.attr["_class"].list.s if "_class" in proto.attr else ()
+    return [group.decode().partition("loc:@")[2] for group in groups]
 
 
 def _sources(proto: NodeDef) -> list[str]:

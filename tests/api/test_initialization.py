@@ -1,5 +1,7 @@
 """`initialize`'s opt levels, loss scales, lists and 16-bit weights."""
 
+import random
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -15,6 +17,8 @@ DATA = np.random.RandomState(0).randn(8, 4).astype("float32")
 
 @pytest.fixture(autouse=True)
 def _clean_process():
+    # Keras's initializers draw their seeds from here.
+    random.seed(0)
     yield
     if TF1:
         tf.keras.backend.clear_session()
@@ -191,7 +195,7 @@ def test_layers_of_every_kind_read_16_bit_weights(keras):
     model = keras.Model(tokens, layers.GRU(4)(hidden))
     x = np.arange(24).reshape(8, 3) % 5
     expected = np.mean((model(x) - DATA) ** 2)
-    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.compile(keras.optimizers.SGD(0.01), "mse")
     castwise.initialize(model, opt_level="O3")
     assert set(types(model)) == {"float16"}
     losses = model.fit(x, DATA, epochs=3, verbose=0).history["loss"]

@@ -1,5 +1,7 @@
 """A model under `memory_limit` against its twin without one."""
 
+import random
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -20,7 +22,8 @@ LIMIT = "200kB"
 
 
 @pytest.fixture(autouse=True)
-def _leave_the_allocator_alone(monkeypatch):
+def _same_weights_and_an_untouched_allocator(monkeypatch):
+    random.seed(0)
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "")
 
 
