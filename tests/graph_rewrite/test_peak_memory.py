@@ -1,11 +1,10 @@
-import contextlib
-
 import pytest
 import tensorflow as tf
 
 import castwise
 from castwise.graph_rewrite.peak_memory import estimate
 from support import v1
+from support.control_flow import control_flow
 
 WIDTH = 64
 BATCH = 1000
@@ -30,16 +29,6 @@ def stack(x, w, depth=8):
     for _ in range(depth):
         x = tf.tanh(tf.matmul(x, w))
     return x
-
-
-@contextlib.contextmanager
-def control_flow(version):
-    was_v2 = v1.control_flow_v2_enabled()
-    (v1.enable_control_flow_v2 if version == 2 else v1.disable_control_flow_v2)()
-    try:
-        yield
-    finally:
-        (v1.enable_control_flow_v2 if was_v2 else v1.disable_control_flow_v2)()
 
 
 def test_inference_holds_the_input_and_two_layers():

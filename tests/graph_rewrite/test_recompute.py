@@ -1,5 +1,4 @@
 import collections
-import contextlib
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import castwise
 from castwise.graph_rewrite import recompute
 from castwise.graph_rewrite.peak_memory import estimate
 from support import needs_tf2, v1
+from support.control_flow import control_flow
 
 pytestmark = pytest.mark.skipif(tf.__version__.startswith("2.15"), reason="checked on 1.15 and the latest")
 MODE = "allow_mix_precision_bf16"
@@ -91,16 +91,6 @@ def assert_same(actual, expected):
     assert np.abs(expected).max() > 0
     np.testing.assert_allclose(actual, expected, rtol=0, atol=np.abs(expected).max() * 2**-7)
     assert np.mean(actual == expected) > 0.5
-
-
-@contextlib.contextmanager
-def control_flow(version):
-    was_v2 = v1.control_flow_v2_enabled()
-    (v1.enable_control_flow_v2 if version == 2 else v1.disable_control_flow_v2)()
-    try:
-        yield
-    finally:
-        (v1.enable_control_flow_v2 if was_v2 else v1.disable_control_flow_v2)()
 
 
 @pytest.mark.parametrize(
