@@ -146,7 +146,7 @@ def _wrapped(optimizers: list[Any], loss_scale: Any, level: Level, insist: bool)
         if optimizer is None or isinstance(optimizer, LossScaleOptimizer) or id(optimizer) in wrappers:
             continue
         if loss_scale is None:
-            manager = FixedLossScaleManager(1, enable_overflow_check=level != opt_levels.LEVELS["O0"])
+            manager: Any = FixedLossScaleManager(1, enable_overflow_check=level != opt_levels.LEVELS["O0"])
         else:
             manager = opt_levels.manager_for(loss_scale)
         wrappers[id(optimizer)] = LossScaleOptimizer(optimizer, manager, master_weights=not level.pure)

@@ -99,7 +99,7 @@ class _Scheduler:
             if node in self._done:
                 continue
             self._done[node] = None
-            woken = []
+            woken: list[Node] = []
             for tensor in self._reads[node]:
                 readers = self._readers[tensor]
                 readers.remove(node)

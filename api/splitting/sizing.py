@@ -90,7 +90,7 @@ class Sizer:
         example = tuple(tuple(shape.tolist()) for shape in shapes)
         with self._lock:
             for known, capacity in self._capacities.items():
-                ratios = [max(np.prod(a), 1) / max(np.prod(b), 1) for a, b in zip(example, known)]
+                ratios = [float(np.prod(a) or 1) / float(np.prod(b) or 1) for a, b in zip(example, known)]
                 if min(ratios) >= 1 / _ALIKE and max(ratios) <= _ALIKE:
                     # Attention grows with the square of the length.
                     return np.int32(capacity / max(1, *ratios) ** 2)

@@ -33,7 +33,7 @@ def check_can_split(model: Any) -> None:
 def limit_memory(model: Any, options: Options, limit: int | None) -> None:
     """Sets the limit of the model's training and test steps, or lifts it. `options` say how it is lowered."""
     for name in _STEPS:
-        step = getattr(model, name, None)
+        step: Any = getattr(model, name, None)
         if isinstance(step, _SplitStep):
             step = vars(model)[name] = step.whole
         if limit is not None:
@@ -107,7 +107,8 @@ class _SplitStep:
             notices.info_once(f"{limit}: a batch that does not fit runs in parts")
 
     def _in_parts(self, batch: Batch, part_size: Any, has_divisors: bool) -> dict[str, Any]:
-        model, parts = self._model, []
+        model = self._model
+        parts: list[_Part] = []
         divisors = losses.batch_divisors(model, batch, part_size) if has_divisors else {}
         scale = collector.current_scale(model.optimizer) if self._trains else 1.0
 
