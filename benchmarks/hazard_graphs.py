@@ -59,7 +59,7 @@ def one_pass_norm(h: tf.Tensor) -> tf.Tensor:
 
 def clamped_norm(h: tf.Tensor) -> tf.Tensor:
     mean = tf.reduce_mean(h, -1, keepdims=True)
-    variance = tf.maximum(tf.reduce_mean(h * h, -1, keepdims=True) - tf.square(mean), 0.0)
+    variance = tf.maximum(tf.reduce_mean(h * h, -1, keepdims=True) - tf.square(mean), tf.cast(0, tf.float32))
     return (h - mean) * tf.rsqrt(variance + 1e-12)
 
 

@@ -132,7 +132,7 @@ class Ranges:
         if op in ("Mean", "Sum"):
             self._statistics.add(node)
         if op in _ELEMENTWISE:
-            varying = [tensor.node for tensor in node.inputs if tensor.node.op != "Const"]
+            varying = [tensor.node for tensor, x in zip(node.inputs, inputs) if not x.proven]
             if varying and self._statistics.issuperset(varying):
                 self._statistics.add(node)
             self._follow_bound(node, inputs)
