@@ -11,7 +11,7 @@ import tensorflow as tf
 from castwise import keras_session, trace_time, traced_functions
 from castwise.graph_rewrite.options import Options
 from castwise.graph_rewrite.tf_internals import TF1
-from castwise.ops import notices
+from castwise.ops import notices, tracing
 
 _STEPS = ("train_step", "test_step", "predict_step")
 _options: weakref.WeakKeyDictionary[Any, Options] = weakref.WeakKeyDictionary()
@@ -49,7 +49,11 @@ def _hook(model: Any) -> None:
             return
         # 1.15 gives a tape's gradient ops no scope to know them by.
         scope = "" if whole_function or TF1 or tf.executing_eagerly() else _name_scope()
-        options = dataclasses.replace(_options[model], scopes=(scope,) if scope else ())
+        # Keras's own steps are never exported.
+        private = whole_function and not tracing.needs_stock_ops()
+        options = dataclasses.replace(
+            _options[model], scopes=(scope,) if scope else (), stays_in_process=private
+        )
         trace_time.request(options, f"the model {model.name!r}")
 
     model.call = traced_functions.calling_first(lambda: request(False), model.call)

@@ -55,7 +55,7 @@ def request(options: Options, what: str) -> None:
 def merged(requests: list[Options], new: Options) -> list[Options]:
     """Joins requests that differ only in their scopes, so that one pass serves them."""
     for index, old in enumerate(requests):
-        if dataclasses.replace(old, scopes=new.scopes) == new:
+        if dataclasses.replace(old, scopes=new.scopes, stays_in_process=new.stays_in_process) == new:
             scopes = tuple(sorted({*old.scopes, *new.scopes})) if old.scopes and new.scopes else ()
             return [*requests[:index], dataclasses.replace(old, scopes=scopes), *requests[index + 1 :]]
     return [*requests, new]
@@ -98,9 +98,11 @@ def _rewrite(traced: Traced) -> None:
     library, shapes = traced.library(), traced.argument_shapes()
     clones: list[FunctionDef] = []
     name = original.signature.name
+    is_local = bridge.is_local(node for function in (original, *library) for node in function.node_def)
     for options in requests:
+        may_use_own_ops = functools.partial(bool, options.stays_in_process and is_local)
         definition, new, _ = rewrite_function(
-            definition, library + clones, shapes, options, bridge.readable(name)
+            definition, library + clones, shapes, options, bridge.readable(name), may_use_own_ops
         )
         clones += new
     if definition is not original:

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 import castwise
 
 
-def chain(size: int) -> tf.GraphDef:
+def chain(size: int, width: int = 64) -> tf.GraphDef:
     """Written as protos, since Python's graph builder would take far longer than the pass."""
     graph = tf.GraphDef()
 
@@ -22,26 +22,29 @@ def chain(size: int) -> tf.GraphDef:
             node.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
         return node.name
 
-    x = add("Placeholder", shape=(64, 64))
+    x = add("Placeholder", shape=(width, width))
     while len(graph.node) < size:
-        h = add("MatMul", x, add("VariableV2", shape=(64, 64)))
-        h = add("Relu", add("BiasAdd", h, add("VariableV2", shape=(64,))))
+        h = add("MatMul", x, add("VariableV2", shape=(width, width)))
+        h = add("Relu", add("BiasAdd", h, add("VariableV2", shape=(width,))))
         x = add("Softmax", add("Tanh", add("AddV2", x, h)))
     return graph
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 10_000, 30_000, 100_000])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 10_000, 100_000])
     logging.getLogger("castwise").setLevel(logging.ERROR)
     castwise.rewrite(chain(100), precision_mode="allow_mix_precision")
-    print("| nodes | seconds | seconds per 10,000 nodes |\n|---|---|---|")
+    print("Seconds per 10,000 nodes:\n")
+    print("| nodes | small tensors | large tensors, with the memory stage |\n|---|---|---|")
     for size in parser.parse_args().sizes:
-        graph = chain(size)
-        start = time.perf_counter()
-        castwise.rewrite(graph, precision_mode="allow_mix_precision")
-        seconds = time.perf_counter() - start
-        print(f"| {size:,} | {seconds:.2f} | {seconds * 10_000 / size:.2f} |", flush=True)
+        cells = []
+        for width in (64, 512):
+            graph = chain(size, width)
+            start = time.perf_counter()
+            castwise.rewrite(graph, precision_mode="allow_mix_precision")
+            cells.append(f"{(time.perf_counter() - start) * 10_000 / size:.2f}")
+        print(f"| {size:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

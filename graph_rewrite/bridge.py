@@ -8,6 +8,7 @@ import functools
 import re
 import sys
 import traceback
+from typing import Iterable
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -19,6 +20,7 @@ from castwise.ops import loader, notices
 from . import options
 from .device import Machine
 from .pipeline import rewrite_graph
+from .tf_internals import TF1
 from .view import Names, split_name
 
 NAME = "CastwiseOptimizer"
@@ -116,10 +118,17 @@ def readable(function_name: str) -> str:
     return re.sub(r"^(__inference)?_+|(_\d+)+$", "", TAG.sub("", function_name))
 
 
+def is_local(nodes: Iterable[NodeDef]) -> bool:
+    """Whether the nodes run in this process. Another one of a cluster may not have loaded our ops."""
+    return all("/job:" not in node.device or "/job:localhost/" in node.device for node in nodes)
+
+
 def _has_our_kernels(graph_def: GraphDef) -> bool:
-    # Another process of a cluster may not have loaded them.
-    if not all(node.device.startswith("/job:localhost/") for node in graph_def.node):
+    if not is_local(graph_def.node):
         return False
+    # Fusion loads its own library; only 1.15's rounding op is in this one.
+    if not TF1:
+        return True
     try:
         loader.kernels()
     except loader.BuildError as error:

@@ -61,6 +61,8 @@ class Options:
     target: str | None = None
     # If any are given, only ops in these name scopes, and their gradients, are lowered.
     scopes: tuple[str, ...] = ()
+    # Whether a traced function is sure to be neither exported nor compiled, so that it may hold our ops.
+    stays_in_process: bool = False
 
     @property
     def mode(self) -> Mode:

@@ -56,7 +56,7 @@ def _never() -> bool:
 
 @contextlib.contextmanager
 def _without_cycle_collection() -> Iterator[None]:
-    """The view is many linked objects and no garbage; scanning it again and again doubles the time."""
+    """The view is many linked objects and no garbage; scanning it again and again is wasted time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -94,12 +94,13 @@ def rewrite_function(
     shapes: Sequence[Shape],
     options: Options,
     name: str,
+    may_use_own_ops: Callable[[], bool] = _never,
 ) -> RewrittenFunction:
     """Returns `function` itself if nothing changes. `shapes` are those of its arguments."""
     machine = Machine(options.target)
     program = Program(library, keep_alternatives=machine.device().kind == "GPU")
     program.add_function(function, shapes)
-    nodes, clones, plan = _run(program, options, name, machine, _never)
+    nodes, clones, plan = _run(program, options, name, machine, may_use_own_ops)
     if nodes is not None:
         function = functions.from_nodes(nodes, function, program.signatures)
     return RewrittenFunction(function, clones, plan)

@@ -41,7 +41,8 @@ def apply(draft: Draft) -> None:
     # `auto` is after speed alone, and XLA fuses and orders the ops by itself.
     if draft.options.mode.automatic or draft.body.compiled:
         return
-    if sum(buffers.tensor_bytes(draft.body.graph).values()) < WORTHWHILE_BYTES:
+    sizes = buffers.tensor_bytes(draft.body.graph).values()
+    if sum(size for size in sizes if size >= _SMALLEST_BYTES) < WORTHWHILE_BYTES:
         return
     graph = draft.view()
     fed = {graph.by_name[node.name] for node in draft.body.fed}

@@ -7,6 +7,8 @@ from typing import Any, Container, Mapping, Sequence
 from tensorflow.core.framework import graph_pb2, types_pb2
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
+from castwise.ops import notices
+
 from . import functions, lists, tf_internals
 from .tf_internals import Shape
 from .view import Graph, Node, is_back_edge
@@ -30,6 +32,11 @@ def annotate(
             sketch.node.add().CopyFrom(node.proto)
     sketch.library.function.extend(functions.reachable((node.proto for node in graph), library))
     inferred = tf_internals.infer_shapes(sketch)
+    if not inferred:
+        notices.warn_once(
+            "TensorFlow could not infer a graph's shapes, so its FLOP counts, `auto`'s cost model and any "
+            "memory_limit lack the sizes that they need"
+        )
     for node in graph:
         if _is_source(node):
             continue
@@ -46,11 +53,13 @@ def _is_source(node: Node) -> bool:
 def _declared_shape(node: Node, arguments: Sequence[Shape], fed: bool) -> Shape:
     if node.op == "Const":
         return None if fed else tf_internals.shape_of(node.attr("value").tensor.tensor_shape)
+    is_handle = node.outputs[0].slot.dtype == types_pb2.DT_RESOURCE
     if node.op != "_Arg":
-        return tf_internals.shape_of(node.attr("shape").shape)
+        shape = tf_internals.shape_of(node.attr("shape").shape)
+        # A placeholder for a handle usually declares the handle's own shape, which is a scalar's.
+        return None if is_handle and node.op != "VarHandleOp" and shape == () else shape
     if arguments:
         return arguments[node.attr("index").i]
-    is_handle = node.outputs[0].slot.dtype == types_pb2.DT_RESOURCE
     recorded = node.attr("_handle_shapes" if is_handle else "_output_shapes")
     return tf_internals.shape_of(recorded.list.shape[0]) if recorded and recorded.list.shape else None
 

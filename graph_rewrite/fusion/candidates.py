@@ -55,9 +55,10 @@ def _is_on_cpu(node: Node, draft: Draft) -> bool:
         body, call = body.caller
         placement = call.proto.device
     # The machine may be a described one, so both it and the placement have to agree.
-    return _device_type(placement) == "CPU" and draft.machine.device(placement).kind == "CPU"
+    # A trace has no devices yet; the machine says where TensorFlow will put its ops.
+    return _device_type(placement) in ("CPU", "") and draft.machine.device(placement).kind == "CPU"
 
 
 @functools.lru_cache(maxsize=256)
 def _device_type(placement: str) -> str:
-    return str(tf.DeviceSpec.from_string(placement).device_type).upper()
+    return str(tf.DeviceSpec.from_string(placement).device_type or "").upper()

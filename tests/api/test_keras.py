@@ -178,6 +178,23 @@ def test_a_recurrent_layer(keras, lower):
 
 
 @needs_tf2
+@pytest.mark.parametrize("settings", [{}, xla])
+def test_initialize_fuses_large_steps_but_not_compiled_ones(keras, settings):
+    layers = [keras.Input((512,)), keras.layers.Dense(512), keras.layers.LayerNormalization(epsilon=1e-6)]
+    model = keras.Sequential([*layers, keras.layers.Dense(4)])
+    x = np.random.RandomState(0).randn(256, 512).astype("f")
+    start, updates = model.get_weights(), []
+    for mode in ("force_fp32", MODE):
+        model.set_weights(start)
+        compiled(keras, castwise.initialize(model, precision_mode=mode), **settings).train_on_batch(
+            x, x[:, :4]
+        )
+        updates.append(model.get_weights()[0] - start[0])
+    assert any(edit.kind == "fuse" for edit in castwise.plans()[-1].edits) == (not settings)
+    assert 1e-5 < np.abs(updates[1] - updates[0]).max() / np.abs(updates[0]).max() < 0.05
+
+
+@needs_tf2
 def test_run_eagerly_gets_a_warning(keras, lower, caplog):
     model = compiled(keras, lower(probes.model(keras)), run_eagerly=True)
     model.fit(X, X, verbose=0)
