@@ -7,8 +7,9 @@ gradients, custom ones too, are derived from the float32 program and then planne
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -167,9 +168,12 @@ def is_exporting() -> bool:
     return bool(save_context.in_save_context())
 
 
-def live_functions() -> Iterable[FunctionDef]:
+def live_functions() -> Iterator[FunctionDef]:
     """The functions that the eager runtime holds."""
     runtime = context.context()
     if not getattr(runtime, "_initialized", False) or not hasattr(runtime, "list_function_names"):
-        return []
-    return [runtime.get_function_def(name) for name in runtime.list_function_names()]
+        return
+    for name in runtime.list_function_names():
+        # The garbage collector may drop a function at any moment.
+        with contextlib.suppress(tf.errors.NotFoundError):
+            yield runtime.get_function_def(name)
