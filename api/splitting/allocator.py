@@ -6,7 +6,7 @@ import ctypes
 import os
 import platform
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SMALLEST, _LARGEST = 128 << 10, 32 << 20
 
 
@@ -16,4 +16,6 @@ def return_large_blocks(limit: int) -> None:
     The setting is the whole process's, so one that the user has made stands.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, min(max(limit // 256, _SMALLEST), _LARGEST))
+        # Each block that goes back costs page faults the next time, so the heaps keep a share of the limit.
+        for setting, size in ((_M_MMAP_THRESHOLD, limit // 128), (_M_TRIM_THRESHOLD, limit // 32)):
+            ctypes.CDLL(None).mallopt(setting, min(max(size, _SMALLEST), _LARGEST))
