@@ -174,8 +174,4 @@ class Planner:
                     choices.hoisted[tensor] = hoist
 
     def _device(self, node: Node) -> Device:
-        body, placement = self._body, node.proto.device
-        while not placement and body.caller:
-            body, call = body.caller
-            placement = call.proto.device
-        return self._machine.device(placement)
+        return self._machine.device(self._body.placement(node))

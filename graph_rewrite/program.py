@@ -46,6 +46,14 @@ class Body:
     def name(self) -> str:
         return self.function.signature.name if self.function and self.caller else ""
 
+    def placement(self, node: Node) -> str:
+        """The node's device, or else that of the nearest call that has one; empty if none has."""
+        body, placement = self, node.proto.device
+        while not placement and body.caller:
+            body, call = body.caller
+            placement = call.proto.device
+        return str(placement)
+
     def results(self) -> list[Tensor]:
         returns = sorted((n for n in self.graph if n.op == "_Retval"), key=lambda n: n.attr("index").i)
         return [node.inputs[0] for node in returns]

@@ -50,10 +50,7 @@ def _ends_matrix_op(node: Node) -> bool:
 
 
 def _is_on_cpu(node: Node, draft: Draft) -> bool:
-    body, placement = draft.body, node.proto.device
-    while not placement and body.caller:
-        body, call = body.caller
-        placement = call.proto.device
+    placement = draft.body.placement(node)
     # The machine may be a described one, so both it and the placement have to agree.
     # A trace has no devices yet; the machine says where TensorFlow will put its ops.
     return _device_type(placement) in ("CPU", "") and draft.machine.device(placement).kind == "CPU"
