@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import time
 from typing import Any, Callable
@@ -9,8 +10,11 @@ from typing import Any, Callable
 import keras
 import numpy as np
 import tensorflow as tf
+import transformer_workloads
 import workloads
 from speed_variants import VARIANTS, Variant
+
+_OUTPUTS_COMPARED = 4096
 
 
 class Subject:
@@ -28,29 +32,25 @@ class Subject:
             "cpu": cpu.description,
             "has_bfloat16": "bfloat16" in cpu.fast,
             "versions": f"TensorFlow {tf.__version__}, Keras {keras.__version__}",
-            "models": list(workloads.BY_NAME),
+            "families": {"Keras 3": list(workloads.BY_NAME), "Hugging Face": list(transformer_workloads.BY_NAME)},
         }
 
-    def build(self, model_name: str, variant_name: str) -> None:
+    def build(self, model_name: str, variant_name: str, known_batch: bool = False) -> None:
         variant = VARIANTS[variant_name]
-        keras.utils.set_random_seed(0)
-        optimizer = _set_up(variant)
-        model, inputs, labels = workloads.BY_NAME[model_name]()
-        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        optimizer.build(model.trainable_variables)
-        x, y = tf.constant(inputs), tf.constant(labels)
-        train = tf.function(lambda x, y: model.train_step((x, y))["loss"], jit_compile=variant.xla)
-        infer = tf.function(lambda x: model(x, training=False), jit_compile=variant.xla)
+        library = importlib.import_module("tf_keras" if model_name in transformer_workloads.BY_NAME else "keras")
+        library.utils.set_random_seed(0)
+        optimizer = _set_up(variant, library)
+        train, infer = steps(model_name, optimizer, variant.xla, known_batch)
         self._tasks: dict[str, Callable[[], np.ndarray]] = {
-            "training": lambda: train(x, y).numpy(),
-            "inference": lambda: infer(x).numpy(),
+            "training": lambda: train().numpy(),
+            "inference": lambda: infer().numpy(),
         }
 
     def first_call(self, task: str) -> tuple[float, list[float]]:
         """Its seconds, tracing and optimising included, and its result."""
         start = time.perf_counter()
         result = self._tasks[task]()
-        return time.perf_counter() - start, np.ravel(result).tolist()
+        return time.perf_counter() - start, np.ravel(result)[:_OUTPUTS_COMPARED].tolist()
 
     def time(self, task: str, at_least: float) -> tuple[float, bool]:
         """The mean seconds of as many calls as fill `at_least`, and whether the last result was finite."""
@@ -63,14 +63,42 @@ class Subject:
                 return seconds / calls, bool(np.isfinite(result).all())
 
 
-def _set_up(variant: Variant) -> Any:
+def steps(name: str, optimizer: Any, xla: bool, known_batch: bool) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """The functions that `fit` and `predict` call for each batch of a `tf.data.Dataset`."""
+    if name in transformer_workloads.BY_NAME:
+        model, inputs, labels = transformer_workloads.BY_NAME[name]()
+        model.build_in_name_scope()
+        model.compile(optimizer, jit_compile=xla)
+        examples = {**inputs, "labels": labels}
+    else:
+        model, inputs, labels = workloads.BY_NAME[name]()
+        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=xla)
+        examples = (inputs, labels)
+    optimizer.build(model.trainable_variables)
+    model.make_train_function()
+    model.make_predict_function()
+
+    def batches(data: Any) -> Any:
+        return iter(tf.data.Dataset.from_tensor_slices(data).batch(len(labels), known_batch).cache().repeat())
+
+    training, inference = batches(examples), batches(inputs)
+    if not isinstance(model, keras.Model):
+        return lambda: model.train_function(training)["loss"], lambda: model.predict_function(inference)["logits"]
+    # Keras 3 takes the batch out first, and so would trace its steps for that batch's size.
+    return (
+        tf.function(lambda: model.train_function([next(training)])["loss"]),
+        tf.function(lambda: model.predict_function([(next(inference),)])),
+    )
+
+
+def _set_up(variant: Variant, library: Any) -> Any:
     """Switches the variant on for this process, and returns its optimizer."""
     if variant.tensorflow_pass:
         tf.config.optimizer.set_experimental_options({"auto_mixed_precision_onednn_bfloat16": True})
     if variant.keras_policy:
-        keras.mixed_precision.set_global_policy("mixed_bfloat16")
+        library.mixed_precision.set_global_policy("mixed_bfloat16")
     if not variant.precision_mode:
-        return keras.optimizers.Adam()
+        return library.optimizers.Adam()
 
     import castwise
     from castwise.graph_rewrite import fusion
@@ -79,5 +107,5 @@ def _set_up(variant: Variant) -> Any:
     if not variant.fusion:
         fusion.apply = lambda draft: None
     castwise.enable(variant.precision_mode, target=variant.target)
-    optimizer = castwise.FusedAdam() if variant.fused_adam else keras.optimizers.Adam()
+    optimizer = castwise.FusedAdam(keras=library) if variant.fused_adam else library.optimizers.Adam()
     return castwise.LossScaleOptimizer(optimizer) if variant.loss_scaling else optimizer

@@ -12,8 +12,9 @@ CLASSES = 10
 
 
 class Workload(NamedTuple):
-    model: keras.Model
-    inputs: np.ndarray
+    model: Any
+    # An array, or a dict of them.
+    inputs: Any
     labels: np.ndarray
 
 
@@ -101,11 +102,30 @@ def recommender() -> Workload:
     return _workload(source, crossed, batch_size=1024, vocabulary=20000)
 
 
+def _application(build: Callable[..., Any], side: int, batch_size: int) -> Workload:
+    base = build(include_top=False, weights=None, input_shape=(side, side, 3), pooling="avg")
+    return _workload(base.input, base.output, batch_size)
+
+
+def vgg16() -> Workload:
+    """keras.applications.VGG16 on 32x32 images; batch 32."""
+    return _application(keras.applications.VGG16, 32, batch_size=32)
+
+
+def resnet50() -> Workload:
+    """keras.applications.ResNet50 on 64x64 images; batch 16."""
+    return _application(keras.applications.ResNet50, 64, batch_size=16)
+
+
+def mobilenet() -> Workload:
+    """keras.applications.MobileNetV2 on 96x96 images; batch 16."""
+    return _application(keras.applications.MobileNetV2, 96, batch_size=16)
+
+
 def tiny() -> Workload:
     """Two dense layers of 32 units, too small to gain from 16 bits; batch 32."""
     return _dense_stack(16, 32, depth=2, batch_size=32)
 
 
-# The last two were never profiled, so they show whether the gains carry over to other models.
-LARGE = (mlp, resnet, transformer, lstm, autoencoder, recommender)
+LARGE = (mlp, resnet, transformer, lstm, autoencoder, recommender, vgg16, resnet50, mobilenet)
 BY_NAME: dict[str, Callable[[], Workload]] = {build.__name__: build for build in (*LARGE, tiny)}
