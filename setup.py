@@ -16,6 +16,6 @@ setup(
         *FOLDERS,
         *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder)),
     ],
-    package_data={"": ["py.typed", "csrc/*", "csrc/*/*", "assets/*"]},
+    package_data={"": ["py.typed", "csrc/*", "csrc/*/*", "assets/*", "tables/*"]},
     include_package_data=False,
 )

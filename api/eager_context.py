@@ -1,9 +1,10 @@
-"""TensorFlow's private, process-wide eager context: its base config and its op callbacks."""
+"""TensorFlow's private, process-wide eager context: its config and its op callbacks."""
 
 from __future__ import annotations
 
 import gc
 import threading
+import types
 from typing import Any, Callable
 
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
@@ -23,18 +24,31 @@ _thread = _Watching()
 
 
 def config() -> ConfigProto:
-    """The base config with the user's `tf.config` settings applied."""
+    """With the user's `tf.config` settings applied."""
     return context.context().config
 
 
-def base_config() -> ConfigProto | None:
-    return context.context()._config
+class _Adjusted(context.Context):
+    """A context whose config gets a last adjustment, whenever the user's `tf.config` settings are made."""
+
+    adjust_config: Callable[[ConfigProto], ConfigProto]
+
+    @property
+    def config(self) -> ConfigProto:
+        return self.adjust_config(super().config)
+
+    def get_optimizer_experimental_options(self) -> dict[str, Any]:
+        """The user's own, so that saving and restoring them does not make our switches theirs."""
+        unadjusted = types.SimpleNamespace(config=super().config)
+        return dict(context.Context.get_optimizer_experimental_options(unadjusted))
 
 
-def set_base_config(base: ConfigProto | None) -> None:
+def adjust_config(adjust: Callable[[ConfigProto], ConfigProto] | None) -> None:
     """Takes effect at the next call of any tf.function, in any thread, and in sessions without a config."""
     runtime = context.context()
-    runtime._config = base
+    if adjust:
+        runtime.adjust_config = adjust
+    runtime.__class__ = _Adjusted if adjust else context.Context
     rewriter = runtime.config.graph_options.rewrite_options
     # Each thread caches the config in an object that no API reaches from another thread.
     for cached in gc.get_objects():

@@ -26,7 +26,8 @@ def rewrite(
     if not isinstance(graph_def, GraphDef):
         raise TypeError(f"expected a GraphDef, such as graph.as_graph_def(), not {type(graph_def).__name__}")
     chosen = from_keywords(precision_mode, **options)
-    result = rewrite_graph(graph_def, chosen, _names(inputs), None if outputs is None else _names(outputs))
+    fetches = None if outputs is None else _names(outputs)
+    result = rewrite_graph(graph_def, chosen, _names(inputs), fetches, is_only_graph=True)
     if result.graph_def is not graph_def:
         return result
     copy = GraphDef()

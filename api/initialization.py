@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from castwise import half_weights, keras_session, opt_levels, splitting
@@ -44,6 +45,7 @@ def initialize(
     models, level = _listed(model), opt_levels.level_named(opt_level)
     chosen = _options(opt_level, level, precision_mode, options)
     limit = None if memory_limit is None else splitting.to_bytes(memory_limit)
+    chosen = dataclasses.replace(chosen, limits_memory=limit is not None)
     dtype = chosen.dtype_on(Machine(chosen.target).device())
     weights = dtype if level.half_weights else None
     for each in models:

@@ -28,7 +28,7 @@ def keep_dtype_scope() -> Iterator[None]:
         seen_ops = seen_ops or not is_eager or op_type in lists.ALLOW
         if outputs and not is_eager:
             outputs[0].op._set_attr(KEEP_DTYPE, AttrValue(i=1))
-            # The remapper would fuse the op into a new one that lacks the stamp.
+            # Under a hand-written config entry, the remapper would fuse the op and lose the stamp.
             if op_type in lists.ALLOW:
                 outputs[0].op._set_attr("_grappler_do_not_remove", AttrValue(b=True))
 

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import atexit
-from typing import Any, Callable, NamedTuple
-
-from tensorflow.core.protobuf.config_pb2 import ConfigProto
+import functools
+from typing import Any, Callable
 
 from castwise import eager_context, keras_session, session, trace_time
 from castwise.graph_rewrite import bridge, history, lists
 from castwise.graph_rewrite.options import Options, from_keywords
 from castwise.ops import notices
 
-
-class _Enabled(NamedTuple):
-    earlier_config: ConfigProto | None
-    stop_watching: Callable[[], None]
-
-
-_enabled: _Enabled | None = None
+# Set while castwise is enabled.
+_stop_watching: Callable[[], None] | None = None
 
 
 def enable(precision_mode: str | None = None, **options: Any) -> None:
@@ -27,7 +21,7 @@ def enable(precision_mode: str | None = None, **options: Any) -> None:
     It also covers functions traced earlier, except those compiled with XLA, which it names. A
     float16 mode needs a `LossScaleOptimizer` too. The mode defaults to "auto".
     """
-    global _enabled
+    global _stop_watching
     chosen = from_keywords(precision_mode, **options)
     bridge.register()
     if eager_context.config().graph_options.rewrite_options.disable_meta_optimizer:
@@ -35,29 +29,29 @@ def enable(precision_mode: str | None = None, **options: Any) -> None:
             "disable_meta_optimizer turns off Grappler, which enable needs: unset it, or use "
             "castwise.function or castwise.initialize"
         )
-    if _enabled is None:
-        _enabled = _Enabled(eager_context.base_config(), eager_context.watch_ops(_warn_if_eager))
+    if _stop_watching is None:
+        _stop_watching = eager_context.watch_ops(_warn_if_eager)
         atexit.register(_warn_if_unused)
     else:
         _warn_of_compiled(lowered=True)
-    _switch(session.configured(_enabled.earlier_config, [chosen]), chosen)
+    _switch(chosen)
     _warn_of_compiled(lowered=False)
 
 
 def disable() -> None:
     """Undoes `enable`. Functions that were compiled with XLA meanwhile stay lowered, and are named."""
-    global _enabled
-    if _enabled is None:
+    global _stop_watching
+    if _stop_watching is None:
         return
-    _enabled.stop_watching()
+    _stop_watching()
     atexit.unregister(_warn_if_unused)
-    _switch(_enabled.earlier_config, None)
-    _enabled = None
+    _switch(None)
+    _stop_watching = None
     _warn_of_compiled(lowered=True)
 
 
-def _switch(config: ConfigProto | None, options: Options | None) -> None:
-    eager_context.set_base_config(config)
+def _switch(options: Options | None) -> None:
+    eager_context.adjust_config(functools.partial(session.configured, entries=[options]) if options else None)
     trace_time.rewrite_compiled_functions(options)
     if keras_session.in_use():
         keras_session.reconfigure([options] if options else [])

@@ -10,6 +10,11 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.options import Options, from_keywords
 
+# Grappler's passes that choose kernels and layouts for the types that they find, each with its switch.
+# They run after ours, so that we see the ops that the user wrote and they see the final types.
+LATE_PASSES = {"layout": "layout_optimizer", "remap": "remapping"}
+_SWITCH_WAS = "_castwise_switch_was"
+
 
 def session_config(
     precision_mode: str | None = None, base: ConfigProto | None = None, **options: Any
@@ -31,12 +36,27 @@ def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigPr
     rewriter = config.graph_options.rewrite_options
     for entry in [e for e in rewriter.custom_optimizers if bridge.answers_to(e.name)]:
         rewriter.custom_optimizers.remove(entry)
+    _restore_late_passes(rewriter)
     for options in entries:
         bridge.register()
         options.write_to(rewriter.custom_optimizers.add(name=bridge.NAME).parameter_map)
+    if entries:
         # Grappler would pass over a function of fewer than four nodes without a word.
         rewriter.min_graph_nodes = -1
-        # The remapper runs before us, and the names of the ops that it fuses are lost.
-        if options.policy.nodes:
-            rewriter.remapping = RewriterConfig.OFF
+        _delay_late_passes(rewriter)
     return config
+
+
+def _delay_late_passes(rewriter: RewriterConfig) -> None:
+    """Custom optimizers run last and in order, and may name a built-in pass, even one that is off."""
+    # A list of optimizers replaces the built-in passes, whatever their switches say.
+    for name, switch in LATE_PASSES.items() if not rewriter.optimizers else ():
+        if getattr(rewriter, switch) != RewriterConfig.OFF:
+            rewriter.custom_optimizers.add(name=name).parameter_map[_SWITCH_WAS].i = getattr(rewriter, switch)
+            setattr(rewriter, switch, RewriterConfig.OFF)
+
+
+def _restore_late_passes(rewriter: RewriterConfig) -> None:
+    for entry in [e for e in rewriter.custom_optimizers if _SWITCH_WAS in e.parameter_map]:
+        setattr(rewriter, LATE_PASSES[entry.name], entry.parameter_map[_SWITCH_WAS].i)
+        rewriter.custom_optimizers.remove(entry)

@@ -5,39 +5,70 @@ from __future__ import annotations
 import collections
 from typing import Callable, Container
 
-from . import lists, sizes
+from . import buffers, lists, sizes
 from .choice import Choice, Choices
 from .device import Device
 from .program import Body
 from .view import Node, Tensor
 
+# Where the sizes are only a guess, weights of this many elements speak for 16 bits by themselves.
+_LARGE_WEIGHTS = 1 << 18
+
 
 def drop_unprofitable(
-    body: Body, choices: Choices, device_of: Callable[[Node], Device], insisted: Container[Node]
+    body: Body, choices: Choices, device_of: Callable[[Node], Device], insisted: Container[Node], fuses: bool
 ) -> None:
-    """Puts back in float32 each connected group of lowered ops that would not pay."""
+    """Puts back in float32 each connected group of lowered ops that would not pay.
+
+    `fuses` says whether a CPU will run a cast as part of the elementwise op beside it, as XLA does.
+    """
     regions = _regions(body, choices)
-    boundaries = [_boundary(region, choices) for region in regions]
+    boundaries = [_boundary(region) for region in regions]
     # A forward op and its gradients lie in different regions, but share the casts of their operands.
     sharers = collections.Counter(tensor for boundary in boundaries for tensor in boundary)
     for region, boundary in zip(regions, boundaries):
-        work = [sizes.flops(node) for node in region if node.op in lists.ALLOW]
-        if None in work or any(node in insisted for node in region):
+        matrix_ops = [node for node in region if node.op in lists.ALLOW]
+        if any(node in insisted for node in region) or any(map(_may_well_pay, matrix_ops)):
             continue
         device = device_of(region[0])
-        saved = sum(flops or 0 for flops in work) * (1 - 1 / device.matrix_speedup)
-        spent = sum(_cast_time(tensor, device) / sharers[tensor] for tensor in boundary)
+        saved = sum(device.costs.saved(node) * node.runs for node in matrix_ops)
+        saved += sum(_saved_by_follower(node, device) for node in region if node.op in buffers.IN_PLACE)
+        spent = sum(
+            _cast_time(tensor, choices, device, body.compiled or (fuses and device.kind == "CPU")) / sharers[tensor]
+            for tensor in boundary
+        )
         if saved <= spent:
-            detail = (
-                f"they would take {spent / max(saved, 1):.3g} times the time saved on {device.description}"
-            )
+            detail = f"they would take {spent:.3g} µs to save {max(saved, 0):.3g} on {device.description}"
             choices.of.update(
                 dict.fromkeys(region, Choice("its casts would cost more than it gains", detail))
             )
 
 
-def _cast_time(tensor: Tensor, device: Device) -> float:
-    return device.time_per_op + device.cast_time_per_element * (sizes.elements(tensor.shape) or 0)
+def _may_well_pay(matrix_op: Node) -> bool:
+    if sizes.flops(matrix_op) is None:
+        return True
+    tensors = (*matrix_op.data(), *matrix_op.outputs)
+    weights = max((sizes.elements(t.likely) or 0 for t in tensors if not t.guessed), default=0)
+    return any(tensor.guessed for tensor in tensors) and weights >= _LARGE_WEIGHTS
+
+
+def _saved_by_follower(node: Node, device: Device) -> float:
+    """Two bytes less for each element, where a cast moves six. A CPU spends that on converting them."""
+    if device.kind == "CPU":
+        return 0
+    return (device.costs.cast(sizes.traffic(node)) - device.costs.cast(0)) / 3 * node.runs
+
+
+def _cast_time(tensor: Tensor, choices: Choices, device: Device, fuses: bool) -> float:
+    elements = sizes.elements(tensor.likely) or 0
+    hoist = choices.hoisted.get(tensor)
+    if hoist:
+        return device.costs.cast(elements) * hoist.enter.inputs[0].node.runs
+    neighbours = [user for user, _ in tensor.uses] if choices.of[tensor.node].lowered else [tensor.node]
+    wide = [node for node in neighbours if not choices.of[node].lowered]
+    if fuses and elements >= sizes.LARGE and all(node.op in buffers.IN_PLACE for node in wide):
+        return 0
+    return device.costs.cast(elements) * tensor.node.runs
 
 
 def _regions(body: Body, choices: Choices) -> list[list[Node]]:
@@ -57,9 +88,9 @@ def _regions(body: Body, choices: Choices) -> list[list[Node]]:
     return regions
 
 
-def _boundary(region: list[Node], choices: Choices) -> set[Tensor]:
-    """The tensors that are cast at each run on their way in or out."""
+def _boundary(region: list[Node]) -> set[Tensor]:
+    """The tensors that are cast on their way in or out."""
     inside = set(region)
     entering = {t for node in region for t in node.data() if t.node not in inside}
     leaving = {t for node in region for t in node.results() if any(u not in inside for u, _ in t.uses)}
-    return {t for t in entering if t.node.op != "Const" and t not in choices.hoisted} | leaving
+    return {tensor for tensor in entering if tensor.node.op != "Const"} | leaving

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from . import lists, precision, tf_internals
+from . import cost_table, lists, onednn, precision, tf_internals
 from .precision import BFLOAT16, FLOAT16
 from .view import Node
 
@@ -21,10 +23,12 @@ class Device:
     description: str
     # The 16-bit types that its matrix units compute in, the best first.
     fast: tuple[str, ...] = ()
-    # The cost model's figures. Times are in units of one float32 FLOP of a matrix op.
-    matrix_speedup: float = 2.0
-    cast_time_per_element: float = 40.0
-    time_per_op: float = 1e6
+    # The name of its file in tables/.
+    table: str = "cpu-bf16"
+
+    @property
+    def costs(self) -> cost_table.CostTable:
+        return cost_table.load(self.table)
 
     def has_kernel(self, node: Node, dtype: str) -> bool:
         slots = (*node.slots, *(tensor.slot for tensor in node.outputs))
@@ -45,9 +49,7 @@ class Device:
         if compiled:
             return False
         # Without oneDNN's kernels a CPU is up to hundreds of times slower, and sums in 16 bits.
-        # oneDNN has none for the gradients of an explicitly padded convolution.
-        unsupported = "Backprop" in node.op and node.attr("padding").s == b"EXPLICIT"
-        return dtype not in self.fast or unsupported or not self.has_kernel(node, dtype)
+        return dtype not in self.fast or onednn.lacks_good_kernel(node) or not self.has_kernel(node, dtype)
 
 
 def _registry(kind: str) -> str:
@@ -58,7 +60,7 @@ def _registry(kind: str) -> str:
 _CPUS = {
     "cpu": Device("CPU", "a CPU without avx512_bf16 or amx_bf16"),
     "cpu-bf16": Device("CPU", "a CPU with avx512_bf16", (BFLOAT16,)),
-    "cpu-amx": Device("CPU", "a CPU with amx_bf16", (BFLOAT16,), matrix_speedup=4.0),
+    "cpu-amx": Device("CPU", "a CPU with amx_bf16", (BFLOAT16,), "cpu-amx"),
 }
 
 
@@ -68,7 +70,7 @@ def gpu(major: int, minor: int) -> Device:
     if major >= 8 and tf_internals.has_kernel("Conv2D", _registry("GPU"), bfloat16):
         fast = (BFLOAT16, FLOAT16)
     description = f"a GPU of compute capability {major}.{minor}"
-    return Device("GPU", description, fast, matrix_speedup=4.0, cast_time_per_element=100.0, time_per_op=2e7)
+    return Device("GPU", description, fast, "gpu-8" if major >= 8 else "gpu-7")
 
 
 def describe(target: str) -> Device:
@@ -93,6 +95,16 @@ def local_cpu() -> Device:
     if cpu.fast and not tf_internals.onednn_enabled():
         return Device("CPU", f"{cpu.description} but no oneDNN in TensorFlow (2.x: TF_ENABLE_ONEDNN_OPTS=1)")
     return cpu
+
+
+@functools.lru_cache(maxsize=None)
+def host_memory() -> int:
+    """The bytes that this machine has, or that its container may use."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in map(Path("/sys/fs/cgroup").joinpath, ("memory.max", "memory/memory.limit_in_bytes")):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(file.read_text()))
+    return min(limits)
 
 
 def local_gpu(capabilities: Sequence[str] = ()) -> Device | None:

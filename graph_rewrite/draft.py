@@ -7,7 +7,7 @@ from typing import Callable
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from . import shapes
+from . import sizes
 from .device import Machine
 from .options import Options
 from .plan import Edit
@@ -30,8 +30,15 @@ class Draft:
     edits: list[Edit] = field(default_factory=list)
 
     def view(self) -> Graph:
-        """`nodes` with their edges and shapes."""
+        """`nodes` with their edges, and the sizes of the nodes that they were made from."""
         graph = Graph(self.nodes, self.program.signatures)
-        fed = {graph.by_name[node.name] for node in self.body.fed}
-        shapes.annotate(graph, self.body.argument_shapes, fed, self.program.library)
+        for node in graph:
+            # A new op is named after the one that it copies or converts.
+            stem = self.body.graph.by_name.get(node.name.partition("/castwise")[0])
+            original = self.body.graph.by_name.get(node.name) or (stem if stem and stem.op == node.op else None)
+            node.runs = original.runs if original else max((t.node.runs for t in node.inputs), default=1)
+            # All other new ops are elementwise.
+            largest = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.likely) or 0)[-1:]
+            for tensor, like in zip(node.outputs, original.outputs if original else largest):
+                tensor.shape, tensor.likely, tensor.guessed = like.shape, like.likely, like.guessed
         return graph

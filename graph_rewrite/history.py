@@ -31,7 +31,7 @@ def muted() -> Iterator[None]:
         _local.muted = before
 
 
-def announce(plan: Plan, unused_rules: Collection[str]) -> None:
+def announce(plan: Plan, unused_rules: Collection[str], mistakes: Collection[str]) -> None:
     if getattr(_local, "muted", False):
         return
     # Initialisers, savers and metrics are graphs too. Each gets its line, but hundreds of them
@@ -47,5 +47,7 @@ def announce(plan: Plan, unused_rules: Collection[str]) -> None:
             f"results are rounded around the float32 ones. That gives the numbers of {dtype} but no speed; "
             'precision_mode="auto" picks what is fastest here.'
         )
+    for mistake in mistakes:
+        notices.warn_once(f"{plan.graph}: {mistake}")
     for pattern in sorted(unused_rules):
         notices.warn_once(f"the rule for node {pattern!r} matches no node of {plan.graph}")

@@ -7,8 +7,8 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# Allow: matrix ops, which are where 16 bits pay. The remapper's fused forms are split into these
-# and their followers before planning (see fused.py).
+# Allow: matrix ops, which are where 16 bits pay. Where the remapper has run first, its fused forms
+# are split into these and their followers before planning (see fused.py).
 ALLOW = _ops("""
     MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum
     Conv Conv2D Conv2DBackpropInput Conv2DBackpropFilter Conv2DBackpropInputV2 Conv2DBackpropFilterV2
@@ -70,7 +70,7 @@ DENY_BECAUSE = {
         Softmax LogSoftmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits
         LRN LRNGrad FusedBatchNorm FusedBatchNormGrad
     """),
-    "the remapper made it for a float32 kernel": _ops("""
+    "the remapper made it for a float32 kernel, before castwise saw the graph": _ops("""
         _FusedMatMul _FusedConv2D _FusedConv3D _FusedDepthwiseConv2dNative _MklFusedBatchMatMulV2
         _MklLayerNorm _MklSwish _MklFusedMish _MklFusedInstanceNorm _UnaryOpsComposition
     """),

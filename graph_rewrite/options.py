@@ -9,7 +9,7 @@ from typing import Any, Mapping, NamedTuple
 
 from castwise.ops import notices
 
-from . import ascend_files, device, files, op_names
+from . import ascend_files, device, files, inputs, op_names
 from .policy import Policy
 from .precision import BFLOAT16, FLOAT16
 from .spelling import nearest, suggestion
@@ -48,7 +48,7 @@ V2_MODES = {
     "fp16": "force_fp16",
     "origin": "must_keep_origin_dtype",
 }
-KEYS = ("precision_mode", "precision_mode_v2", "policy", "modify_mixlist", "customize_dtypes", "target")
+KEYS = ("precision_mode", "precision_mode_v2", "policy", "modify_mixlist", "customize_dtypes", "target", "input_shapes")
 FILE_KEYS = ("policy", "modify_mixlist", "customize_dtypes")
 _SCOPES_KEY = "_scopes"
 
@@ -63,6 +63,9 @@ class Options:
     scopes: tuple[str, ...] = ()
     # Whether a traced function is sure to be neither exported nor compiled, so that it may hold our ops.
     stays_in_process: bool = False
+    input_shapes: inputs.InputShapes = ()
+    # Whether the user has set a memory limit, and so wants memory saved even at the cost of speed.
+    limits_memory: bool = False
 
     @property
     def mode(self) -> Mode:
@@ -77,6 +80,7 @@ class Options:
             "precision_mode": self.precision_mode,
             "policy": self.policy and self.policy.to_json(),
             "target": self.target,
+            "input_shapes": self.input_shapes and json.dumps(dict(self.input_shapes)),
             _SCOPES_KEY: self.scopes and json.dumps(self.scopes),
         }
         for key, text in texts.items():
@@ -128,8 +132,8 @@ def from_parameter_map(parameter_map: Mapping[str, Any]) -> Options:
 
 def misspelt(key: str) -> bool:
     """Whether a key that is not ours was most likely meant to be."""
-    # Ascend has a real setting of this name, for its kernels.
-    return key != "op_precision_mode" and nearest(key, KEYS, cutoff=0.8) is not None
+    # Ascend has real settings of these names.
+    return key not in ("op_precision_mode", "input_shape") and nearest(key, KEYS, cutoff=0.8) is not None
 
 
 def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
@@ -139,9 +143,9 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
     if "target" in given:
         device.describe(given["target"])
     mode = _mode(given) or default_mode
-    return Options(
-        mode, _policy(given, mode), given.get("target"), tuple(json.loads(given.get(_SCOPES_KEY, "[]")))
-    )
+    scopes = tuple(json.loads(given.get(_SCOPES_KEY, "[]")))
+    shapes = inputs.checked(given.get("input_shapes", {}))
+    return Options(mode, _policy(given, mode), given.get("target"), scopes, input_shapes=shapes)
 
 
 def _mode(given: Mapping[str, Any]) -> str | None:

@@ -6,54 +6,34 @@ scratch space and the allocator's waste are not counted, nor what XLA would save
 
 from __future__ import annotations
 
-import collections
 from typing import Iterable, NamedTuple
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from . import buffers, functions, sizes, waits
+from . import buffers, functions
+from .inputs import Inputs, InputShapes
+from .likely import ADDS_ITEM
 from .program import Body, Program, arguments_of
 from .view import Node, Tensor
 
-_INPUTS = ("Placeholder", "PlaceholderV2")
-# Ops that put a tensor in a list or on a stack, with the index of that tensor.
-_STORES = {
-    "TensorListPushBack": 1,
-    "TensorListSetItem": 2,
-    "TensorArrayWriteV3": 2,
-    "StackPushV2": 1,
-}
 
-
-def estimate(graph_def: GraphDef, outputs: Iterable[str] | None, batch_size: int) -> int:
+def estimate(
+    graph_def: GraphDef, outputs: Iterable[str] | None, batch_size: int, input_shapes: InputShapes = ()
+) -> int:
     """The bytes that computing `outputs` holds at its peak, weights and inputs included.
 
-    `batch_size` fills the inputs' unknown leading dimensions. Without `outputs`, every node runs.
+    `batch_size` fills the unknown leading dimensions of the inputs that `input_shapes` does not name.
+    Without `outputs`, every node runs.
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-    sized = _with_batch(graph_def, batch_size)
-    program = Program(sized.library.function)
-    body = program.add_graph(sized.node, (), outputs)
+    program = Program(graph_def.library.function, Inputs(input_shapes, batch_size))
+    body = program.add_graph(graph_def.node, (), outputs)
     usage: dict[Body, _Usage] = {}
     for each in program.bodies:
-        usage[each] = _Run(each, usage, batch_size).usage()
+        usage[each] = _Run(each, usage).usage()
     return usage[body].peak
-
-
-def _with_batch(graph_def: GraphDef, batch_size: int) -> GraphDef:
-    sized = GraphDef()
-    sized.CopyFrom(graph_def)
-    for node in (*sized.node, *(node for function in sized.library.function for node in function.node_def)):
-        if node.op in _INPUTS and "shape" in node.attr:
-            for axis, dimension in enumerate(node.attr["shape"].shape.dim):
-                if dimension.size < 0:
-                    dimension.size = sizes.ASSUMED_LENGTH if axis else batch_size
-        elif node.op in functions.LOOPS:
-            # Without these, a loop's variables keep the shapes that they start with.
-            del node.attr["output_shapes"].list.shape[:]
-    return sized
 
 
 class _Usage(NamedTuple):
@@ -74,14 +54,13 @@ class _Buffer:
 class _Run:
     """Gives each tensor of a body a buffer, which lives from its first writer to its last reader."""
 
-    def __init__(self, body: Body, usage: dict[Body, _Usage], batch_size: int) -> None:
+    def __init__(self, body: Body, usage: dict[Body, _Usage]) -> None:
         self._body = body
         self._usage = usage
         self._order = _needed(body)
         self._time = {node: time for time, node in enumerate(self._order)}
         self._never = len(self._order)
-        self._bytes = buffers.tensor_bytes(self._order, batch_size)
-        self._trips = _trips_in_frames(body)
+        self._bytes = buffers.tensor_bytes(self._order)
         self._buffers: list[_Buffer] = []
         self._held: dict[Tensor, list[_Buffer]] = {}
         self._stored = 0
@@ -120,7 +99,7 @@ class _Run:
             self._new(buffers.resident_bytes(node), 0, self._never)
         elif node in self._body.callees:
             self._call(node)
-        elif node.op in _STORES:
+        elif node.op in ADDS_ITEM:
             self._store(node)
         elif buffers.shares_input(node):
             for tensor in node.outputs:
@@ -135,7 +114,7 @@ class _Run:
         is_loop = node.op in functions.LOOPS
         candidates = [callees[node.attr("body").func.name]] if is_loop else callees.values()
         usage = max((self._usage[callee] for callee in candidates), key=lambda each: each.peak)
-        stored = usage.stored * (_trips_of_call(self._body, node) if is_loop else 1)
+        stored = usage.stored * self._body.likely.trips.get(node, 1)
         self._stored += stored
         lists = [self._new(stored, now), *self._lists(arguments_of(node))]
         returned = usage.stored
@@ -151,10 +130,10 @@ class _Run:
 
     def _store(self, node: Node) -> None:
         """A list shares its items' buffers, so it keeps one for each iteration that has written to it."""
-        item = node.inputs[_STORES[node.op]]
+        item = node.inputs[ADDS_ITEM[node.op]]
         kept = self._held.get(item, [])
         size = sum(buffer.size for buffer in kept) if kept else self._bytes[item] * _is_loop_state(item)
-        size *= self._trips.get(node, 1)
+        size *= node.runs
         for buffer in kept:
             buffer.size = 0
         self._stored += size
@@ -210,36 +189,3 @@ def _needed(body: Body) -> list[Node]:
                 needed.add(producer)
                 pending.append(producer)
     return [node for node in body.graph if node in needed]
-
-
-def _trips_of_call(body: Body, loop: Node) -> int:
-    condition = body.callees[loop].get(loop.attr("cond").func.name)
-    return _trips(condition, condition.graph if condition else (), loop.inputs)
-
-
-def _trips_in_frames(body: Body) -> dict[Node, int]:
-    """How often each node of a lowered loop runs."""
-    frames = waits.frames(body.graph)
-    members = collections.defaultdict(list)
-    for node, frame in frames.items():
-        members[frame].append(node)
-    trips: dict[tuple[bytes, ...], int] = {(): 1}
-    for frame in sorted(filter(None, members), key=len):
-        nodes = members[frame]
-        condition = [n.inputs[0].node for n in nodes if n.op == "LoopCond"]
-        for node in condition:
-            condition += [tensor.node for tensor in node.inputs if node.op == "LogicalAnd"]
-        entering = [node.inputs[0] for node in nodes if node.op == "Enter"]
-        trips[frame] = trips.get(frame[:-1], 1) * _trips(body, condition, entering)
-    return {node: trips[frame] for node, frame in frames.items() if frame}
-
-
-def _trips(body: Body | None, condition: Iterable[Node], entering: Iterable[Tensor]) -> int:
-    """A loop runs up to its constant bound, or else once for each row of a tensor that it was given."""
-    limits = [body.ranges[node.inputs[1]] for node in condition if body and node.op == "Less"]
-    counts = [int(limit.hi) for limit in limits if limit.proven and limit.hi >= 1]
-    for node in (tensor.node for tensor in entering):
-        if node.op in ("TensorListFromTensor", "TensorArrayScatterV3"):
-            shape = node.inputs[0 if node.op == "TensorListFromTensor" else 2].shape
-            counts += [size for size in (shape or ())[:1] if size > 0]
-    return min(counts, default=sizes.ASSUMED_LENGTH)

@@ -19,6 +19,7 @@ from . import functions, fusion, history, recompute, record, statistics
 from .choice import Choices
 from .device import Machine
 from .draft import Draft
+from .inputs import Inputs
 from .options import Options
 from .plan import Edit, Plan
 from .planner import Planner
@@ -75,10 +76,16 @@ def rewrite_graph(
     name: str = "graph",
     machine: Machine | None = None,
     may_use_own_ops: Callable[[], bool] = _never,
+    is_only_graph: bool = False,
 ) -> Rewritten:
-    """Returns `graph_def` itself if nothing changes. By default the result has only stock ops."""
-    program = Program(graph_def.library.function)
+    """Returns `graph_def` itself if nothing changes. By default the result has only stock ops.
+
+    If the options are for this graph alone, `input_shapes` that do not fit it are an error.
+    """
+    program = Program(graph_def.library.function, Inputs(options.input_shapes))
     program.add_graph(graph_def.node, feeds, fetches)
+    if is_only_graph and program.inputs.mistakes():
+        raise ValueError(program.inputs.mistakes()[0])
     nodes, library, plan = _run(program, options, name, machine or Machine(options.target), may_use_own_ops)
     if nodes is None:
         return Rewritten(graph_def, plan)
@@ -98,7 +105,7 @@ def rewrite_function(
 ) -> RewrittenFunction:
     """Returns `function` itself if nothing changes. `shapes` are those of its arguments."""
     machine = Machine(options.target)
-    program = Program(library, keep_alternatives=machine.device().kind == "GPU")
+    program = Program(library, Inputs(options.input_shapes), keep_alternatives=machine.device().kind == "GPU")
     program.add_function(function, shapes)
     nodes, clones, plan = _run(program, options, name, machine, may_use_own_ops)
     if nodes is not None:
@@ -110,7 +117,11 @@ def _run(
     program: Program, options: Options, name: str, machine: Machine, may_use_own_ops: Callable[[], bool]
 ) -> _Outcome:
     matcher = Matcher(options.policy)
-    planned = {body: Planner(body, options, machine, matcher).decide() for body in program.bodies}
+    fuses = options.mode.automatic and not TF1 and may_use_own_ops()
+    planned = {
+        body: Planner(body, options, machine, matcher).decide(fuses)
+        for body in program.bodies
+    }
     if any(choice.dtype == FLOAT16 for choices in planned.values() for choice in choices.of.values()):
         for body, choices in planned.items():
             choices.guarded.update(statistics.moving_averages(body))
@@ -120,13 +131,14 @@ def _run(
         for body, choices in planned.items():
             output.write(body, choices)
 
-    decisions = tuple(record.decisions(planned))
+    decisions = tuple(record.decisions(planned, program.runs()))
     edits = (*record.edits(planned), *output.edits)
     why_unchanged = "" if output.nodes else record.why_unchanged(decisions)
+    assumed = tuple(program.inputs.assumed.items())
     plan = Plan(
-        name, options.precision_mode, machine.description(), decisions, edits, output.casts, why_unchanged
+        name, options.precision_mode, machine.description(), decisions, edits, output.casts, why_unchanged, assumed
     )
-    history.announce(plan, matcher.unused)
+    history.announce(plan, matcher.unused, program.inputs.mistakes())
     return _Outcome(output.nodes, output.library, plan)
 
 

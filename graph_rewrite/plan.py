@@ -14,6 +14,7 @@ from .precision import BFLOAT16, FLOAT16, FLOAT32
 
 _FORMAT = "castwise-plan"
 _VERSION = 1
+_SHAPES_SHOWN = 6
 
 
 class Decision(NamedTuple):
@@ -30,7 +31,7 @@ class Decision(NamedTuple):
     lowered: bool = False
     # True if it runs the float32 kernel between roundings to `dtype`.
     emulated: bool = False
-    # Only matrix ops have FLOPs; 0 where their shapes are unknown.
+    # Only matrix ops have FLOPs, which count every trip of a loop; 0 where their shapes are unknown.
     flops: int | None = None
     # The library function that holds it; empty in the main graph.
     function: str = ""
@@ -58,6 +59,8 @@ class Plan:
     casts: int = 0
     # Why nothing was lowered, if nothing was.
     why_unchanged: str = ""
+    # The shape that was planned for, for each tensor whose size the graph leaves open.
+    assumed_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
     def __getitem__(self, name: str) -> Decision:
         for decision in self.decisions:
@@ -96,6 +99,10 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [self.headline(), f"precision_mode {self.precision_mode or 'not set'}, on {self.device}"]
+        if self.assumed_shapes:
+            shown = ", ".join(f"{name} {list(shape)}" for name, shape in self.assumed_shapes[:_SHAPES_SHOWN])
+            others = len(self.assumed_shapes) - _SHAPES_SHOWN
+            lines.append(f"Sizes assumed (see input_shapes): {shown}" + f" and {others} more" * (others > 0))
         kept = collections.defaultdict(list)
         for decision in self.decisions:
             if decision.dtype == FLOAT32:
@@ -136,8 +143,8 @@ class Plan:
             decisions = tuple(
                 Decision(**{**d, "inputs": tuple(d["inputs"])}) for d in fields.pop("decisions")
             )
-            return cls(
-                decisions=decisions, edits=tuple(Edit(**edit) for edit in fields.pop("edits")), **fields
-            )
+            edits = tuple(Edit(**edit) for edit in fields.pop("edits"))
+            assumed = tuple((name, tuple(shape)) for name, shape in fields.pop("assumed_shapes", ()))
+            return cls(decisions=decisions, edits=edits, assumed_shapes=assumed, **fields)
         except (ValueError, TypeError, KeyError) as error:
             raise ValueError(f"{os.fspath(path)} is not a castwise plan: {error}") from None

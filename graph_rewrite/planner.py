@@ -38,14 +38,15 @@ class Planner:
         self._insisted: set[Node] = set()
         self._pinned_operands: set[Tensor] = set()
 
-    def decide(self) -> Choices:
+    def decide(self, fuses: bool) -> Choices:
+        """`fuses` says whether the graph may hold our fused op."""
         body, choices = self._body, self._choices
         for node in body.graph:
             self._classify(node)
         Followers(body, choices, self._followers).decide()
         self._place_casts()
         if self._options.mode.automatic:
-            cost.drop_unprofitable(body, choices, self._device, self._insisted)
+            cost.drop_unprofitable(body, choices, self._device, self._insisted, fuses)
         return choices
 
     def _classify(self, node: Node) -> None:
@@ -129,7 +130,9 @@ class Planner:
         if objection:
             return objection
         choice = self._lowered(node, dtype, "it is a matrix op" if is_matrix_op else "it follows its input")
-        if mode.automatic and (choice.emulated or (device.kind == "CPU" and node.op in lists.SLOW_ON_CPU)):
+        if mode.automatic and choice.emulated:
+            return Choice("the device has no usable 16-bit kernel for it", device.description)
+        if mode.automatic and device.kind == "CPU" and node.op in lists.SLOW_ON_CPU:
             return Choice("it is slower in 16 bits on this device", device.description)
         if is_matrix_op:
             return choice

@@ -9,6 +9,8 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from . import functions, fused, shapes, values
+from .inputs import Inputs
+from .likely import Contents, Fact, Likely
 from .ranges import Ranges
 from .spelling import suggestion
 from .tf_internals import Shape
@@ -25,17 +27,22 @@ class Body:
         self,
         program: Program,
         protos: Iterable[NodeDef],
+        argument_shapes: Sequence[Shape] = (),
         function: FunctionDef | None = None,
         caller: tuple[Body, Node] | None = None,
     ) -> None:
-        self.graph = Graph(fused.split(protos), program.signatures)
+        self.graph = Graph(protos, program.signatures)
+        if any(node.op in fused.MATRIX_OP for node in self.graph):
+            shapes.annotate(self.graph, argument_shapes, (), program.library)
+            self.graph = Graph(fused.split(self.graph), program.signatures)
         self.function = function
         self.caller = caller
         self.callees: dict[Node, dict[str, Body]] = {}
         self.fed: set[Node] = set()
         self.fetched: set[Node] = set()
-        self.argument_shapes: Sequence[Shape] = ()
+        self.argument_shapes = argument_shapes
         self.ranges: Ranges
+        self.likely: Likely
         self.compiled: bool = bool(function and _must_compile(function)) or bool(
             caller and (caller[0].compiled or _must_compile(caller[1].proto))
         )
@@ -62,7 +69,11 @@ class Body:
 class Program:
     """`bodies` lists callees before their callers, and so the main graph last."""
 
-    def __init__(self, library: Iterable[FunctionDef], keep_alternatives: bool = False) -> None:
+    def __init__(
+        self, library: Iterable[FunctionDef], inputs: Inputs | None = None, keep_alternatives: bool = False
+    ) -> None:
+        self.inputs = inputs or Inputs()
+        self._contents = Contents()
         self.library = {function.signature.name: function for function in library}
         self.signatures = {name: function.signature for name, function in self.library.items()}
         self.bodies: list[Body] = []
@@ -80,21 +91,35 @@ class Program:
             body.fetched = {node for node in body.graph if not any(t.uses for t in node.outputs)}
         else:
             body.fetched = _find(body.graph, fetches, "output")
-        return self._analyse(body, (), ())
+        return self._analyse(body)
 
     def add_function(self, function: FunctionDef, argument_shapes: Sequence[Shape]) -> Body:
-        body = Body(self, functions.to_nodes(function, self.signatures), function)
-        return self._analyse(body, argument_shapes, ())
+        return self._analyse(Body(self, functions.to_nodes(function, self.signatures), argument_shapes, function))
 
-    def _analyse(self, body: Body, argument_shapes: Sequence[Shape], arguments: Sequence[Value]) -> Body:
-        body.argument_shapes = argument_shapes
-        shapes.annotate(body.graph, argument_shapes, body.fed, self.library)
-        body.ranges = Ranges(body.graph, arguments, body.fed, lambda *call: self._follow_call(body, *call))
+    def runs(self) -> dict[Body, int]:
+        """How often each body is likely to run in one run of the main graph."""
+        runs = dict.fromkeys(self.bodies, 0)
+        runs[self.bodies[-1]] = 1
+        for body in reversed(self.bodies):
+            for call, callees in body.callees.items():
+                for callee in callees.values():
+                    runs[callee] += runs[body] * call.runs * body.likely.trips.get(call, 1)
+        return runs
+
+    def _analyse(self, body: Body, arguments: Sequence[Value] = (), facts: Sequence[Fact] = ()) -> Body:
+        shapes.annotate(body.graph, body.argument_shapes, body.fed, self.library)
+        body.ranges = Ranges(arguments)
+        body.likely = Likely(facts, self.inputs, self._contents, body.path)
+        for node in body.graph:
+            callees = self._follow_call(body, node)
+            body.ranges.add(node, _values_returned(node, callees), node in body.fed)
+            body.likely.add(node, _facts_returned(body, node, callees), node in body.fed)
+        body.likely.count_runs(body.graph)
         self.bodies.append(body)
         return body
 
-    def _follow_call(self, body: Body, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        """Analyses the functions that `node` calls, if any, and returns the values of its results.
+    def _follow_call(self, body: Body, node: Node) -> dict[str, Body]:
+        """Analyses the functions that `node` calls, and returns them unless one has to stay as it is.
 
         Only calls, branches and loops are followed. That leaves tf.data's functions alone.
         """
@@ -103,23 +128,26 @@ class Program:
         elif node.op in _CALLS:
             names = [reference.name for reference in functions.references(node.proto)]
         else:
-            return ()
+            return {}
         passed = arguments_of(node)
-        inputs = inputs[len(inputs) - len(passed) :]
+        inputs = body.ranges.inputs(node)[len(node.inputs) - len(passed) :]
         if node.op in functions.LOOPS:
             inputs = self._loop_arguments(node, inputs)
-        results = []
+        facts = tuple(body.likely.facts[tensor] for tensor in passed)
         for name in names:
-            callee = self._callee(name, (body, node), tuple(_argument_shapes(node, passed)), tuple(inputs))
+            callee = self._callee(name, (body, node), tuple(_argument_shapes(node, passed)), tuple(inputs), facts)
             if callee is None:
-                return ()
+                return {}
             body.callees.setdefault(node, {})[name] = callee
-            if node.op not in functions.LOOPS or name == node.attr("body").func.name:
-                results.append([callee.ranges[tensor] for tensor in callee.results()])
-        return [values.hull(*alternatives) for alternatives in zip(*results)]
+        return body.callees.get(node, {})
 
     def _callee(
-        self, name: str, caller: tuple[Body, Node], shapes: tuple[Shape, ...], arguments: tuple[Value, ...]
+        self,
+        name: str,
+        caller: tuple[Body, Node],
+        shapes: tuple[Shape, ...],
+        arguments: tuple[Value, ...],
+        facts: tuple[Fact, ...],
     ) -> Body | None:
         function = self.library.get(name)
         # A recursive function, or one that is generic over types, stays as it is.
@@ -129,11 +157,11 @@ class Program:
         # the cuDNN one.
         if "api_implements" in function.attr and self._keep_alternatives:
             return None
-        key = (name, shapes, arguments, caller[0].compiled, _must_compile(caller[1].proto))
+        key = (name, shapes, arguments, facts, caller[0].compiled, _must_compile(caller[1].proto))
         if key not in self._analysed:
             self._open.append(name)
-            body = Body(self, functions.to_nodes(function, self.signatures), function, caller)
-            self._analysed[key] = self._analyse(body, shapes, arguments)
+            body = Body(self, functions.to_nodes(function, self.signatures), shapes, function, caller)
+            self._analysed[key] = self._analyse(body, arguments, facts)
             self._open.pop()
         return self._analysed[key]
 
@@ -141,6 +169,28 @@ class Program:
         function = self.library.get(loop.attr("body").func.name)
         unchanged = functions.unchanged_arguments(function) if function else set()
         return [x if i in unchanged else values.hull(x, values.ORDINARY) for i, x in enumerate(inputs)]
+
+
+def _returning(call: Node, callees: dict[str, Body]) -> list[Body]:
+    """The functions whose results may be the call's."""
+    is_loop = callees and call.op in functions.LOOPS
+    return [callees[call.attr("body").func.name]] if is_loop else list(callees.values())
+
+
+def _values_returned(call: Node, callees: dict[str, Body]) -> list[Value]:
+    results = [[callee.ranges[tensor] for tensor in callee.results()] for callee in _returning(call, callees)]
+    return [values.hull(*alternatives) for alternatives in zip(*results)]
+
+
+def _facts_returned(body: Body, call: Node, callees: dict[str, Body]) -> list[Fact]:
+    if not callees:
+        return []
+    callee = _returning(call, callees)[0]
+    facts = [callee.likely.facts[tensor] for tensor in callee.results()]
+    if call.op not in functions.LOOPS:
+        return facts
+    condition = callees[call.attr("cond").func.name]
+    return body.likely.loop_results(call, (condition.likely, condition.results()[0]), facts)
 
 
 def arguments_of(call: Node) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Container, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 from tensorflow.core.framework import types_pb2
@@ -11,7 +11,7 @@ from tensorflow.core.framework import types_pb2
 from . import constants, lists, sizes
 from . import values as v
 from .values import ORDINARY, UNIT, ZERO, Value
-from .view import Graph, Node, Tensor, is_back_edge
+from .view import Node, Tensor, is_back_edge
 
 _SIX = Value(6.0, 6.0, proven=True)
 _HALF = Value(0.5, 0.5, proven=True)
@@ -92,8 +92,6 @@ _BOUNDED = {
 }
 _CLAMPS = ("Relu", "Relu6", "Maximum", "ClipByValue")
 
-Results = Callable[[Node, Sequence[Value]], Sequence[Value]]
-
 
 class Ranges:
     """The `Value` of every tensor of a graph.
@@ -103,25 +101,28 @@ class Ranges:
     value: the one at those elements.
     """
 
-    def __init__(
-        self, graph: Graph, arguments: Sequence[Value], fed: Container[Node], call_results: Results
-    ) -> None:
+    def __init__(self, arguments: Sequence[Value]) -> None:
+        self._arguments = arguments
         self._typical: dict[Tensor, Value] = {}
         self._at_bound: dict[Tensor, tuple[Node, Value]] = {}
         # Reductions, and what is computed from them and from constants alone.
         self._statistics: set[Node] = set()
-        for node in graph:
-            inputs = [self._typical.get(tensor, ORDINARY) for tensor in node.inputs]
-            results: Sequence[Value] = call_results(node, inputs)
-            if node in fed:
-                results = ()
-            elif node.op == "_Arg" and arguments:
-                results = [arguments[node.attr("index").i]]
-            elif not results and node.outputs:
-                results = self._evaluate(node, inputs)
-            for tensor in node.outputs:
-                known = tensor.port < len(results)
-                self._typical[tensor] = results[tensor.port] if known else _unknown(tensor, inputs)
+
+    def inputs(self, node: Node) -> list[Value]:
+        return [self._typical.get(tensor, ORDINARY) for tensor in node.inputs]
+
+    def add(self, node: Node, results: Sequence[Value], fed: bool) -> None:
+        """Takes the nodes in order. `results` are those of the function that one calls, if it was followed."""
+        inputs = self.inputs(node)
+        if fed:
+            results = ()
+        elif node.op == "_Arg" and self._arguments:
+            results = [self._arguments[node.attr("index").i]]
+        elif not results and node.outputs:
+            results = self._evaluate(node, inputs)
+        for tensor in node.outputs:
+            known = tensor.port < len(results)
+            self._typical[tensor] = results[tensor.port] if known else _unknown(tensor, inputs)
 
     def __getitem__(self, tensor: Tensor) -> Value:
         typical = self._typical[tensor]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from . import buffers, lists, sizes
+from . import buffers, device, lists, sizes
 from .choice import SETTLED
 from .draft import Draft
 from .plan import Edit
@@ -25,6 +25,8 @@ from .waits import Waits, has_state, is_random, producers
 
 # A body in which less than this could be freed is left alone.
 WORTHWHILE_BYTES = 64 << 20
+# Where the stage would slow a step down, it has to free this much of the machine's memory.
+_SHARE_OF_MEMORY = 1 / 4
 _SMALLEST_BYTES = 128 << 10
 # A tensor waits long if this many like it, or of typical size, are allocated before it is read again.
 _LONG_WAIT = 8
@@ -41,8 +43,12 @@ def apply(draft: Draft) -> None:
     # `auto` is after speed alone, and XLA fuses and orders the ops by itself.
     if draft.options.mode.automatic or draft.body.compiled:
         return
-    sizes = buffers.tensor_bytes(draft.body.graph).values()
-    if sum(size for size in sizes if size >= _SMALLEST_BYTES) < WORTHWHILE_BYTES:
+    sizes = buffers.tensor_bytes(draft.body.graph)
+    worthwhile = WORTHWHILE_BYTES
+    if _costs_speed(draft):
+        sizes = {tensor: size for tensor, size in sizes.items() if not tensor.guessed}
+        worthwhile = max(worthwhile, int(_SHARE_OF_MEMORY * device.host_memory()))
+    if sum(size for size in sizes.values() if size >= _SMALLEST_BYTES) < worthwhile:
         return
     graph = draft.view()
     fed = {graph.by_name[node.name] for node in draft.body.fed}
@@ -53,8 +59,15 @@ def apply(draft: Draft) -> None:
     order = frugal_order(needed, large)
     pinned = fed.union(*goals)
     storage = _Storage(graph, order, large, pinned)
-    if storage.saved >= WORTHWHILE_BYTES:
+    if storage.saved >= worthwhile:
         _Rewriter(draft, graph, large, waits, storage).write(order, pinned)
+
+
+def _costs_speed(draft: Draft) -> bool:
+    """On a CPU that computes in 16 bits, the waits leave cores idle, and most tensors have shrunk already."""
+    where = draft.machine.device()
+    is_native = where.kind == "CPU" and draft.options.dtype_on(where) in where.fast
+    return is_native and not draft.options.limits_memory
 
 
 def _goals(draft: Draft, graph: Graph) -> list[list[Node]]:
@@ -149,7 +162,7 @@ def _is_repeatable(node: Node) -> bool:
         return buffers.is_cheap(node)
     # Only an emulated product, which stands between casts: Grappler might fuse just one copy of another.
     is_emulated = SETTLED in node.proto.attr and node.proto.attr[SETTLED].s not in (b"", FLOAT32.encode())
-    flops, elements = sizes.flops(node), sizes.elements(node.outputs[0].shape)
+    flops, elements = sizes.flops(node), sizes.elements(node.outputs[0].likely)
     return bool(is_emulated and flops and elements and flops <= _CHEAP_FLOPS * elements)
 
 

@@ -16,7 +16,7 @@ from .view import Node
 _FLOAT_NAMES = {**precision.NAME, types_pb2.DT_DOUBLE: "float64"}
 
 
-def decisions(planned: Mapping[Body, Choices]) -> Iterator[Decision]:
+def decisions(planned: Mapping[Body, Choices], runs: Mapping[Body, int]) -> Iterator[Decision]:
     # The main graph was analysed last, and is listed first.
     for body in reversed(list(planned)):
         function, choices = body.name, planned[body].of
@@ -24,7 +24,8 @@ def decisions(planned: Mapping[Body, Choices]) -> Iterator[Decision]:
             choice = choices[node]
             dtype = choice.dtype if choice.lowered else _written_type(node)
             is_matrix_op = dtype and (node.op in lists.ALLOW or node.op in fused.MATRIX_OP)
-            flops = (node.op in lists.ALLOW and sizes.flops(node)) or 0 if is_matrix_op else None
+            once = (node.op in lists.ALLOW and sizes.flops(node)) or 0
+            flops = once * node.runs * runs[body] if is_matrix_op else None
             inputs = tuple([tensor.node.name for tensor in node.inputs])
             if node.op == "Const" and dtype == precision.FLOAT32:
                 dtype = _type_of_readers(node, choices)

@@ -22,8 +22,7 @@ def annotate(
 ) -> None:
     if not graph.nodes:
         return
-    sketch = graph_pb2.GraphDef()
-    sketch.versions.producer = 134
+    sketch = empty_sketch()
     for node in graph:
         if _is_source(node):
             node.output(0).shape = _declared_shape(node, arguments, node in fed)
@@ -42,6 +41,13 @@ def annotate(
             continue
         for tensor, shape in zip(node.outputs, inferred.get(node.name, ())):
             tensor.shape = shape if tensor.slot.dtype != types_pb2.DT_RESOURCE else _handle_shape(node)
+
+
+def empty_sketch() -> graph_pb2.GraphDef:
+    """In a graph without a version, a scalar's shape would be read as an unknown one."""
+    sketch = graph_pb2.GraphDef()
+    sketch.versions.producer = 134
+    return sketch
 
 
 def _is_source(node: Node) -> bool:
@@ -70,7 +76,7 @@ def _add_stand_in(sketch: graph_pb2.GraphDef, node: Node) -> None:
     is_handle = output.slot.dtype == types_pb2.DT_RESOURCE
     stand_in = sketch.node.add(name=node.name, op="VarHandleOp" if is_handle else "VariableV2")
     stand_in.attr["dtype"].type = _handle_dtype(node) if is_handle else output.slot.dtype
-    _write_shape(stand_in.attr["shape"].shape, output.shape)
+    write(stand_in.attr["shape"].shape, output.shape)
 
 
 def _handle_dtype(handle: Node) -> int:
@@ -92,7 +98,7 @@ def _handle_shape(node: Node) -> Shape:
     return None
 
 
-def _write_shape(proto: Any, shape: Shape) -> None:
+def write(proto: Any, shape: Shape) -> None:
     proto.SetInParent()
     proto.unknown_rank = shape is None
     for size in shape or ():

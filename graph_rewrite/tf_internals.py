@@ -8,7 +8,7 @@ from typing import Any, Optional, Tuple
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2, op_def_pb2
 from tensorflow.core.protobuf import meta_graph_pb2
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import kernels, smart_cond
 
 TF1 = tf.__version__.startswith("1.")
 
@@ -57,6 +57,11 @@ def onednn_enabled() -> bool:
 
 def shape_of(proto: Any) -> Shape:
     return None if proto.unknown_rank else tuple([dim.size for dim in proto.dim])
+
+
+def constant_value(tensor: tf.Tensor) -> Any:
+    """Runs the kernels behind a tensor that depends only on constants; None for any other."""
+    return smart_cond.smart_constant_value(tensor)
 
 
 def infer_shapes(graph_def: graph_pb2.GraphDef) -> dict[str, list[Shape]]:

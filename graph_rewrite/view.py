@@ -27,13 +27,17 @@ _UNKNOWN = Slot(types_pb2.DT_INVALID)
 
 
 class Tensor:
-    __slots__ = ("node", "port", "shape", "slot", "uses")
+    __slots__ = ("guessed", "likely", "node", "port", "shape", "slot", "uses")
 
     def __init__(self, node: Node, port: int, slot: Slot) -> None:
         self.node = node
         self.port = port
         self.slot = slot
+        # What is certain, and what a typical run would have: every size, or None if the rank is unknown.
         self.shape: Shape = None
+        self.likely: Shape = None
+        # Whether `likely` rests on a size that neither the graph nor the user has stated.
+        self.guessed = False
         self.uses: list[tuple[Node, int]] = []
 
     @property
@@ -45,7 +49,7 @@ class Tensor:
 
 
 class Node:
-    __slots__ = ("controls", "definition", "inputs", "name", "op", "outputs", "proto", "slots")
+    __slots__ = ("controls", "definition", "inputs", "name", "op", "outputs", "proto", "runs", "slots")
 
     def __init__(self, proto: NodeDef, functions: Mapping[str, OpDef]) -> None:
         self.proto = proto
@@ -54,6 +58,8 @@ class Node:
         self.definition = functions.get(self.op) or tf_internals.op_def(self.op)
         self.inputs: list[Tensor] = []
         self.controls: list[Node] = []
+        # How often it is likely to run in one run of its graph.
+        self.runs = 1
         inputs, outputs = self._signature(is_function=self.op in functions)
         self.slots = list(inputs)
         self.outputs = [Tensor(self, port, slot) for port, slot in enumerate(outputs)]
@@ -138,7 +144,10 @@ def split_name(tensor_name: str) -> tuple[str, int]:
 
 
 class Graph:
-    """Iterates producers before consumers; only a NextIteration comes after its Merge."""
+    """Iterates producers before consumers; only a NextIteration comes after its Merge.
+
+    A loop's Exit comes as late as it can, and so after the loop's body.
+    """
 
     def __init__(self, protos: Iterable[NodeDef], functions: Mapping[str, OpDef]) -> None:
         self.by_name: dict[str, Node] = {}
@@ -181,11 +190,14 @@ def _sorted(nodes: list[Node]) -> list[Node]:
         for producer in producers:
             followers[producer].append(node)
     order = [node for node in nodes if not waiting[node]]
-    for node in order:
+    exits: list[Node] = []
+    for done, node in enumerate(order, 1):
         for follower in followers[node]:
             waiting[follower] -= 1
             if not waiting[follower]:
-                order.append(follower)
+                (exits if follower.op in ("Exit", "RefExit") else order).append(follower)
+        if exits and done == len(order):
+            order.append(exits.pop())
     if len(order) < len(nodes):
         stuck = next(node for node in nodes if waiting[node])
         raise ValueError(f"node {stuck.name!r} depends on a cycle that is not a while loop")

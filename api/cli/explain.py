@@ -7,8 +7,10 @@ import argparse
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.cli import CommandError, models
-from castwise.graph_rewrite import peak_memory
+from castwise.graph_rewrite import inputs, peak_memory
 from castwise.model_files import Model
+
+_USUAL_BATCH = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,23 +21,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch_size",
         metavar="N",
         type=int,
-        default=32,
-        help="for the memory estimate, where the model leaves it open (default: 32)",
+        help="for the memory estimate, where the model leaves it open (default: as in --input-shapes, or 32)",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.batch_size < 1:
+    if arguments.batch_size is not None and arguments.batch_size < 1:
         raise CommandError(f"--batch-size must be at least 1, not {arguments.batch_size}")
     with models.one_line_errors():
         model, options, (mixed, plan) = models.planned(arguments)
         if arguments.report:
             plan.save(arguments.report)
     print(plan)
-    before, after = (_peak(model, graph_def, arguments.batch_size) for graph_def in (model.graph_def, mixed))
+    shapes = options.input_shapes
+    batch_size = arguments.batch_size or inputs.batch_size_in(shapes) or _USUAL_BATCH
+    if arguments.batch_size:
+        shapes = tuple((name, shape and (batch_size, *shape[1:])) for name, shape in shapes)
+    before, after = (_peak(model, graph_def, batch_size, shapes) for graph_def in (model.graph_def, mixed))
     emulated = " (emulated ops still hold float32)" if any(op.emulated for op in plan.lowered) else ""
     print(
-        f"Estimated peak memory of inference at batch size {arguments.batch_size}: "
+        f"Estimated peak memory of inference at batch size {batch_size}: "
         f"{models.size(before)} in float32, {models.size(after)} mixed{emulated}"
     )
     if models.advice(plan, options):
@@ -43,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _peak(model: Model, graph_def: GraphDef, batch_size: int) -> int:
+def _peak(model: Model, graph_def: GraphDef, batch_size: int, shapes: inputs.InputShapes) -> int:
     """Signatures run one at a time, so the largest counts."""
     runs = model.signatures.values() or [model.outputs]
-    return max(peak_memory.estimate(graph_def, outputs, batch_size) for outputs in runs)
+    return max(peak_memory.estimate(graph_def, outputs, batch_size, shapes) for outputs in runs)

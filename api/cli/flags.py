@@ -14,6 +14,7 @@ _HELP = {
     "modify_mixlist": ("FILE", "changes to the op lists, in Ascend's format"),
     "customize_dtypes": ("FILE", "types by node name and op type, in Ascend's format"),
     "target": ("DEVICE", "plan for cpu, cpu-bf16, cpu-amx or a GPU such as gpu-8.0, not for this machine"),
+    "input_shapes": ("NAME:N,N;...", "the sizes to plan for, where the inputs leave them open"),
 }
 
 

@@ -79,6 +79,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, str]:
     keywords = {
         "precision_mode": chosen.precision_mode if names_mode else None,
         "target": chosen.target,
+        "input_shapes": given.get("input_shapes"),
         **{key: os.path.abspath(given[key]) for key in options.FILE_KEYS if given.get(key)},
     }
     if given.get("policy", "").lstrip().startswith("{"):

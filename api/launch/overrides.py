@@ -55,7 +55,7 @@ class _Overrides:
     def _enable(self, precision_mode: str | None = None, **keywords: Any) -> None:
         chosen = self._over(options.from_keywords(precision_mode, **keywords))
         self._enabled = True
-        self._plain_enable(chosen.precision_mode, policy=chosen.policy, target=chosen.target)
+        self._plain_enable(chosen.precision_mode, policy=chosen.policy, target=chosen.target, input_shapes=dict(chosen.input_shapes))
         if self._mode and self._flags.dtype_on(Machine(chosen.target).device()) == FLOAT16:
             notices.info_once(
                 "run adds no loss scaling: a script that trains in float16 needs its own, such as "
@@ -73,6 +73,7 @@ class _Overrides:
         for each in own:
             mode, target = each.precision_mode or mode, each.target or target
             policy = policy.merged(each.policy)
+        shapes = {name: shape for each in (*own, self._flags) for name, shape in each.input_shapes}
         return Options(
-            self._mode or mode or "auto", policy.merged(self._flags.policy), self._flags.target or target
+            self._mode or mode or "auto", policy.merged(self._flags.policy), self._flags.target or target, input_shapes=tuple(shapes.items())
         )

@@ -128,7 +128,7 @@ class Grouping:
         held = sum(steps.BYTES.get(t.slot.dtype, 0) for t in expression.reads if extents.is_large(t))
         if held > steps.BYTES[result.slot.dtype]:
             return False
-        if len(users) == 1 and extents.may_be_equal(result.shape, _swept(*users)):
+        if len(users) == 1 and extents.may_be_equal(result.likely, _swept(*users)):
             return True
         return sum(self._costs[part] for part in expression.nodes) <= _MAX_REPEATED_COST
 
@@ -147,7 +147,7 @@ class Grouping:
         partners = [node for node in fusible if self._depth[node] == depth]
         # Roots that read the same large tensor can do so in one pass.
         for tensor in expression.reads:
-            if extents.is_large(tensor) and extents.may_be_equal(tensor.shape, _swept(root)):
+            if extents.is_large(tensor) and extents.may_be_equal(tensor.likely, _swept(root)):
                 key = (tensor, depth, self._setting[root])
                 partners.append(self._first_reader.setdefault(key, root))
         for partner in partners:
@@ -169,4 +169,4 @@ class Grouping:
 
 
 def _swept(node: Node) -> Shape:
-    return (node.inputs if node.op in steps.FINAL else node.outputs)[0].shape
+    return (node.inputs if node.op in steps.FINAL else node.outputs)[0].likely

@@ -16,8 +16,7 @@ _REASON = "a chain of cheap ops on large tensors runs as one op, in one pass ove
 def apply(draft: Draft) -> None:
     if not extents.has_large(draft.body.graph):
         return
-    graph = Graph(draft.nodes, draft.program.signatures)
-    extents.carry_over(draft.body.graph, graph)
+    graph = draft.view()
     fed, fetched = ({graph.by_name[n.name] for n in nodes} for nodes in (draft.body.fed, draft.body.fetched))
     grouping = Grouping(graph, candidates.find(graph, draft) - fed, fed, fetched)
     groups = [group for group in grouping.groups() if len(group.nodes) > 1]

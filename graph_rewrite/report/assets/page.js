@@ -173,6 +173,10 @@ function drawEdits(reason, edits) {
 }
 
 byId("setting").append(`precision_mode ${plan.precision_mode || "not set"}, on ${plan.device}`);
+if (plan.assumed_shapes.length) {
+  const shapes = plan.assumed_shapes.slice(0, 6).map(([name, shape]) => `${name} [${shape.join(", ")}]`);
+  byId("setting").append(`. Sizes assumed: ${shapes.join(", ")}${plan.assumed_shapes.length > 6 ? ", ..." : ""}`);
+}
 byId("details").append(element("p", {}, "Click a scope to open it, and an op to see why it has its type."));
 byId("search").oninput = () => filter(state.type, state.reason);
 window.onresize = drawGraph;
