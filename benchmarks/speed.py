@@ -3,13 +3,14 @@
     python benchmarks/speed.py [--models mlp lstm] [--variants keras auto] [--rounds 15]
 
 Each variant of a model has a process of its own. They take turns, one at a time, and every figure is a
-ratio within a round. It needs Linux and Keras 3, and exits with 1 on trouble in float32 or castwise.
+ratio within a round. It needs Linux and requirements/latest.txt, and exits with 1 on trouble in float32 or castwise.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import os
 import random
 import re
@@ -44,7 +45,7 @@ class Race:
         try:
             for variant in variants:
                 self._start(variant)
-            for task in TASKS:
+            for task in self._arguments.tasks:
                 for number in range(rounds):
                     self._round(task, number)
         finally:
@@ -56,7 +57,7 @@ class Race:
         measurement = self.results[variant] = Measurement()
         process = self._running[variant] = CappedProcess(self._arguments.max_gigabytes)
         with self._surviving(variant):
-            process.call(self._arguments.max_seconds, "build", self._model, variant)
+            process.call(self._arguments.max_seconds, "build", self._model, variant, self._arguments.known_batch)
             # Before any training, so that every variant's outputs come from the same weights.
             _, measurement.outputs = process.call(self._patience(variant), "first_call", "inference")
             measurement.first_step, _ = process.call(self._patience(variant), "first_call", "training")
@@ -96,11 +97,13 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--models", nargs="+", help=f"from workloads.py, or {FINITE_CHECK}; default: all")
+    parser.add_argument("--models", nargs="+", help=f"from the workloads, or {FINITE_CHECK}; default: all")
     parser.add_argument(
         "--variants", nargs="+", choices=VARIANTS, help="beside float32; default: those that suit this CPU"
     )
-    parser.add_argument("--rounds", type=int, help="default: 21 on a bfloat16 CPU, else 5")
+    parser.add_argument("--rounds", type=int, help="default: 11 on a bfloat16 CPU, else 5")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--known-batch", action="store_true", help="give the batch a static size")
     parser.add_argument("--max-seconds", type=float, default=120, help="for one call in a process")
     parser.add_argument("--max-gigabytes", type=float, default=4, help="resident in one process")
     return parser
@@ -124,13 +127,13 @@ def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", KERAS_BACKEND="tensorflow")
     start = time.monotonic()
     machine = survey()
-    known = [*machine["models"], FINITE_CHECK]
+    known = [*itertools.chain(*machine["families"].values()), FINITE_CHECK]
     models = list(dict.fromkeys(arguments.models or known))
     if not set(models) <= set(known):
         parser().error(f"--models takes {', '.join(known)}")
 
     has_bfloat16 = machine["has_bfloat16"]
-    rounds = arguments.rounds or (21 if has_bfloat16 else 5)
+    rounds = arguments.rounds or (11 if has_bfloat16 else 5)
     name = "".join(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]) or "A CPU"
     print(f"{name}, {len(os.sched_getaffinity(0))} cores: {machine['cpu']}. {machine['versions']}.")
     print(f"Medians of {rounds} interleaved rounds.")
@@ -145,8 +148,10 @@ def main() -> int:
         variants = list(dict.fromkeys([BASELINE, *(arguments.variants or usual(model, has_bfloat16))]))
         factor = SMALL_MODEL_ROUNDS_FACTOR if model == SMALL_MODEL else 1
         results[model] = Race(model, arguments, has_bfloat16).run(variants, rounds * factor)
-    if results:
-        print(*report(results, has_bfloat16), sep="\n")
+    for family, members in machine["families"].items():
+        measured = {model: results[model] for model in members if model in results}
+        if measured:
+            print(f"\n## {family}", *report(measured, has_bfloat16, family), sep="\n")
     failed = any(m.trouble for model in results.values() for name, m in model.items() if name not in PEERS)
     if FINITE_CHECK in models:
         print(flush=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import re
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tensorflow", "keras"])
 _SECONDS_BETWEEN_LOOKS = 0.25
+_RESERVED_BYTES = 1.5e9
 
 
 class Stopped(Exception):
@@ -49,6 +51,8 @@ class CappedProcess:
             answered = self._pipe.poll(_SECONDS_BETWEEN_LOOKS)
             if self._resident_bytes() > self._gigabytes * 1e9:
                 self._stop(f"stopped: it took more than {self._gigabytes:g} GB")
+            if _available_bytes() < _RESERVED_BYTES:
+                self._stop("stopped: the machine was running out of memory")
             if answered:
                 return
             if time.monotonic() > deadline:
@@ -62,6 +66,10 @@ class CappedProcess:
     def _stop(self, reason: str) -> None:
         self.close()
         raise Stopped(reason)
+
+
+def _available_bytes() -> int:
+    return int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
 
 
 def _serve(pipe: Connection) -> None:

@@ -8,7 +8,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Callable, Dict, Iterable, Iterator, Optional
 
-from speed_variants import BASELINE, PEERS, SMALL_MODEL, VARIANTS
+from speed_variants import BASELINE, KERAS, PEERS, SMALL_MODEL, TARGETS, VARIANTS, WORST_MODEL_TARGET
 
 TASKS = ("inference", "training")
 # Rounding to bfloat16 moves a model's outputs by far more than this, and a new order of sums by far less.
@@ -49,7 +49,7 @@ def stays_in_float32(model: Model, variant: str) -> bool:
     return max(abs(a - b) for a, b in zip(ours, theirs)) <= _FLOAT32_NOISE * max(map(abs, theirs))
 
 
-def report(results: dict[str, Model], has_bfloat16: bool) -> Iterator[str]:
+def report(results: dict[str, Model], has_bfloat16: bool, family: str = KERAS) -> Iterator[str]:
     large = {name: model for name, model in results.items() if name != SMALL_MODEL}
     variants = [name for name in VARIANTS if any(name in model for model in results.values())]
     for task in reversed(TASKS):
@@ -60,7 +60,7 @@ def report(results: dict[str, Model], has_bfloat16: bool) -> Iterator[str]:
     yield "\nSeconds added to the first training step.\n"
     yield from _table(["", *results], [_first_step_row(results, variant) for variant in variants])
 
-    comparisons = list(_comparisons(large, has_bfloat16))
+    comparisons = list(_comparisons(large, has_bfloat16, TARGETS[family]))
     if comparisons:
         yield "\nAgainst the targets.\n"
         yield from _table(["", *large, "geometric mean", "target", ""], comparisons)
@@ -101,7 +101,7 @@ def _first_step_row(results: dict[str, Model], variant: str) -> list[str]:
     return [variant, *map(cell, results.values())]
 
 
-def _comparisons(models: dict[str, Model], has_bfloat16: bool) -> Iterator[list[str]]:
+def _comparisons(models: dict[str, Model], has_bfloat16: bool, targets: dict[str, float]) -> Iterator[list[str]]:
     def row(
         title: str, figure: Figure, target: str = "", is_met: Callable[..., bool] | None = None
     ) -> list[str]:
@@ -116,19 +116,17 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool) -> Iterator[list[
         cells = [f"{ratio:.2f}" if ratio else "" for ratio in (*ratios, mean)]
         return [title, *cells, target, verdict] if any(ratios) else []
 
+    def training_row(variant: str) -> list[str]:
+        title, target = f"training: {variant} over the best peer", targets.get(variant)
+        figure = functools.partial(over_best_peer, task="training", variant=variant)
+        if target is None:
+            return row(title, figure)
+        wanted = f"{target:.2f}, each {WORST_MODEL_TARGET}"
+        return row(title, figure, wanted, lambda mean, each: mean >= target and min(each) >= WORST_MODEL_TARGET)
+
     rows = [
-        row(
-            "training: auto over the best peer",
-            lambda model: over_best_peer(model, "training", "auto"),
-            "1.00, each 0.92",
-            lambda mean, each: mean >= 1 and min(each) >= 0.92,
-        ),
-        row(
-            "training: fused-adam over the best peer",
-            lambda model: over_best_peer(model, "training", "fused-adam"),
-            "1.15 (goal 1.30)",
-            lambda mean, each: mean >= 1.15,
-        ),
+        training_row("auto"),
+        training_row("fused-adam"),
         row(
             "inference: auto over the best peer",
             lambda model: over_best_peer(model, "inference", "auto"),

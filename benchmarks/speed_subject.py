@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 import transformer_workloads
 import workloads
-from speed_variants import VARIANTS, Variant
+from speed_variants import HUGGING_FACE, KERAS, VARIANTS, Variant
 
 _OUTPUTS_COMPARED = 4096
 
@@ -32,7 +32,7 @@ class Subject:
             "cpu": cpu.description,
             "has_bfloat16": "bfloat16" in cpu.fast,
             "versions": f"TensorFlow {tf.__version__}, Keras {keras.__version__}",
-            "families": {"Keras 3": list(workloads.BY_NAME), "Hugging Face": list(transformer_workloads.BY_NAME)},
+            "families": {KERAS: list(workloads.BY_NAME), HUGGING_FACE: list(transformer_workloads.BY_NAME)},
         }
 
     def build(self, model_name: str, variant_name: str, known_batch: bool = False) -> None:

@@ -40,11 +40,14 @@ VARIANTS = {
 BASELINE = "float32"
 PEERS = ("tf-pass", "keras", "keras-xla")
 SMALL_MODEL = "tiny"
+KERAS, HUGGING_FACE = "Keras 3", "Hugging Face"
+# Training speed over each model's best peer: as a geometric mean for each family, and for the worst model.
+TARGETS = {KERAS: {"auto": 1.15, "fused-adam": 1.3}, HUGGING_FACE: {"auto": 1.2}}
+WORST_MODEL_TARGET = 0.97
 
 
 def usual(model: str, has_bfloat16: bool) -> list[str]:
     """The variants that mean something for this model on this CPU."""
     if model == SMALL_MODEL:
         return [BASELINE, "auto", *(() if has_bfloat16 else ("auto-target",))]
-    fusion = ("auto-unfused",) if has_bfloat16 else ("bf16", "bf16-unfused")
-    return [BASELINE, *PEERS, "auto", "fused-adam", "loss-scaled", *fusion]
+    return [BASELINE, *PEERS, "auto", "fused-adam" if has_bfloat16 else "bf16"]

@@ -132,6 +132,6 @@ def _with_headers(source: Path) -> set[Path]:
                 text = file.read_text(encoding="utf-8")
             except OSError as error:
                 raise BuildError(f"cannot read {file}: {error.strerror}. Reinstall castwise.") from error
-            headers = (file.parent / name for name in _LOCAL_INCLUDE.findall(text))
+            headers = ((file.parent / name).resolve() for name in _LOCAL_INCLUDE.findall(text))
             unread.extend(header for header in headers if header.is_file())
     return files

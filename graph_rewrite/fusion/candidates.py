@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+from typing import Hashable, Iterable
 
 import tensorflow as tf
 
-from .. import lists
+from .. import lists, tf_internals
 from ..choice import KEEP_DTYPE
 from ..draft import Draft
 from ..view import Graph, Node
-from . import extents, steps
+from . import branches, extents, partial_runs, steps
 
 # Each asks that the node run as written, by a named kernel, or under XLA.
 _PINNING_ATTRIBUTES = frozenset(
@@ -19,27 +20,47 @@ _PINNING_ATTRIBUTES = frozenset(
 _ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
 
 
-def find(graph: Graph, draft: Draft) -> set[Node]:
+def settings(graph: Graph, draft: Draft, fed: set[Node], fetched: set[Node]) -> dict[Node, Hashable]:
+    """Each node that a program can hold, with where and when it runs, which a group must have in common."""
+    conditions, feeds = branches.conditions(graph), partial_runs.feeds_at_hand(graph, fed, fetched)
+    return {
+        node: (node.proto.device, conditions[node], feeds[node])
+        for node in graph
+        if steps.is_known(node)
+        and node not in fed
+        and _PINNING_ATTRIBUTES.isdisjoint(node.proto.attr)
+        and _is_on_cpu(node, draft)
+    }
+
+
+def for_chains(nodes: Iterable[Node]) -> set[Node]:
+    """Those of the nodes, which come producers first, that gain from being part of a chain."""
     found: set[Node] = set()
-    for node in graph:
-        if not steps.is_known(node) or not _is_worth_it(node, found):
-            continue
-        if _PINNING_ATTRIBUTES.isdisjoint(node.proto.attr) and _is_on_cpu(node, draft):
+    for node in nodes:
+        if node.op not in steps.ON_VARIABLES and _is_worth_it(node, found):
             found.add(node)
     return found
 
 
 def _is_worth_it(node: Node, found: set[Node]) -> bool:
-    if node.op == "Shape":
-        # Otherwise a tensor would have to be written only to be measured.
-        return node.inputs[0].node in found and node.inputs[0].node.op not in steps.FINAL
+    if node.op in ("Shape", "Reshape"):
+        # Otherwise a tensor would have to be written only to be measured, or to be read again.
+        source = node.inputs[0]
+        goes_on = node.op == "Shape" or extents.may_be_alike(source.likely, node.outputs[0].likely)
+        return goes_on and source.node in found and not steps.is_final(source.node)
     if node.op in steps.BROADCASTS:
         return extents.is_large(node.outputs[0]) and not (
             node.op == "Tile" and extents.repeats_elements(node)
         )
     if node.op in steps.REDUCTIONS:
-        return extents.is_large(node.inputs[0])
+        return extents.is_large(node.inputs[0]) and not _joins_filter_gradient(node)
     return any(map(extents.is_large, (*node.inputs, *node.outputs))) and not _ends_matrix_op(node)
+
+
+def _joins_filter_gradient(node: Node) -> bool:
+    """oneDNN computes a bias's gradient along with the filter's, if both read the same tensor."""
+    readers = ((user.op, index) for user, index in node.inputs[0].uses)
+    return node.op == "BiasAddGrad" and ("Conv2DBackpropFilter", 2) in readers and tf_internals.onednn_enabled()
 
 
 def _ends_matrix_op(node: Node) -> bool:
@@ -50,7 +71,8 @@ def _ends_matrix_op(node: Node) -> bool:
 
 
 def _is_on_cpu(node: Node, draft: Draft) -> bool:
-    placement = draft.body.placement(node)
+    # An op on a variable runs where the variable is, whatever it asks for.
+    placement = node.inputs[0].node.proto.device if node.op in steps.ON_VARIABLES else draft.body.placement(node)
     # The machine may be a described one, so both it and the placement have to agree.
     # A trace has no devices yet; the machine says where TensorFlow will put its ops.
     return _device_type(placement) in ("CPU", "") and draft.machine.device(placement).kind == "CPU"

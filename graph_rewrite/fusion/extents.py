@@ -19,8 +19,9 @@ def is_large(tensor: Tensor) -> bool:
     return tensor.likely is None or sizes.product(tensor.likely) >= LARGE
 
 
-def may_be_equal(a: Shape, b: Shape) -> bool:
-    return a is None or b is None or a == b
+def may_be_alike(a: Shape, b: Shape) -> bool:
+    """Whether one sweep can serve both shapes: they differ at most in how they divide their rows."""
+    return a is None or b is None or (a[-1:] == b[-1:] and sizes.product(a) == sizes.product(b))
 
 
 def repeats_elements(tile: Node) -> bool:

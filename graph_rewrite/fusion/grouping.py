@@ -8,12 +8,12 @@ no root waits for more than it did.
 
 from __future__ import annotations
 
-from typing import Hashable, Iterable, NamedTuple
+from typing import Hashable, Iterable, Mapping, NamedTuple
 
 from ..tf_internals import Shape
 from ..variables import Variables
 from ..view import Graph, Node, Tensor, is_back_edge
-from . import branches, extents, partial_runs, steps
+from . import branches, extents, steps
 
 # Storing a float32 tensor and reading it back takes about as long as this many multiplications.
 _MAX_REPEATED_COST = 8
@@ -43,17 +43,23 @@ class _Expression(NamedTuple):
 
 
 class Grouping:
-    def __init__(self, graph: Graph, candidates: set[Node], fed: set[Node], fetched: set[Node]) -> None:
+    """`earlier` are groups that exist already, each of which runs in the turn of its last node."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        candidates: set[Node],
+        setting: Mapping[Node, Hashable],
+        fetched: set[Node],
+        earlier: Iterable[Group],
+    ) -> None:
         self._graph = graph
         self._candidates = candidates
+        self._setting = setting
         self._fetched = fetched
+        self._ending_with = {group.nodes[-1]: group.nodes for group in earlier}
         self._awaited = {control for node in graph for control in node.controls}
         self._variables = Variables(graph)
-        conditions, feeds = branches.conditions(graph), partial_runs.feeds_at_hand(graph, fed, fetched)
-        # Where and when each runs, which the roots of a group must have in common.
-        self._setting: dict[Node, Hashable] = {
-            node: (node.proto.device, conditions[node], feeds[node]) for node in candidates
-        }
         self._position = {node: position for position, node in enumerate(graph)}
         self._costs = {node: steps.cost(node) for node in candidates}
         self._inlined: dict[Node, _Expression] = {}
@@ -67,6 +73,7 @@ class Grouping:
             if node not in self._candidates:
                 producers = [t.node for t in node.inputs if not is_back_edge(t.node)] + node.controls
                 self._depth[node] = 1 + max((self._depth[producer] for producer in producers), default=0)
+                self._depth.update(dict.fromkeys(self._ending_with.get(node, ()), self._depth[node]))
                 continue
             expression = self._expression(node)
             if self._can_inline(node, expression):
@@ -112,7 +119,7 @@ class Grouping:
     def _can_inline(self, node: Node, expression: _Expression) -> bool:
         result = node.outputs[0]
         users = {user for user, _ in result.uses}
-        if node.op in steps.FINAL or node in self._fetched:
+        if steps.is_final(node) or node in self._fetched:
             return False
         if len(expression.nodes) > _MAX_INLINED_NODES or len(expression.waits) > _MAX_WAITS:
             return False
@@ -128,26 +135,24 @@ class Grouping:
         held = sum(steps.BYTES.get(t.slot.dtype, 0) for t in expression.reads if extents.is_large(t))
         if held > steps.BYTES[result.slot.dtype]:
             return False
-        if len(users) == 1 and extents.may_be_equal(result.likely, _swept(*users)):
+        if len(users) == 1 and extents.may_be_alike(result.likely, _swept(*users)):
             return True
         return sum(self._costs[part] for part in expression.nodes) <= _MAX_REPEATED_COST
 
     def _can_read_step(self, user: Node, node: Node) -> bool:
-        # A Tile that turns out to be more than a broadcast needs its operand in memory.
-        return user in self._candidates and user.op != "Tile" and user.proto.device == node.proto.device
+        return user in self._candidates and user.proto.device == node.proto.device
 
     def _add_root(self, root: Node, expression: _Expression) -> None:
         self._roots[root] = expression
         self._leader[root] = root
-        stored = {node.inputs[0].node for node in expression.nodes if node.op == "Tile"}
-        stored |= {tensor.node for tensor in expression.reads if tensor.node.op in steps.FINAL}
+        stored = {tensor.node for tensor in expression.reads if steps.is_final(tensor.node)}
         before = expression.prerequisites()
         fusible = {node for node in before - stored if self._can_follow(root, node)}
         depth = self._depth[root] = max(self._depth[node] + (node not in fusible) for node in before)
         partners = [node for node in fusible if self._depth[node] == depth]
         # Roots that read the same large tensor can do so in one pass.
         for tensor in expression.reads:
-            if extents.is_large(tensor) and extents.may_be_equal(tensor.likely, _swept(root)):
+            if extents.is_large(tensor) and extents.may_be_alike(tensor.likely, _swept(root)):
                 key = (tensor, depth, self._setting[root])
                 partners.append(self._first_reader.setdefault(key, root))
         for partner in partners:
@@ -157,7 +162,7 @@ class Grouping:
         return (
             producer in self._roots
             and self._setting[producer] == self._setting[root]
-            and extents.may_be_equal(_swept(producer), _swept(root))
+            and extents.may_be_alike(_swept(producer), _swept(root))
         )
 
     def _find(self, root: Node) -> Node:
@@ -169,4 +174,4 @@ class Grouping:
 
 
 def _swept(node: Node) -> Shape:
-    return (node.inputs if node.op in steps.FINAL else node.outputs)[0].likely
+    return (node.inputs if steps.is_final(node) else node.outputs)[0].likely

@@ -7,10 +7,11 @@ from castwise.ops import loader, notices
 from ..draft import Draft
 from ..plan import Edit
 from ..view import Graph, Names, Node
-from . import candidates, extents, writing
+from . import candidates, extents, steps, updates, writing
 from .grouping import Group, Grouping
 
 _REASON = "a chain of cheap ops on large tensors runs as one op, in one pass over memory"
+_UPDATE = "a variable's update runs as one op, in place and in one pass over memory"
 
 
 def apply(draft: Draft) -> None:
@@ -18,10 +19,20 @@ def apply(draft: Draft) -> None:
         return
     graph = draft.view()
     fed, fetched = ({graph.by_name[n.name] for n in nodes} for nodes in (draft.body.fed, draft.body.fetched))
-    grouping = Grouping(graph, candidates.find(graph, draft) - fed, fed, fetched)
-    groups = [group for group in grouping.groups() if len(group.nodes) > 1]
+    # A function returns its values through _Retval nodes. Whatever else it names only has to run.
+    targets = set()
+    if any(node.op in ("_Arg", "_Retval") for node in graph):
+        named = draft.body.function.control_ret.values() if draft.body.function else ()
+        targets, fetched = fetched.union(map(graph.by_name.__getitem__, named)), set()
+    targets |= {node for node in fetched if not node.outputs}
+    setting = candidates.settings(graph, draft, fed, fetched)
+    groups = updates.groups(graph, setting, fetched)
+    taken = {node for group in groups for node in group.nodes}
+    in_chains = candidates.for_chains(node for node in setting if node not in taken)
+    grouping = Grouping(graph, in_chains, setting, fetched | targets, groups)
+    groups += [group for group in grouping.groups() if len(group.nodes) > 1]
     if groups and draft.may_use_own_ops() and _op_loads():
-        _replace(draft, graph, grouping, groups, fetched)
+        _replace(draft, graph, grouping, groups, fetched, targets)
 
 
 def _op_loads() -> bool:
@@ -33,7 +44,7 @@ def _op_loads() -> bool:
     return True
 
 
-def _replace(draft: Draft, graph: Graph, grouping: Grouping, groups: list[Group], fetched: set[Node]) -> None:
+def _replace(draft: Draft, graph: Graph, grouping: Grouping, groups: list[Group], fetched: set[Node], targets: set[Node]) -> None:
     gone = {node for group in groups for node in group.nodes}
     kept = [node for node in graph if node not in gone]
     read = fetched | {tensor.node for node in kept for tensor in node.inputs}
@@ -45,13 +56,14 @@ def _replace(draft: Draft, graph: Graph, grouping: Grouping, groups: list[Group]
     fused_into: dict[Node, str] = {}
     for group in groups:
         name = names.fresh(f"{group.roots[-1].name}/castwise_fused")
-        stored = [root for root in group.roots if root in read or not root.outputs[0].uses]
+        stored = [root for root in group.roots if root.outputs and (root in read or not root.outputs[0].uses)]
         draft.nodes += writing.fused(group, name, stored)
-        draft.edits.append(Edit("fuse", name, _REASON, draft.body.name))
+        draft.edits.append(Edit("fuse", name, _UPDATE if any(node.op in steps.WRITES for node in group.nodes) else _REASON, draft.body.name))
         fused_into.update(dict.fromkeys(group.roots, name))
         gone.difference_update(stored)
 
     awaited = [control for node in kept for control in node.controls]
+    awaited += [node for node in graph if node in targets]
     awaited += [node for group in groups for node in group.waits]
     for node in awaited:
         if node in gone:

@@ -12,13 +12,13 @@ from ..view import Node
 BYTES = {DT_FLOAT: 4, DT_HALF: 2, DT_BFLOAT16: 2, DT_BOOL: 1}
 ROUNDING = {DT_HALF: "RoundHalf", DT_BFLOAT16: "RoundBfloat16"}
 REDUCTIONS = frozenset(("Sum", "Mean", "BiasAddGrad"))
-# No step can read the results of these.
-FINAL = REDUCTIONS | {"Shape"}
+WRITES = frozenset(("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"))
+ON_VARIABLES = WRITES | {"ReadVariableOp"}
 BROADCASTS = frozenset(("Tile", "BroadcastTo"))
 
 # The time of a step, where a multiplication takes 1.
 _COSTS = {
-    **dict.fromkeys(("Constant", "Match", "Bias", "Tile", "BroadcastTo"), 0),
+    **dict.fromkeys(("Constant", "Match", "Bias", "Tile", "BroadcastTo", "Reshape", "Sum", "SumKeepDims"), 0),
     **dict.fromkeys(("Div", "Sqrt", *ROUNDING.values()), 2),
     **{"Exp": 8, "Sigmoid": 9, "Tanh": 12, "Erfc": 16, "Erf": 19},
 }
@@ -60,6 +60,8 @@ class Speller:
 
 def is_known(node: Node) -> bool:
     """Whether the node, with its types and attributes, has a spelling."""
+    if node.op in ON_VARIABLES:
+        return bool(node.attr("dtype").type == DT_FLOAT)
     if node.op not in _RECIPES or not node.slots or node.slots[0].dtype not in BYTES:
         return False
     source, result = node.slots[0].dtype, node.outputs[0].slot.dtype
@@ -76,9 +78,17 @@ def is_known(node: Node) -> bool:
     if node.op == "_UnaryOpsComposition":
         return result == DT_FLOAT and all(name in _RECIPES for name in _composed(node))
     types = {slot.dtype for slot in (*node.slots, node.outputs[0].slot) if slot.attribute == "T"}
-    if types <= {DT_FLOAT} or node.op in BROADCASTS:
+    if types <= {DT_FLOAT} or node.op in BROADCASTS or node.op == "Reshape":
         return True
     return not TF1 and types <= ROUNDING.keys() and node.op in _IN_16_BITS
+
+
+def is_final(node: Node) -> bool:
+    """Whether a program does best to end with this node, because its readers could not go tile by tile."""
+    if node.op not in REDUCTIONS:
+        return node.op == "Shape"
+    # Where a size is unknown, a gradient has a sum for each operand that might have been broadcast.
+    return node.outputs[0].likely is None or node.outputs[0].likely != node.inputs[0].likely
 
 
 def _demands_broadcast(equal: Node) -> bool:
@@ -150,6 +160,21 @@ def _square(s: Speller, x: int) -> int:
     return s.rounded("Mul", x, x)
 
 
+def _adjust(kind: str) -> Callable[..., int]:
+    def recipe(s: Speller, variable: int, change: int) -> int:
+        old = s.exact("Read", variable)
+        return s.exact("Write", variable, s.exact(kind, old, s.exact("Match", change, old)))
+
+    return recipe
+
+
+def _assign(s: Speller, variable: int, value: int) -> int:
+    validates = s.node.attr("validate_shape")
+    if validates and validates.b:
+        value = s.exact("Match", value, s.exact("Read", variable))
+    return s.exact("Write", variable, value)
+
+
 def _composed(node: Node) -> list[str]:
     return [name.decode() for name in node.attr("op_names").list.s]
 
@@ -183,7 +208,7 @@ _IN_16_BITS: dict[str, Callable[..., int]] = {
 }
 _RECIPES: dict[str, Callable[..., int]] = {
     **_IN_16_BITS,
-    **{op: _exact(op) for op in ("Exp", "Sigmoid", "Sqrt", "Div", "Shape", *BROADCASTS)},
+    **{op: _exact(op) for op in ("Exp", "Sigmoid", "Sqrt", "Div", "Shape", "Reshape", *BROADCASTS)},
     "RealDiv": _exact("Div"),
     "Reciprocal": lambda s, x: s.exact("Div", s.number(1), x),
     "Rsqrt": lambda s, x: s.exact("Div", s.number(1), s.exact("Sqrt", x)),
@@ -191,6 +216,10 @@ _RECIPES: dict[str, Callable[..., int]] = {
     "_UnaryOpsComposition": _composition,
     "Cast": lambda s, x: s.round_to(s.node.outputs[0].slot.dtype, x),
     "CastwiseRound": lambda s, x: s.round_to(s.node.attr("to").type, x),
+    "ReadVariableOp": _exact("Read"),
+    "AssignVariableOp": _assign,
+    "AssignAddVariableOp": _adjust("Add"),
+    "AssignSubVariableOp": _adjust("Sub"),
     "Sum": _reduction,
     "Mean": _reduction,
     "BiasAddGrad": _exact("BiasGradient"),

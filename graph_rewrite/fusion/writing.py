@@ -43,7 +43,7 @@ def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDe
     program: list[steps.Step] = []
     for node in group.nodes:
         operands = [values[tensor] for tensor in node.inputs]
-        values[node.outputs[0]] = steps.Speller(node, program, len(inputs)).spell(operands)
+        values.update(dict.fromkeys(node.outputs, steps.Speller(node, program, len(inputs)).spell(operands)))
 
     def result(tensor: Tensor) -> int:
         value = values[tensor]
@@ -51,8 +51,9 @@ def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDe
         # Storing 16 bits rounds anyway.
         return last.operands[0] if last and last.kind == steps.ROUNDING.get(tensor.slot.dtype) else value
 
+    op = "CastwiseFusedUpdate" if any(node.op in steps.ON_VARIABLES for node in group.nodes) else "CastwiseFused"
     proto = NodeDef(
-        name=name, op="CastwiseFused", input=[*(t.name for t in inputs), *controls], device=device
+        name=name, op=op, input=[*(t.name for t in inputs), *controls], device=device
     )
     attr = proto.attr
     attr["Tin"].list.type.extend(tensor.slot.dtype for tensor in inputs)
@@ -62,7 +63,7 @@ def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDe
     attr["operands"].list.i.extend(operand for step in program for operand in step.operands)
     attr["constants"].list.f.extend(step.constant for step in program if step.kind == "Constant")
     attr["results"].list.i.extend(result(root.outputs[0]) for root in stored)
-    for key in ("steps", "origins", "operands", "constants"):
+    for key in ("Tout", "steps", "origins", "operands", "constants", "results"):
         attr[key].list.SetInParent()
     attr[SETTLED].b = True
     return proto

@@ -7,7 +7,6 @@
 #include "elements.h"
 
 #ifdef __x86_64__
-#include <cpuid.h>
 #include <immintrin.h>
 #define CASTWISE_AVX2 __attribute__((target("avx2,f16c")))
 #endif
@@ -133,20 +132,11 @@ CASTWISE_AVX2 bool RunAvx2(const Job& job, Chunk chunk) {
 
 }  // namespace
 
-Isa BestIsa() {
-#ifdef __x86_64__
-  // Older compilers' __builtin_cpu_supports does not know F16C.
-  unsigned a, b, c, d;
-  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C)) return Isa::kAvx2;
-#endif
-  return Isa::kPortable;
-}
-
 void RunOnCpu(const Job& job, Isa isa, const Threads& threads) {
   if (job.finite && !WritesFlag(job.kind) && !*job.finite) return;
   auto run_chunk = RunPortable;
 #ifdef __x86_64__
-  if (isa == Isa::kAvx2) run_chunk = RunAvx2;
+  if (isa >= Isa::kAvx2) run_chunk = RunAvx2;
 #endif
 
   std::atomic<bool> finite(true);

@@ -3,14 +3,10 @@
 
 #include <functional>
 
+#include "isa.h"
 #include "job.h"
 
 namespace castwise {
-
-enum class Isa { kPortable, kAvx2 };
-
-// The best instruction set of the CPU that is running, whichever one compiled this code.
-Isa BestIsa();
 
 struct Threads {
   int count;

@@ -1,9 +1,7 @@
 // Defines the fused ops and registers their CPU kernels. They share a file because each file that
 // includes TensorFlow's headers adds many seconds to the user's first run.
-#include <cstdlib>
-#include <string>
-
 #include "cpu_loops.h"
+#include "isa_limit.h"
 #include "op_kernels.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
@@ -82,12 +80,9 @@ REGISTER_OP("CastwiseRound")
 
 class Cpu {
  public:
-  explicit Cpu(tf::OpKernelConstruction* context) : isa_(BestIsa()) {
-    const char* variable = std::getenv("CASTWISE_CPU_ISA");
-    const std::string limit = variable ? variable : "";
-    OP_REQUIRES(context, limit.empty() || limit == "portable" || limit == "avx2",
-                tf::errors::InvalidArgument("CASTWISE_CPU_ISA is '", limit, "'; use 'portable' or 'avx2'"));
-    if (limit == "portable") isa_ = Isa::kPortable;
+  explicit Cpu(tf::OpKernelConstruction* context) {
+    OP_REQUIRES_OK(context, ReadIsaLimit(&isa_));
+    isa_ = std::min(isa_, BestIsa());
   }
 
   tf::Status Run(tf::OpKernelContext* context, const Job& job) const {

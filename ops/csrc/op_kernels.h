@@ -4,39 +4,15 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "elements.h"
 #include "job.h"
-#include "tensorflow/core/framework/op_kernel.h"
-#include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/framework/resource_var.h"
+#include "locked_variables.h"
 
 namespace castwise {
-struct BufferOwner;
-}
-
-// TensorFlow 1.15 keeps RefCountIsOne() private, but befriends every instance of this template.
-namespace tensorflow {
-template <typename Device, typename T>
-class AssignVariableOp;
-
-template <>
-class AssignVariableOp<castwise::BufferOwner, void> {
- public:
-  static bool IsSoleOwner(const Tensor& tensor) { return tensor.RefCountIsOne(); }
-};
-}  // namespace tensorflow
-
-namespace castwise {
-
-namespace tf = tensorflow;
-
-template <class T = void>
-T* Data(const tf::Tensor& tensor) {
-  return reinterpret_cast<T*>(const_cast<char*>(tensor.tensor_data().data()));
-}
 
 inline Type TypeOf(tf::DataType dtype) {
   switch (dtype) {
@@ -106,45 +82,6 @@ class CheckOp : public JobOp<Device> {
   }
 };
 
-// Holds the locks of the variables among an op's first inputs.
-class LockedVariables {
- public:
-  ~LockedVariables() {
-    for (tf::mutex* mutex : held_) mutex->unlock();
-    for (tf::Var* variable : variables_) variable->Unref();
-  }
-
-  tf::Status Acquire(tf::OpKernelContext* context, int count) {
-    std::vector<tf::mutex*> mutexes;
-    for (int i = 0; i < count; ++i) {
-      TF_RETURN_IF_ERROR(RequireSize(context->input(i), 1, "handle"));
-      const tf::ResourceHandle& handle = context->input(i).flat<tf::ResourceHandle>()(0);
-      tf::Var* variable;
-      const tf::Status found = tf::LookupResource(context, handle, &variable);
-      if (!found.ok()) {
-        return tf::errors::FailedPrecondition("variable ", handle.name(),
-                                              " is uninitialized or on another device: ", found.ToString());
-      }
-      variables_.push_back(variable);
-      mutexes.push_back(variable->mu());
-    }
-    // TensorFlow's own ops lock in order of address, and any other order could deadlock with them.
-    std::sort(mutexes.begin(), mutexes.end());
-    if (std::adjacent_find(mutexes.begin(), mutexes.end()) != mutexes.end()) {
-      return tf::errors::InvalidArgument("the same variable is listed twice in one update");
-    }
-    for (tf::mutex* mutex : mutexes) mutex->lock();
-    held_ = std::move(mutexes);
-    return tf::Status();
-  }
-
-  tf::Tensor& operator[](int i) { return *variables_[i]->tensor(); }
-
- private:
-  std::vector<tf::Var*> variables_;
-  std::vector<tf::mutex*> held_;
-};
-
 // Inputs: N variables, N of each slot, N gradients, the rule's scalars, and the flag.
 template <class Device, Kind kKind, class Rule>
 class UpdateOp : public JobOp<Device> {
@@ -165,7 +102,10 @@ class UpdateOp : public JobOp<Device> {
     TF_RETURN_IF_ERROR(RequireSize(finite, 1, "finite"));
 
     LockedVariables state;
-    TF_RETURN_IF_ERROR(state.Acquire(context, handles));
+    std::vector<int> inputs(handles);
+    std::iota(inputs.begin(), inputs.end(), 0);
+    TF_RETURN_IF_ERROR(state.Lock(context, inputs));
+    if (state.has_repeats()) return tf::errors::InvalidArgument("the same variable is listed twice in one update");
     for (int i = 0; i < handles; ++i) {
       TF_RETURN_IF_ERROR(Validate(state[i], context->input(i), context->input(handles + i % count)));
     }
@@ -204,7 +144,7 @@ class UpdateOp : public JobOp<Device> {
     std::vector<Item> copies;
     for (int i = 0; i < count; ++i) {
       if (state[i].NumElements() == 0) continue;
-      if (tf::AssignVariableOp<BufferOwner, void>::IsSoleOwner(state[i])) continue;
+      if (IsSoleOwner(state[i])) continue;
       tf::Tensor fresh;
       TF_RETURN_IF_ERROR(context->allocate_temp(tf::DT_FLOAT, state[i].shape(), &fresh, attributes));
       copies.push_back(Item{{Data(state[i]), Data(fresh)}, fresh.NumElements(), Type::kFloat32});

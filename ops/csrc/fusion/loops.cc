@@ -1,11 +1,17 @@
 #include "loops.h"
 
+#include <algorithm>
+
 #include "functions.h"
 
 #ifdef __x86_64__
-#include <cpuid.h>
 #include <immintrin.h>
 #define CASTWISE_AVX2 __attribute__((target("avx2,f16c,fma")))
+#ifdef __clang__
+#define CASTWISE_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"), min_vector_width(512)))
+#else
+#define CASTWISE_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma")))
+#endif
 #endif
 
 // Two arrays are either the same or apart. The compiler's own overlap test would reject the first case.
@@ -152,25 +158,35 @@ CASTWISE_AVX2 void StoreAvx2(Format format, const float* tile, void* array, int 
 }
 
 CASTWISE_AVX2 void AddToAvx2(const float* tile, const Rows& rows, float* sums) { AddTo(tile, rows, sums); }
+
+// Only bfloat16 has fast matrix kernels on these CPUs, so float16 keeps the narrower loops.
+
+CASTWISE_AVX512 void MapAvx512(Op op, Operand a, Operand b, Operand c, float* out, int size) {
+  op == Op::kRoundHalf ? MapAvx2(op, a, b, c, out, size) : Map(op, a, b, c, out, size);
+}
+
+CASTWISE_AVX512 void LoadAvx512(Format format, const void* array, const Rows& rows, float* tile) {
+  format == Format::kHalf ? LoadAvx2(format, array, rows, tile) : Load(format, array, rows, tile);
+}
+
+CASTWISE_AVX512 void StoreAvx512(Format format, const float* tile, void* array, int size) {
+  format == Format::kHalf ? StoreAvx2(format, tile, array, size) : Store(format, tile, array, size);
+}
+
+CASTWISE_AVX512 void AddToAvx512(const float* tile, const Rows& rows, float* sums) { AddTo(tile, rows, sums); }
 #endif
 
 }  // namespace
 
-const Loops& PortableLoops() {
-  static const Loops loops = {Map, Load, Store, AddTo};
-  return loops;
-}
-
-const Loops& BestLoops() {
+const Loops& BestLoops(Isa limit) {
 #ifdef __x86_64__
+  static const Loops avx512 = {MapAvx512, LoadAvx512, StoreAvx512, AddToAvx512};
   static const Loops avx2 = {MapAvx2, LoadAvx2, StoreAvx2, AddToAvx2};
-  // Older compilers' __builtin_cpu_supports does not know F16C.
-  unsigned a, b, c, d;
-  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C) && (c & bit_FMA)) {
-    return avx2;
-  }
+  const Isa isa = std::min(limit, BestIsa());
+  if (isa != Isa::kPortable) return isa == Isa::kAvx512 ? avx512 : avx2;
 #endif
-  return PortableLoops();
+  static const Loops portable = {Map, Load, Store, AddTo};
+  return portable;
 }
 
 }  // namespace fusion

@@ -2,6 +2,7 @@
 // in functions.h, which use fused multiply-add where there is one.
 #pragma once
 
+#include "../isa.h"
 #include "program.h"
 
 namespace castwise {
@@ -32,9 +33,8 @@ struct Loops {
   void (*add_to)(const float* tile, const Rows& rows, float* sums);
 };
 
-const Loops& PortableLoops();
-// The best for the CPU that is running, whichever one compiled this code.
-const Loops& BestLoops();
+// The best, up to a limit, for the CPU that is running, whichever one compiled this code.
+const Loops& BestLoops(Isa limit);
 
 }  // namespace fusion
 }  // namespace castwise

@@ -1,7 +1,8 @@
-// The op that runs a fused program. Only this file includes TensorFlow's headers, which compile slowly.
-#include <cstdlib>
-#include <exception>
+// The ops that run a fused program. Only this file includes TensorFlow's headers, which compile slowly.
+#include <new>
 
+#include "../isa_limit.h"
+#include "../locked_variables.h"
 #include "sweep.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -13,25 +14,40 @@ namespace castwise {
 namespace fusion {
 namespace {
 
-namespace tf = tensorflow;
-
 // The pass adds this op after everything that needs static shapes, so it promises none.
 tf::Status UnknownShapes(tf::shape_inference::InferenceContext* context) {
   for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->UnknownShape());
   return tf::Status();
 }
 
-REGISTER_OP("CastwiseFused")
-    .Input("inputs: Tin")
-    .Output("outputs: Tout")
-    .Attr("Tin: list({float, half, bfloat16, bool, int32, int64}) >= 1")
-    .Attr("Tout: list({float, half, bfloat16, bool, int32}) >= 1")
-    .Attr("steps: list(string) >= 0")
-    .Attr("origins: list(string) >= 0")
-    .Attr("operands: list(int) >= 0")
-    .Attr("constants: list(float) >= 0")
-    .Attr("results: list(int)")
-    .SetShapeFn(UnknownShapes);
+#define CASTWISE_PROGRAM_OP(name, inputs)                    \
+  REGISTER_OP(name)                                          \
+      .Input("inputs: Tin")                                  \
+      .Output("outputs: Tout")                               \
+      .Attr("Tin: list({" inputs "}) >= 1")                  \
+      .Attr("Tout: list({float, half, bfloat16, bool, int32}) >= 0") \
+      .Attr("steps: list(string) >= 0")                      \
+      .Attr("origins: list(string) >= 0")                    \
+      .Attr("operands: list(int) >= 0")                      \
+      .Attr("constants: list(float) >= 0")                   \
+      .Attr("results: list(int) >= 0")                       \
+      .SetShapeFn(UnknownShapes)
+
+CASTWISE_PROGRAM_OP("CastwiseFused", "float, half, bfloat16, bool, int32, int64");
+// The same, for a program that reads or writes float32 variables.
+CASTWISE_PROGRAM_OP("CastwiseFusedUpdate", "float, half, bfloat16, bool, int32, int64, resource").SetIsStateful();
+
+Shape ShapeOf(const tf::Tensor& tensor) {
+  Shape shape;
+  for (int axis = 0; axis < tensor.dims(); ++axis) shape.push_back(tensor.dim_size(axis));
+  return shape;
+}
+
+tf::TensorShape TensorShapeOf(const Value& value) {
+  tf::TensorShape shape;
+  for (int64_t size : value.shape) shape.AddDim(size);
+  return shape;
+}
 
 Format FormatOf(tf::DataType dtype) {
   switch (dtype) {
@@ -45,6 +61,8 @@ Format FormatOf(tf::DataType dtype) {
       return Format::kInt32;
     case tf::DT_INT64:
       return Format::kInt64;
+    case tf::DT_RESOURCE:
+      return Format::kVariable;
     default:
       return Format::kFloat32;
   }
@@ -64,64 +82,132 @@ class FusedOp : public tf::OpKernel {
     const std::string error = program_.Parse(listing);
     OP_REQUIRES(context, error.empty(), tf::errors::InvalidArgument("not a valid fused program: ", error));
 
-    const char* variable = std::getenv("CASTWISE_CPU_ISA");
-    const std::string limit = variable ? variable : "";
-    OP_REQUIRES(context, limit.empty() || limit == "portable" || limit == "avx2",
-                tf::errors::InvalidArgument("CASTWISE_CPU_ISA is '", limit, "'; use 'portable' or 'avx2'"));
-    loops_ = limit == "portable" ? &PortableLoops() : &BestLoops();
+    Isa limit;
+    OP_REQUIRES_OK(context, ReadIsaLimit(&limit));
+    loops_ = &BestLoops(limit);
+    for (int i = 0; i < num_inputs(); ++i) {
+      if (input_type(i) == tf::DT_RESOURCE) handles_.push_back(i);
+    }
   }
 
   void Compute(tf::OpKernelContext* context) override {
-    Binding binding;
-    OP_REQUIRES_OK(context, Bind(context, &binding));
-    std::vector<void*> results;
-    for (int i = 0; i < num_outputs(); ++i) {
-      tf::TensorShape shape;
-      for (int64_t size : binding.values[program_.results[i]].shape) shape.AddDim(size);
-      tf::Tensor* output;
-      OP_REQUIRES_OK(context, context->forward_input_or_allocate_output(ReusableInputs(program_, binding, i),
-                                                                        i, shape, &output));
-      results.push_back(const_cast<char*>(output->tensor_data().data()));
+    try {
+      OP_REQUIRES_OK(context, Run(context));
+    } catch (const std::bad_alloc&) {
+      context->SetStatus(tf::errors::ResourceExhausted("out of memory for a value within a fused op"));
     }
-    const auto* pool = context->device()->tensorflow_cpu_worker_threads();
-    fusion::Compute(program_, binding, results, *loops_,
-                    [pool](int times, const std::function<void()>& work) {
-                      constexpr int kCostOfOwnThread = 1 << 24;
-                      const int threads = std::max(1, std::min(times, pool->num_threads));
-                      tf::Shard(threads, pool->workers, threads, kCostOfOwnThread, [&](int64_t, int64_t) {
-                        // The pool's threads flush, but the caller's may not, and any thread may get any
-                        // block.
-                        tf::port::ScopedFlushDenormal flush;
-                        work();
-                      });
-                    });
   }
 
  private:
-  tf::Status Bind(tf::OpKernelContext* context, Binding* binding) const {
-    binding->values.resize(num_inputs());
+  tf::Status Run(tf::OpKernelContext* context) const {
+    LockedVariables variables;
+    TF_RETURN_IF_ERROR(variables.Lock(context, handles_));
+    Binding binding;
+    TF_RETURN_IF_ERROR(AddInputs(context, variables, &binding));
+    const Spread spread = OnThreadsOf(context);
+    const std::string error = binding.Resolve(program_, [&](const Value& value, float* memory) {
+      fusion::Compute(binding, {{&value, Format::kFloat32, memory}}, *loops_, spread);
+    });
+    if (!error.empty()) return tf::errors::InvalidArgument(error);
+
+    // For each output, the result that it is for. After those come the variables' new values.
+    std::vector<Output> outputs;
+    std::vector<int> results;
+    // A result that is an input or an earlier result under another shape shares that one's memory.
+    std::vector<std::pair<int, int>> twins;
+    for (int i = 0; i < num_outputs(); ++i) {
+      const Output output{&binding.values[program_.results[i]], program_.result_formats[i]};
+      const int input = binding.CopiedInput(*output.value, output.format);
+      const auto twin = std::find_if(outputs.begin(), outputs.end(), [&](const Output& other) {
+        return other.format == output.format && other.value->HasElementsOf(*output.value);
+      });
+      if (input >= 0 && input_type(input) != tf::DT_RESOURCE) {
+        Share(context, context->input(input), *output.value, i);
+      } else if (twin != outputs.end()) {
+        twins.emplace_back(i, results[twin - outputs.begin()]);
+      } else {
+        outputs.push_back(output);
+        results.push_back(i);
+      }
+    }
+    for (const auto& write : binding.written) outputs.push_back({&binding.values[write.second], Format::kFloat32});
+
+    size_t next = 0;
+    for (; next < results.size(); ++next) {
+      tf::Tensor* result;
+      TF_RETURN_IF_ERROR(context->forward_input_or_allocate_output(
+          ReusableInputs(binding, outputs, next), results[next], TensorShapeOf(*outputs[next].value), &result));
+      outputs[next].memory = Data(*result);
+    }
+    std::map<int, tf::Tensor> replacements;
+    for (const auto& write : binding.written) {
+      const tf::Tensor* memory = &variables[write.first];
+      const tf::TensorShape shape = TensorShapeOf(*outputs[next].value);
+      const std::vector<int> reusable = ReusableInputs(binding, outputs, next);
+      // Whoever still holds an earlier read of the variable must keep seeing the old values.
+      if (!IsSoleOwner(*memory) || memory->shape() != shape ||
+          std::find(reusable.begin(), reusable.end(), write.first) == reusable.end()) {
+        TF_RETURN_IF_ERROR(context->allocate_temp(tf::DT_FLOAT, shape, &replacements[write.first]));
+        memory = &replacements[write.first];
+      }
+      outputs[next++].memory = Data(*memory);
+    }
+    fusion::Compute(binding, outputs, *loops_, spread);
+    for (const auto& replacement : replacements) variables[replacement.first] = replacement.second;
+    for (const auto& twin : twins) {
+      Share(context, *context->mutable_output(twin.second), binding.values[program_.results[twin.first]], twin.first);
+    }
+    return tf::Status();
+  }
+
+  tf::Status AddInputs(tf::OpKernelContext* context, LockedVariables& variables, Binding* binding) const {
     for (int i = 0; i < num_inputs(); ++i) {
-      const tf::Tensor& input = context->input(i);
-      Value& value = binding->values[i];
-      for (int axis = 0; axis < input.dims(); ++axis) value.shape.push_back(input.dim_size(axis));
-      value.source = i;
+      const bool is_variable = input_type(i) == tf::DT_RESOURCE;
+      const tf::Tensor& input = is_variable ? variables[i] : context->input(i);
+      if (is_variable) {
+        if (!input.IsInitialized() || input.dtype() != tf::DT_FLOAT) {
+          return tf::errors::FailedPrecondition("variable ", HandleOf(context, i).name(),
+                                                " is uninitialized, or not float32");
+        }
+        const int first = *std::find_if(handles_.begin(), handles_.end(),
+                                        [&](int other) { return &variables[other] == &input; });
+        if (first != i) {
+          binding->AddAlias(first);
+          continue;
+        }
+      }
       // An empty tensor has no buffer, but must count as lying in memory.
-      value.data = input.NumElements() ? input.tensor_data().data() : "";
-      value.format = FormatOf(input.dtype());
+      binding->AddInput(ShapeOf(input), input.NumElements() ? Data<const char>(input) : "", FormatOf(input.dtype()));
     }
-    try {
-      const std::string error = binding->Resolve(program_);
-      return error.empty() ? tf::Status() : tf::errors::InvalidArgument(error);
-    } catch (const std::exception&) {
-      return tf::errors::ResourceExhausted("out of memory for the result of a Tile");
-    }
+    return tf::Status();
+  }
+
+  static void Share(tf::OpKernelContext* context, const tf::Tensor& memory, const Value& value, int result) {
+    tf::Tensor shared;
+    if (shared.CopyFrom(memory, TensorShapeOf(value))) context->set_output(result, shared);
+  }
+
+  static Spread OnThreadsOf(tf::OpKernelContext* context) {
+    const auto* pool = context->device()->tensorflow_cpu_worker_threads();
+    return [pool](int times, const std::function<void()>& work) {
+      constexpr int kCostOfOwnThread = 1 << 24;
+      const int threads = std::max(1, std::min(times, pool->num_threads));
+      tf::Shard(threads, pool->workers, threads, kCostOfOwnThread, [&](int64_t, int64_t) {
+        // The pool's threads flush, but the caller's may not, and any thread may get any block.
+        tf::port::ScopedFlushDenormal flush;
+        work();
+      });
+    };
   }
 
   Program program_;
   const Loops* loops_;
+  // The inputs that are variables.
+  std::vector<int> handles_;
 };
 
 REGISTER_KERNEL_BUILDER(Name("CastwiseFused").Device(tf::DEVICE_CPU), FusedOp);
+REGISTER_KERNEL_BUILDER(Name("CastwiseFusedUpdate").Device(tf::DEVICE_CPU), FusedOp);
 
 }  // namespace
 }  // namespace fusion

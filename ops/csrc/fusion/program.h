@@ -1,4 +1,4 @@
-// The program that a CastwiseFused op runs, and the shapes that it has on one set of inputs.
+// The program that a CastwiseFused op runs.
 //
 // Values are numbered: first the op's inputs, then the result of each step. Every step computes in float32,
 // where a boolean is 0 or 1.
@@ -39,8 +39,11 @@
   X(Match, 2)       /* a, which must have the shape of b */                             \
   X(Bias, 2)        /* a, which must be a bias for b */                                 \
   X(BroadcastTo, 2) /* a, and an input that holds a shape */                            \
-  X(Tile, 2)        /* an input, and one that holds the multiples */                    \
-  X(Shape, 1)       /* from here on, results that no other step may read */             \
+  X(Tile, 2)        /* a, and an input that holds the multiples */                      \
+  X(Reshape, 2)     /* a, and an input that holds a shape */                            \
+  X(Read, 1)        /* what a variable holds at this step */                            \
+  X(Write, 2)       /* b, which the variable a holds from this step on */               \
+  X(Shape, 1)       /* a result that no other step may read */                          \
   X(Sum, 2)         /* a, and an input that holds the axes */                           \
   X(Mean, 2)                                                                            \
   X(SumKeepDims, 2)                                                                     \
@@ -56,10 +59,10 @@ enum class Op { CASTWISE_MAPS(CASTWISE_ENUMERATOR) CASTWISE_OTHER_STEPS(CASTWISE
 
 inline bool IsReduction(Op op) { return op > Op::kShape; }
 
-enum class Format { kFloat32, kHalf, kBfloat16, kBool, kInt32, kInt64 };
+enum class Format { kFloat32, kHalf, kBfloat16, kBool, kInt32, kInt64, kVariable };
 
 inline int BytesOf(Format format) {
-  constexpr int kBytes[] = {4, 2, 2, 1, 4, 8};
+  constexpr int kBytes[] = {4, 2, 2, 1, 4, 8, 4};
   return kBytes[static_cast<int>(format)];
 }
 
@@ -95,28 +98,6 @@ struct Program {
 
   // Returns what is wrong with the listing, or nothing.
   std::string Parse(const Listing& listing);
-  const Step& step(int value) const { return steps[value - inputs]; }
-};
-
-struct Value {
-  Shape shape;
-  // The value that has these elements. It is an earlier one if the step only checks or broadcasts.
-  int source;
-  // Only for a value that lies in memory.
-  const void* data = nullptr;
-  Format format = Format::kFloat32;
-  // Only for a reduction: its operand's shape, with 1 for each axis that is summed.
-  Shape kept;
-};
-
-// A program on one set of inputs.
-struct Binding {
-  std::vector<Value> values;
-  // The results of Tile steps that were more than a broadcast.
-  std::vector<std::vector<char>> tiled;
-
-  // Given the values of the inputs, adds those of the steps. Returns what is wrong with them, or nothing.
-  std::string Resolve(const Program& program);
 };
 
 }  // namespace fusion

@@ -17,17 +17,12 @@ constexpr uintptr_t kCacheLine = 64;
 // Waking a thread costs about as much as a few steps on this many elements.
 constexpr int64_t kElementsPerThread = 32768;
 
-bool IsStep(const Program& program, int value, bool (*test)(Op)) {
-  return value >= program.inputs && test(program.step(value).op);
-}
-
-bool IsShape(Op op) { return op == Op::kShape; }
-bool IsMean(Op op) { return op == Op::kMean || op == Op::kMeanKeepDims; }
-
-// The value whose tiles make up a result.
-const Value& Swept(const Program& program, const Binding& binding, int result) {
-  const int value = program.results[result];
-  return binding.values[IsStep(program, value, IsReduction) ? program.step(value).operands[0] : value];
+// Marks the terms that those already marked are computed from.
+void MarkOperands(const std::vector<Term>& terms, std::vector<char>* needed) {
+  for (int term = terms.size() - 1; term >= 0; --term) {
+    if (!(*needed)[term] || terms[term].data) continue;
+    for (int operand : terms[term].operands) (*needed)[operand] = true;
+  }
 }
 
 struct Instruction {
@@ -40,7 +35,7 @@ struct Instruction {
   int operands[3];
 };
 
-// A value's tile. Its offset is in a thread's scratch memory.
+// A term's tile. Its offset is in a thread's scratch memory.
 struct Slot {
   int offset;
   // Whether it is the same for a whole run, and for a whole tile.
@@ -51,7 +46,8 @@ struct Array {
   char* data;
   Format format;
   // Only for a sum.
-  int result, accumulator;
+  const Value* sum;
+  int accumulator;
 };
 
 // One block's share of a sum.
@@ -68,13 +64,9 @@ struct Ahead {
 
 class Sweep {
  public:
-  Sweep(const Program& program, const Binding& binding, const std::vector<int>& results,
-        const std::vector<void*>& memory, const Loops& loops)
-      : program_(program),
-        binding_(binding),
-        loops_(loops),
-        shape_(Swept(program, binding, results[0]).shape) {
-    ListInstructions(results, memory);
+  Sweep(const Binding& binding, const std::vector<Output>& outputs, const Loops& loops)
+      : terms_(binding.terms), loops_(loops), shape_(outputs[0].value->swept) {
+    ListInstructions(outputs);
     ChooseBlocks();
     Schedule();
   }
@@ -90,47 +82,39 @@ class Sweep {
   }
 
  private:
-  int AddArray(const Shape& shape, const void* data, Format format, int result = -1) {
+  int AddArray(const Shape& shape, const void* data, Format format, const Value* sum = nullptr) {
     shapes_.push_back(&shape);
-    arrays_.push_back({static_cast<char*>(const_cast<void*>(data)), format, result, -1});
+    arrays_.push_back({static_cast<char*>(const_cast<void*>(data)), format, sum, -1});
     return arrays_.size() - 1;
   }
 
-  // Lists the needed steps in order, each followed by the results that are made from it. A slot has the
-  // number of its value.
-  void ListInstructions(const std::vector<int>& results, const std::vector<void*>& memory) {
-    const std::vector<Value>& values = binding_.values;
-    std::vector<char> needed(values.size()), loaded(values.size());
-    for (int result : results) needed[Swept(program_, binding_, result).source] = true;
-    for (int value = values.size() - 1; value >= program_.inputs; --value) {
-      if (!needed[value] || values[value].data) continue;
-      for (int operand : program_.step(value).operands) needed[values[operand].source] = true;
-    }
-    const auto load = [&](int value) {
-      if (!values[value].data || loaded[value]) return;
-      loaded[value] = true;
-      body_.push_back({Instruction::kLoad, value,
-                       AddArray(values[value].shape, values[value].data, values[value].format)});
+  // Lists the needed terms in order, each followed by the outputs that are made from it. A slot has the
+  // number of its term.
+  void ListInstructions(const std::vector<Output>& outputs) {
+    std::vector<char> needed(terms_.size()), loaded(terms_.size());
+    for (const Output& output : outputs) needed[output.value->term] = true;
+    MarkOperands(terms_, &needed);
+    const auto load = [&](int index) {
+      const Term& term = terms_[index];
+      if (!term.data || loaded[index]) return;
+      loaded[index] = true;
+      body_.push_back({Instruction::kLoad, index, AddArray(term.shape, term.data, term.format)});
     };
-    for (int value = 0; value < static_cast<int>(values.size()); ++value) {
-      if (!needed[value]) continue;
-      if (!values[value].data) {
-        const Step& step = program_.step(value);
-        Instruction map{Instruction::kMap, value, -1, step.op};
-        for (size_t i = 0; i < 3; ++i)
-          load(map.operands[i] = values[step.operands[i % step.operands.size()]].source);
+    for (int index = 0; index < static_cast<int>(terms_.size()); ++index) {
+      if (!needed[index]) continue;
+      if (!terms_[index].data) {
+        Instruction map{Instruction::kMap, index, -1, terms_[index].op};
+        for (size_t i = 0; i < 3; ++i) load(map.operands[i] = terms_[index].operands[i]);
         body_.push_back(map);
       }
-      for (int result : results) {
-        if (Swept(program_, binding_, result).source != value) continue;
-        load(value);
-        const Value& made = values[program_.results[result]];
-        if (Elements(made.shape) == Elements(shape_)) {
-          body_.push_back({Instruction::kStore, value,
-                           AddArray(shape_, memory[result], program_.result_formats[result])});
+      for (const Output& output : outputs) {
+        if (output.value->term != index) continue;
+        load(index);
+        if (output.value->is_sum()) {
+          sums_.push_back(AddArray(output.value->kept, output.memory, Format::kFloat32, output.value));
+          body_.push_back({Instruction::kAddTo, index, sums_.back()});
         } else {
-          sums_.push_back(AddArray(made.kept, memory[result], Format::kFloat32, result));
-          body_.push_back({Instruction::kAddTo, value, sums_.back()});
+          body_.push_back({Instruction::kStore, index, AddArray(shape_, output.memory, output.format)});
         }
       }
     }
@@ -149,7 +133,7 @@ class Sweep {
 
   // Moves what is steady into the prologue, and gives each slot its memory.
   void Schedule() {
-    slots_.resize(binding_.values.size());
+    slots_.resize(terms_.size());
     std::vector<size_t> last_use(slots_.size());
     for (size_t i = 0; i < body_.size(); ++i) {
       last_use[body_[i].slot] = i;
@@ -211,7 +195,7 @@ class Sweep {
   void Combine(int array, const Spread& spread) {
     float* total = reinterpret_cast<float*>(arrays_[array].data);
     const int64_t size = Elements(*shapes_[array]);
-    const bool is_mean = IsStep(program_, program_.results[arrays_[array].result], IsMean);
+    const bool is_mean = arrays_[array].sum->is_mean;
     const float terms = Elements(shape_) / size;
     std::atomic<int64_t> next(0);
     spread(size / kElementsPerThread, [&] {
@@ -295,7 +279,7 @@ class Sweep {
       for (size_t i = 0; index >= 0 && i < offsets_.size(); ++i) {
         const Access& access = tiling_.access(i);
         const Array& array = sweep_.arrays_[i];
-        if (!access.spans_all || access.steady() || array.result >= 0) continue;
+        if (!access.spans_all || access.steady() || array.sum) continue;
         const int bytes = BytesOf(array.format);
         const char* begin = array.data + (offsets_[i] + index * access.strides.back()) * bytes;
         const size_t steps = sweep_.body_.size();
@@ -357,8 +341,7 @@ class Sweep {
     std::vector<Ahead> ahead_;
   };
 
-  const Program& program_;
-  const Binding& binding_;
+  const std::vector<Term>& terms_;
   const Loops& loops_;
   const Shape& shape_;
   std::vector<Array> arrays_;
@@ -375,50 +358,58 @@ class Sweep {
 
 }  // namespace
 
-std::vector<int> ReusableInputs(const Program& program, const Binding& binding, int result) {
-  const std::vector<Value>& values = binding.values;
-  const int value = program.results[result], written = values[value].source;
-  if (IsStep(program, value, IsShape) || IsStep(program, value, IsReduction) || values[written].data)
-    return {};
+std::vector<int> ReusableInputs(const Binding& binding, const std::vector<Output>& outputs, int output) {
+  const std::vector<Term>& terms = binding.terms;
+  const Value& value = *outputs[output].value;
+  if (value.is_sum() || terms[value.term].data) return {};
 
-  for (size_t other = 0; other < program.results.size(); ++other) {
-    const bool is_swept = !IsStep(program, program.results[other], IsShape);
-    if (is_swept && Swept(program, binding, other).shape != values[value].shape) return {};
+  std::vector<char> elsewhere(terms.size()), here(terms.size()), read_later(terms.size());
+  for (const Output& other : outputs) {
+    (other.value->swept == value.swept ? here : elsewhere)[other.value->term] = true;
   }
-  // Results that are made straight from an input come before all steps.
-  std::vector<char> read_later(values.size());
-  for (size_t later = written + 1; later < values.size(); ++later) {
-    if (values[later].source != static_cast<int>(later) || program.step(later).op >= Op::kConstant) continue;
-    for (int operand : program.step(later).operands) read_later[values[operand].source] = true;
-  }
-  std::vector<int> reusable;
-  for (int input = 0; input < program.inputs; ++input) {
-    if (!read_later[input] && values[input].shape == values[value].shape) reusable.push_back(input);
-  }
-  return reusable;
-}
-
-void Compute(const Program& program, const Binding& binding, const std::vector<void*>& results,
-             const Loops& loops, const Spread& spread) {
-  std::vector<std::vector<int>> sweeps;
-  for (size_t result = 0; result < results.size(); ++result) {
-    const int value = program.results[result];
-    const Shape& shape = Swept(program, binding, result).shape;
-    if (IsStep(program, value, IsShape)) {
-      const Shape& asked = binding.values[program.step(value).operands[0]].shape;
-      std::copy(asked.begin(), asked.end(), static_cast<int32_t*>(results[result]));
-    } else if (Elements(shape) == 0) {
-      const float of_nothing = IsStep(program, value, IsMean) ? __builtin_nanf("") : 0.0f;
-      std::fill_n(static_cast<float*>(results[result]), Elements(binding.values[value].shape), of_nothing);
+  MarkOperands(terms, &elsewhere);
+  MarkOperands(terms, &here);
+  for (size_t later = value.term + 1; later < terms.size(); ++later) {
+    if (!here[later]) continue;
+    if (terms[later].data) {
+      read_later[later] = true;
     } else {
-      auto sweep = std::find_if(sweeps.begin(), sweeps.end(), [&](const std::vector<int>& others) {
-        return Swept(program, binding, others[0]).shape == shape;
-      });
-      (sweep == sweeps.end() ? sweeps.emplace(sweep) : sweep)->push_back(result);
+      for (int operand : terms[later].operands) read_later[operand] = true;
     }
   }
-  for (const std::vector<int>& together : sweeps)
-    Sweep(program, binding, together, results, loops).Execute(spread);
+  // Several terms may show one input, in different shapes.
+  std::map<int, bool> reusable;
+  for (size_t i = 0; i < terms.size(); ++i) {
+    if (terms[i].input < 0) continue;
+    reusable.emplace(terms[i].input, true).first->second &=
+        !elsewhere[i] && !read_later[i] && Elements(terms[i].shape) == Elements(value.shape);
+  }
+  std::vector<int> inputs;
+  for (const auto& input : reusable) {
+    if (input.second) inputs.push_back(input.first);
+  }
+  return inputs;
+}
+
+void Compute(const Binding& binding, const std::vector<Output>& outputs, const Loops& loops,
+             const Spread& spread) {
+  std::vector<std::vector<Output>> sweeps;
+  for (const Output& output : outputs) {
+    const Value& value = *output.value;
+    if (output.format == Format::kInt32) {
+      const auto* sizes = static_cast<const int32_t*>(binding.terms[value.term].data);
+      std::copy_n(sizes, Elements(value.shape), static_cast<int32_t*>(output.memory));
+    } else if (Elements(value.swept) == 0) {
+      const float of_nothing = value.is_mean ? __builtin_nanf("") : 0.0f;
+      std::fill_n(static_cast<float*>(output.memory), Elements(value.shape), of_nothing);
+    } else {
+      auto sweep = std::find_if(sweeps.begin(), sweeps.end(), [&](const std::vector<Output>& others) {
+        return others[0].value->swept == value.swept;
+      });
+      (sweep == sweeps.end() ? sweeps.emplace(sweep) : sweep)->push_back(output);
+    }
+  }
+  for (const std::vector<Output>& together : sweeps) Sweep(binding, together, loops).Execute(spread);
 }
 
 }  // namespace fusion

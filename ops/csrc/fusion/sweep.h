@@ -3,8 +3,8 @@
 
 #include <functional>
 
+#include "binding.h"
 #include "loops.h"
-#include "program.h"
 
 namespace castwise {
 namespace fusion {
@@ -12,12 +12,18 @@ namespace fusion {
 // Calls `work` up to that many times, side by side, and returns when all are done.
 using Spread = std::function<void(int times, const std::function<void()>& work)>;
 
-// The inputs whose memory a result may take, because nothing reads a tile of them after it is written.
-std::vector<int> ReusableInputs(const Program& program, const Binding& binding, int result);
+struct Output {
+  const Value* value;
+  Format format;
+  void* memory;
+};
 
-// The bits of the results depend only on the inputs, and not on the number of threads.
-void Compute(const Program& program, const Binding& binding, const std::vector<void*>& results,
-             const Loops& loops, const Spread& spread);
+// The inputs whose memory an output may take, because nothing reads a tile of them after it is written.
+std::vector<int> ReusableInputs(const Binding& binding, const std::vector<Output>& outputs, int output);
+
+// The bits of the outputs depend only on the inputs, and not on the number of threads.
+void Compute(const Binding& binding, const std::vector<Output>& outputs, const Loops& loops,
+             const Spread& spread);
 
 }  // namespace fusion
 }  // namespace castwise

@@ -1,0 +1,27 @@
+// The instruction sets that the CPU loops are compiled for.
+#pragma once
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace castwise {
+
+// Each includes the one before.
+enum class Isa { kPortable, kAvx2, kAvx512 };
+
+// The best that the running CPU has, whichever one compiled this code.
+inline Isa BestIsa() {
+#ifdef __x86_64__
+  // Older compilers' __builtin_cpu_supports does not know F16C.
+  unsigned a, b, c, d;
+  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C) && (c & bit_FMA)) {
+    const bool is_wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                         __builtin_cpu_supports("avx512vl");
+    return is_wide ? Isa::kAvx512 : Isa::kAvx2;
+  }
+#endif
+  return Isa::kPortable;
+}
+
+}  // namespace castwise
