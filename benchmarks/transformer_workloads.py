@@ -46,8 +46,9 @@ def t5() -> Workload:
     """Translates 128 tokens into 32."""
     library = _transformers()
     config = library.T5Config(num_layers=2, decoder_start_token_id=0, use_cache=False)
-    labels = _tokens(config.vocab_size, 32)["input_ids"]
-    return Workload(library.TFT5ForConditionalGeneration(config), _tokens(config.vocab_size, 128), labels)
+    inputs = {**_tokens(config.vocab_size, 128), **_tokens(config.vocab_size, 32, "decoder_")}
+    labels = np.roll(inputs["decoder_input_ids"], -1, axis=1)
+    return Workload(library.TFT5ForConditionalGeneration(config), inputs, labels)
 
 
 def vit() -> Workload:

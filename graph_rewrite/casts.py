@@ -62,6 +62,10 @@ class Casts:
         controls = sorted({f"^{node.name}" for node in waits})
         return self._narrow([tensor.name, *controls], user.name, user.proto.device, wanted)
 
+    def empty_list(self, like: Node, dtype: str) -> str:
+        types = {"element_dtype": precision.ENUM[dtype], "shape_type": like.attr("shape_type").type}
+        return str(self.add(f"{like.name}/castwise_{dtype}", like.op, like.proto.input, like.proto.device, **types).name)
+
     def _make(self, tensor: Tensor, wanted: Form) -> str:
         node = tensor.node
         choice = self._choices.of[node]

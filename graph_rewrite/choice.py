@@ -47,6 +47,8 @@ class Choices:
     # Inputs, as (node, index), whose cast must wait until the node could have run.
     ordered: set[tuple[Node, int]] = field(default_factory=set)
     hoisted: dict[Tensor, Hoist] = field(default_factory=dict)
+    # For the Enter of an empty list that is to hold 16 bits, their type.
+    narrowed_lists: dict[Node, str] = field(default_factory=dict)
     # Variable writes that are to ignore non-finite values.
     guarded: set[Node] = field(default_factory=set)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Callable, Container
+from typing import Callable, Container, Mapping
 
 from . import buffers, lists, sizes
 from .choice import Choice, Choices
@@ -16,14 +16,15 @@ _LARGE_WEIGHTS = 1 << 18
 
 
 def drop_unprofitable(
-    body: Body, choices: Choices, device_of: Callable[[Node], Device], insisted: Container[Node], fuses: bool
+    body: Body, choices: Choices, device_of: Callable[[Node], Device], insisted: Container[Node], origins: Mapping[Tensor, Tensor], fuses: bool
 ) -> None:
     """Puts back in float32 each connected group of lowered ops that would not pay.
 
+    `origins` has, for a tensor that is taken from a loop's list, the one that was put there and is cast instead.
     `fuses` says whether a CPU will run a cast as part of the elementwise op beside it, as XLA does.
     """
     regions = _regions(body, choices)
-    boundaries = [_boundary(region) for region in regions]
+    boundaries = [{origins.get(tensor, tensor) for tensor in _boundary(region)} for region in regions]
     # A forward op and its gradients lie in different regions, but share the casts of their operands.
     sharers = collections.Counter(tensor for boundary in boundaries for tensor in boundary)
     for region, boundary in zip(regions, boundaries):

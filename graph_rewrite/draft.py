@@ -37,7 +37,7 @@ class Draft:
             stem = self.body.graph.by_name.get(node.name.partition("/castwise")[0])
             original = self.body.graph.by_name.get(node.name) or (stem if stem and stem.op == node.op else None)
             node.runs = original.runs if original else max((t.node.runs for t in node.inputs), default=1)
-            # All other new ops are elementwise.
+            # Nearly all other new ops are elementwise.
             largest = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.likely) or 0)[-1:]
             for tensor, like in zip(node.outputs, original.outputs if original else largest):
                 tensor.shape, tensor.likely, tensor.guessed = like.shape, like.likely, like.guessed

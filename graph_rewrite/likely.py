@@ -49,7 +49,7 @@ class Fact(NamedTuple):
     value: tuple[int, ...] | None = None
     # Whether it rests on a size that neither the graph nor the user has stated.
     guessed: bool = False
-    # For a list or a handle to a stack: the node that made it.
+    # For a list or a handle to a stack: the node that made it or last added to it.
     container: Node | None = None
 
 
@@ -128,7 +128,7 @@ class Likely:
             return inputs[:1] * len(node.outputs)
         if op == "IdentityN":
             return inputs
-        if op in ("Shape", "ShapeN"):
+        if op in ("Shape", "ShapeN", "VariableShape"):
             return [Fact() if x.shape is None else Fact((len(x.shape),), x.shape, x.guessed) for x in inputs]
         if op == "Const":
             is_small = _may_have_value(node.outputs[0], node.outputs[0].shape)
@@ -152,6 +152,10 @@ class Likely:
         container = node if op in _CONTAINERS else inputs[0].container
         result = Fact()
         if op in ADDS_ITEM:
+            # A list is a value: Grappler has all that start alike come from one op.
+            if node.slots[0].dtype == types_pb2.DT_VARIANT:
+                contents.length[node] = contents.length.get(container, -1)
+                container = node
             contents.item[container] = inputs[ADDS_ITEM[op]]
         elif op in _ADDS_ROWS and inputs[_ADDS_ROWS[op]].shape:
             rows = inputs[_ADDS_ROWS[op]]
@@ -164,7 +168,7 @@ class Likely:
         elif op in _TAKES_ROWS and contents.item.get(container, result).shape is not None:
             item = contents.item[container]
             result = Fact((contents.length.get(container, -1), *(item.shape or ())), guessed=item.guessed)
-        elif op in ("TensorListLength", "TensorArraySizeV3") and container in contents.length:
+        elif op in ("TensorListLength", "TensorArraySizeV3") and contents.length.get(container, -1) >= 0:
             result = Fact((), (contents.length[container],))
         itself = Fact((), container=container)
         opaque = (types_pb2.DT_VARIANT, types_pb2.DT_RESOURCE)
@@ -218,6 +222,8 @@ def _step(before: Fact, after: Fact) -> int | None:
 
 
 def _at_the_end(before: Fact, after: Fact, trips: int) -> Fact:
+    if after.container:
+        return after
     step = _step(before, after)
     if before.value and step is not None:
         return before._replace(value=(before.value[0] + trips * step,))

@@ -87,7 +87,7 @@ SLOW_ON_CPU = _ops("Erf Erfc Elu Selu Softplus Softsign SoftplusGrad SoftsignGra
 STEERING_INPUTS = {"ReluGrad": (1,), "LeakyReluGrad": (1,), "MaxPoolGrad": (0, 1), "MaxPoolGradV2": (0, 1)}
 
 # The attributes that carry an op's data type. Others, such as batch norm's U, stay as they are.
-TYPE_ATTRIBUTES = _ops("T Tparams Ta Tb Tout")
+TYPE_ATTRIBUTES = _ops("T Tparams Ta Tb Tout element_dtype")
 
 CONTROL_FLOW = _ops("""
     Enter RefEnter Exit RefExit Switch RefSwitch _SwitchN Merge RefMerge NextIteration RefNextIteration

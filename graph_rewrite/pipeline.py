@@ -15,7 +15,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from . import functions, fusion, history, recompute, record, statistics
+from . import functions, fusion, history, products, recompute, record, statistics
 from .choice import Choices
 from .device import Machine
 from .draft import Draft
@@ -169,6 +169,7 @@ class _Output:
         # Only in 1.15 are casts slow enough to be worth a rounding op of our own.
         nodes, casts = Writer(body, choices, self._clones, fused_rounding=TF1 and may_use_own_ops()).write()
         draft = Draft(nodes, body, self._program, self._options, self._machine, may_use_own_ops)
+        products.apply(draft)
         recompute.apply(draft)
         fusion.apply(draft)
         self.casts += casts

@@ -6,7 +6,7 @@ import re
 
 from tensorflow.core.framework import types_pb2
 
-from . import cost, lists, loops, policy, precision, rules
+from . import cost, lists, loops, policy, precision, rules, tapes
 from .choice import KEEP_DTYPE, SETTLED, Choice, Choices
 from .device import Device, Machine
 from .followers import Followers
@@ -45,8 +45,12 @@ class Planner:
             self._classify(node)
         Followers(body, choices, self._followers).decide()
         self._place_casts()
+        saved = list(tapes.find(body))
         if self._options.mode.automatic:
-            cost.drop_unprofitable(body, choices, self._device, self._insisted, fuses)
+            origins = {tape.restored: tape.saved for tape in saved}
+            cost.drop_unprofitable(body, choices, self._device, self._insisted, origins, fuses)
+        for tape in saved:
+            tapes.narrow(tape, choices, self._device)
         return choices
 
     def _classify(self, node: Node) -> None:

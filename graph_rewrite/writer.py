@@ -49,6 +49,8 @@ class Writer:
             for slot in (*node.slots, *(tensor.slot for tensor in node.outputs)):
                 if slot.lowerable:
                     proto.attr[slot.attribute].type = form.storage
+        if node in self._choices.narrowed_lists:
+            proto.input[0] = self._casts.empty_list(node.inputs[0].node, self._choices.narrowed_lists[node])
         if choice.emulated or (node in self._choices.settled and not choice.lowered):
             proto.attr[SETTLED].s = choice.dtype.encode()
         if node in self._choices.guarded:
