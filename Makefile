@@ -13,13 +13,23 @@ BIN := .venv/$(TF)/bin
 READY := .venv/$(TF)/ready
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test bench fuzz lint setup
+.PHONY: demo distilbert test bench fuzz lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
+distilbert: $(READY)
+	$(BIN)/pip install -q -r requirements/examples.txt
+	$(BIN)/python examples/distilbert.py $(ARGS)
+
+# oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
+# run once more, the other way. 1.15 has no such switch.
+OTHER_ONEDNN := from castwise.graph_rewrite.tf_internals import onednn_enabled; print(int(not onednn_enabled()))
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
+ifeq ($(ARGS)$(filter tf115,$(TF)),)
+	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(BIN)/python -m pytest tests/graph_rewrite
+endif
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -52,7 +52,9 @@ CASTS = (1024, 65536, 524288, 4194304)
 Case = Callable[[Callable[..., Any]], Any]
 
 
-def convolutions(stem: str, batch: int, side: int, inner: int, outer: int, width: int, stride: int) -> list[Case]:
+def convolutions(
+    stem: str, batch: int, side: int, inner: int, outer: int, width: int, stride: int
+) -> list[Case]:
     image, kernel = (batch, side, side, inner), (width, width, inner, outer)
     result = (batch, *[-(-side // stride)] * 2, outer if stem == "Conv2D" else inner * outer)
 
@@ -93,7 +95,9 @@ def chain(case: Case, dtype: str) -> Any:
 
     def new(*shape: int) -> Any:
         with tf.control_dependencies(None):
-            operands.append(v1.Variable(tf.cast(tf.random.normal(shape), dtype), use_resource=True).read_value())
+            operands.append(
+                v1.Variable(tf.cast(tf.random.normal(shape), dtype), use_resource=True).read_value()
+            )
         return operands[-1]
 
     op = case(new).op
@@ -109,7 +113,9 @@ def measure(case: Case, dtypes: tuple[str, str], device: str, rounds: int) -> tu
     config = v1.ConfigProto()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
-    with tf.Graph().as_default() as graph, tf.device(f"/device:{device}:0"), v1.Session(config=config) as session:
+    with tf.Graph().as_default() as graph, tf.device(f"/device:{device}:0"), v1.Session(
+        config=config
+    ) as session:
         ops = [chain(case, dtype) for dtype in dtypes]
         # Fetching one element waits for a GPU to finish.
         runs = [session.make_callable(tf.reshape(op.outputs[0], [-1])[0]) for op in ops]
@@ -135,7 +141,9 @@ def fit(terms: np.ndarray, times: np.ndarray) -> list[float]:
 
 
 def operands(node: Any) -> str:
-    return " and ".join("x".join(map(str, tensor.shape)) for tensor in node.inputs if tensor.node.op != "Const")
+    return " and ".join(
+        "x".join(map(str, tensor.shape)) for tensor in node.inputs if tensor.node.op != "Const"
+    )
 
 
 def main() -> None:
@@ -150,7 +158,8 @@ def main() -> None:
     for case in cases(arguments.dtype):
         node, times = measure(case, dtypes, arguments.device, arguments.rounds)
         if arguments.device == "CPU" and onednn.lacks_good_kernel(node):
-            print(f"Left out, since castwise avoids it: {node.op} of {operands(node)}, {times[1] / times[0]:.1f} times float32's time")
+            print(f"Left out, as castwise avoids it: {node.op} of {operands(node)}", end=", ")
+            print(f"{times[1] / times[0]:.1f} times float32's time")
             continue
         measured.setdefault(cost_table.kind_of(node), []).append((node, times))
 
@@ -167,10 +176,14 @@ def main() -> None:
     cpu = "".join(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1])
     hardware = f"{len(os.sched_getaffinity(0))} cores of an {cpu}"
     if arguments.device == "GPU":
-        hardware = tf.config.experimental.get_device_details(tf.config.list_physical_devices("GPU")[0])["device_name"]
+        hardware = tf.config.experimental.get_device_details(tf.config.list_physical_devices("GPU")[0])[
+            "device_name"
+        ]
     source = f"benchmarks/op_costs.py in {arguments.dtype}, on {hardware}, with TensorFlow {tf.__version__}"
     lines = ",\n".join(f"    {json.dumps(kind)}: {json.dumps(cost)}" for kind, cost in costs.items())
-    files.write_atomically(arguments.table, f'{{\n  "source": {json.dumps(source)},\n  "costs": {{\n{lines}\n  }}\n}}\n')
+    files.write_atomically(
+        arguments.table, f'{{\n  "source": {json.dumps(source)},\n  "costs": {{\n{lines}\n  }}\n}}\n'
+    )
 
 
 if __name__ == "__main__":

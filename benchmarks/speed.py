@@ -3,7 +3,8 @@
     python benchmarks/speed.py [--models mlp lstm] [--variants keras auto] [--rounds 15]
 
 Each variant of a model has a process of its own. They take turns, one at a time, and every figure is a
-ratio within a round. It needs Linux and requirements/latest.txt, and exits with 1 on trouble in float32 or castwise.
+ratio within a round. It needs Linux and requirements/latest.txt, and exits with 1 on trouble in
+float32 or castwise.
 """
 
 from __future__ import annotations
@@ -57,7 +58,9 @@ class Race:
         measurement = self.results[variant] = Measurement()
         process = self._running[variant] = CappedProcess(self._arguments.max_gigabytes)
         with self._surviving(variant):
-            process.call(self._arguments.max_seconds, "build", self._model, variant, self._arguments.known_batch)
+            process.call(
+                self._arguments.max_seconds, "build", self._model, variant, self._arguments.known_batch
+            )
             # Before any training, so that every variant's outputs come from the same weights.
             _, measurement.outputs = process.call(self._patience(variant), "first_call", "inference")
             measurement.first_step, _ = process.call(self._patience(variant), "first_call", "training")

@@ -101,7 +101,9 @@ def _first_step_row(results: dict[str, Model], variant: str) -> list[str]:
     return [variant, *map(cell, results.values())]
 
 
-def _comparisons(models: dict[str, Model], has_bfloat16: bool, targets: dict[str, float]) -> Iterator[list[str]]:
+def _comparisons(
+    models: dict[str, Model], has_bfloat16: bool, targets: dict[str, float]
+) -> Iterator[list[str]]:
     def row(
         title: str, figure: Figure, target: str = "", is_met: Callable[..., bool] | None = None
     ) -> list[str]:
@@ -122,7 +124,9 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool, targets: dict[str
         if target is None:
             return row(title, figure)
         wanted = f"{target:.2f}, each {WORST_MODEL_TARGET}"
-        return row(title, figure, wanted, lambda mean, each: mean >= target and min(each) >= WORST_MODEL_TARGET)
+        return row(
+            title, figure, wanted, lambda mean, each: mean >= target and min(each) >= WORST_MODEL_TARGET
+        )
 
     rows = [
         training_row("auto"),

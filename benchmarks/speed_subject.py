@@ -37,7 +37,9 @@ class Subject:
 
     def build(self, model_name: str, variant_name: str, known_batch: bool = False) -> None:
         variant = VARIANTS[variant_name]
-        library = importlib.import_module("tf_keras" if model_name in transformer_workloads.BY_NAME else "keras")
+        library = importlib.import_module(
+            "tf_keras" if model_name in transformer_workloads.BY_NAME else "keras"
+        )
         library.utils.set_random_seed(0)
         optimizer = _set_up(variant, library)
         train, infer = steps(model_name, optimizer, variant.xla, known_batch)
@@ -63,7 +65,9 @@ class Subject:
                 return seconds / calls, bool(np.isfinite(result).all())
 
 
-def steps(name: str, optimizer: Any, xla: bool, known_batch: bool) -> tuple[Callable[[], Any], Callable[[], Any]]:
+def steps(
+    name: str, optimizer: Any, xla: bool, known_batch: bool
+) -> tuple[Callable[[], Any], Callable[[], Any]]:
     """The functions that `fit` and `predict` call for each batch of a `tf.data.Dataset`."""
     if name in transformer_workloads.BY_NAME:
         model, inputs, labels = transformer_workloads.BY_NAME[name]()
@@ -72,7 +76,9 @@ def steps(name: str, optimizer: Any, xla: bool, known_batch: bool) -> tuple[Call
         examples = {**inputs, "labels": labels}
     else:
         model, inputs, labels = workloads.BY_NAME[name]()
-        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=xla)
+        model.compile(
+            optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=xla
+        )
         examples = (inputs, labels)
     optimizer.build(model.trainable_variables)
     model.make_train_function()
@@ -83,7 +89,9 @@ def steps(name: str, optimizer: Any, xla: bool, known_batch: bool) -> tuple[Call
 
     training, inference = batches(examples), batches(inputs)
     if not isinstance(model, keras.Model):
-        return lambda: model.train_function(training)["loss"], lambda: model.predict_function(inference)["logits"]
+        return lambda: model.train_function(training)["loss"], lambda: model.predict_function(inference)[
+            "logits"
+        ]
     # Keras 3 takes the batch out first, and so would trace its steps for that batch's size.
     return (
         tf.function(lambda: model.train_function([next(training)])["loss"]),

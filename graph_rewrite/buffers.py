@@ -62,7 +62,9 @@ def tensor_bytes(order: Iterable[Node]) -> dict[Tensor, int]:
         for tensor in node.outputs:
             count = sizes.elements(tensor.likely)
             if count is None:
-                count = 0 if tensor.port else max((counts.get(source, 0) for source in node.inputs), default=0)
+                count = (
+                    0 if tensor.port else max((counts.get(source, 0) for source in node.inputs), default=0)
+                )
             counts[tensor] = count
             size[tensor] = count * item_size(tensor.slot.dtype)
         if node.op == "TensorListFromTensor":

@@ -64,7 +64,11 @@ class Casts:
 
     def empty_list(self, like: Node, dtype: str) -> str:
         types = {"element_dtype": precision.ENUM[dtype], "shape_type": like.attr("shape_type").type}
-        return str(self.add(f"{like.name}/castwise_{dtype}", like.op, like.proto.input, like.proto.device, **types).name)
+        return str(
+            self.add(
+                f"{like.name}/castwise_{dtype}", like.op, like.proto.input, like.proto.device, **types
+            ).name
+        )
 
     def _make(self, tensor: Tensor, wanted: Form) -> str:
         node = tensor.node

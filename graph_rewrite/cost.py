@@ -16,11 +16,16 @@ _LARGE_WEIGHTS = 1 << 18
 
 
 def drop_unprofitable(
-    body: Body, choices: Choices, device_of: Callable[[Node], Device], insisted: Container[Node], origins: Mapping[Tensor, Tensor], fuses: bool
+    body: Body,
+    choices: Choices,
+    device_of: Callable[[Node], Device],
+    insisted: Container[Node],
+    origins: Mapping[Tensor, Tensor],
+    fuses: bool,
 ) -> None:
     """Puts back in float32 each connected group of lowered ops that would not pay.
 
-    `origins` has, for a tensor that is taken from a loop's list, the one that was put there and is cast instead.
+    `origins` has, for a tensor that is taken from a loop's list, the one that is cast in its place.
     `fuses` says whether a CPU will run a cast as part of the elementwise op beside it, as XLA does.
     """
     regions = _regions(body, choices)
@@ -35,7 +40,8 @@ def drop_unprofitable(
         saved = sum(device.costs.saved(node) * node.runs for node in matrix_ops)
         saved += sum(_saved_by_follower(node, device) for node in region if node.op in buffers.IN_PLACE)
         spent = sum(
-            _cast_time(tensor, choices, device, body.compiled or (fuses and device.kind == "CPU")) / sharers[tensor]
+            _cast_time(tensor, choices, device, body.compiled or (fuses and device.kind == "CPU"))
+            / sharers[tensor]
             for tensor in boundary
         )
         if saved <= spent:

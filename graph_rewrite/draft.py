@@ -35,7 +35,9 @@ class Draft:
         for node in graph:
             # A new op is named after the one that it copies or converts.
             stem = self.body.graph.by_name.get(node.name.partition("/castwise")[0])
-            original = self.body.graph.by_name.get(node.name) or (stem if stem and stem.op == node.op else None)
+            original = self.body.graph.by_name.get(node.name) or (
+                stem if stem and stem.op == node.op else None
+            )
             node.runs = original.runs if original else max((t.node.runs for t in node.inputs), default=1)
             # Nearly all other new ops are elementwise.
             largest = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.likely) or 0)[-1:]

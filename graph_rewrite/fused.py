@@ -52,7 +52,9 @@ class _Parts:
         """Adds an op with those of the fused op's attributes that it knows."""
         # The fused op bears its last part's name; the others most likely stood in the same scope.
         scope = self.fused.name[: self.fused.name.rfind("/") + 1]
-        node = NodeDef(name=self._names.fresh(scope + op), op=op, input=inputs, device=self.fused.proto.device)
+        node = NodeDef(
+            name=self._names.fresh(scope + op), op=op, input=inputs, device=self.fused.proto.device
+        )
         definition = tf_internals.op_def(op)
         for attr in definition.attr if definition else ():
             value = self.attr(attr.name) or attr.default_value

@@ -41,9 +41,15 @@ def announce(plan: Plan, unused_rules: Collection[str], mistakes: Collection[str
         return
     _plans.append(plan)
     notices.info(plan.headline())
-    for dtype in sorted({decision.dtype for decision in plan.matrix_ops if decision.emulated}):
+    native = {decision.dtype for decision in plan.matrix_ops if not decision.emulated}
+    for op, dtype in sorted({(d.op, d.dtype) for d in plan.matrix_ops if d.emulated and d.dtype in native}):
         notices.warn_once(
-            f"{dtype} is emulated on {plan.device}, which has no usable {dtype} matrix kernels: inputs and "
+            f"some {op} ops are emulated: {plan.device} has no usable {dtype} kernel for their filters, strides "
+            "or padding, so inputs and results are rounded around the float32 one."
+        )
+    for dtype in sorted({decision.dtype for decision in plan.matrix_ops} - native):
+        notices.warn_once(
+            f"{dtype} is emulated on {plan.device}, which has no usable {dtype} kernel for these ops: inputs and "
             f"results are rounded around the float32 ones. That gives the numbers of {dtype} but no speed; "
             'precision_mode="auto" picks what is fastest here.'
         )

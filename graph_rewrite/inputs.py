@@ -78,7 +78,9 @@ class Inputs:
             return None
         if known is not None and (len(known) != len(shape) or any(0 <= a != b for a, b in zip(known, shape))):
             declared = [size if size >= 0 else None for size in known]
-            self._conflicts.append(f"input_shapes gives {tensor.name!r} {list(shape)}, but its shape is {declared}")
+            self._conflicts.append(
+                f"input_shapes gives {tensor.name!r} {list(shape)}, but its shape is {declared}"
+            )
             return None
         self.assumed[tensor.name] = shape
         return shape
@@ -93,15 +95,12 @@ class Inputs:
         return tuple(sizes), open_axes != [0] or not self._batch_size
 
     def mistakes(self) -> list[str]:
-        unknown = [
-            f"input_shapes names {name!r}, which is not an input{suggestion(name, self._seen) or self._listed()}"
+        listed = f"; sizes are open in {', '.join(list(self.assumed)[:8])}" if self.assumed else ""
+        return self._conflicts + [
+            f"input_shapes names {name!r}, which is not an input{suggestion(name, self._seen) or listed}"
             for name in self._given
             if name not in self._seen
         ]
-        return self._conflicts + unknown
-
-    def _listed(self) -> str:
-        return f"; sizes are open in {', '.join(list(self.assumed)[:8])}" if self.assumed else ""
 
 
 def _canonical(name: str) -> str:

@@ -179,7 +179,9 @@ class Likely:
         switch = exit_node.inputs[0].node
         if len(switch.inputs) != 2 or switch.inputs[1].node.op != "LoopCond":
             return first
-        return _at_the_end(first, self._next(switch.inputs[0].node), self._trips_of_frame(switch.inputs[1].node))
+        return _at_the_end(
+            first, self._next(switch.inputs[0].node), self._trips_of_frame(switch.inputs[1].node)
+        )
 
     def _next(self, merge: Node) -> Fact:
         return next((self.facts.get(t, Fact()) for t in merge.inputs if is_back_edge(t.node)), Fact())
@@ -187,7 +189,9 @@ class Likely:
     def _trips_of_frame(self, condition: Node) -> int:
         if condition not in self.trips:
             self.trips[condition] = _trips(
-                condition.inputs[0], self.facts, lambda node: _step(self.facts[node.outputs[0]], self._next(node))
+                condition.inputs[0],
+                self.facts,
+                lambda node: _step(self.facts[node.outputs[0]], self._next(node)),
             )
         return self.trips[condition]
 
@@ -256,7 +260,9 @@ def _infer(
             shapes.write(source.attr["shape"].shape, shape)
             if dtype == types_pb2.DT_RESOURCE:
                 source.op = "VarHandleOp"
-                source.attr["dtype"].type = node.attr["dtype"].type if "dtype" in node.attr else types_pb2.DT_FLOAT
+                source.attr["dtype"].type = (
+                    node.attr["dtype"].type if "dtype" in node.attr else types_pb2.DT_FLOAT
+                )
         sketch.node.append(node)
         with tf.Graph().as_default():
             [op] = tf.import_graph_def(sketch, return_elements=[node.name], name="")

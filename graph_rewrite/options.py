@@ -48,7 +48,15 @@ V2_MODES = {
     "fp16": "force_fp16",
     "origin": "must_keep_origin_dtype",
 }
-KEYS = ("precision_mode", "precision_mode_v2", "policy", "modify_mixlist", "customize_dtypes", "target", "input_shapes")
+KEYS = (
+    "precision_mode",
+    "precision_mode_v2",
+    "policy",
+    "modify_mixlist",
+    "customize_dtypes",
+    "target",
+    "input_shapes",
+)
 FILE_KEYS = ("policy", "modify_mixlist", "customize_dtypes")
 _SCOPES_KEY = "_scopes"
 

@@ -118,10 +118,7 @@ def _run(
 ) -> _Outcome:
     matcher = Matcher(options.policy)
     fuses = options.mode.automatic and not TF1 and may_use_own_ops()
-    planned = {
-        body: Planner(body, options, machine, matcher).decide(fuses)
-        for body in program.bodies
-    }
+    planned = {body: Planner(body, options, machine, matcher).decide(fuses) for body in program.bodies}
     if any(choice.dtype == FLOAT16 for choices in planned.values() for choice in choices.of.values()):
         for body, choices in planned.items():
             choices.guarded.update(statistics.moving_averages(body))
@@ -136,7 +133,14 @@ def _run(
     why_unchanged = "" if output.nodes else record.why_unchanged(decisions)
     assumed = tuple(program.inputs.assumed.items())
     plan = Plan(
-        name, options.precision_mode, machine.description(), decisions, edits, output.casts, why_unchanged, assumed
+        name,
+        options.precision_mode,
+        machine.description(),
+        decisions,
+        edits,
+        output.casts,
+        why_unchanged,
+        assumed,
     )
     history.announce(plan, matcher.unused, program.inputs.mistakes())
     return _Outcome(output.nodes, output.library, plan)

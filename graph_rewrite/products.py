@@ -74,10 +74,9 @@ class _Writer:
         node.attr["N"].i = 2
         return node
 
-    def finish(self, original: Node, reason: str = "") -> None:
+    def finish(self, original: Node, reason: str) -> None:
         self.instead[original][-1].name = original.name
-        if reason:
-            self._draft.edits.append(Edit("restate", original.name, reason, self._draft.body.name))
+        self._draft.edits.append(Edit("restate", original.name, reason, self._draft.body.name))
 
 
 def _restate_convolution(node: Node, writer: _Writer) -> None:
@@ -88,7 +87,13 @@ def _restate_convolution(node: Node, writer: _Writer) -> None:
     if set(steps) != {1} or node.attr("data_format").s != b"NHWC" or node.attr("padding").s == b"EXPLICIT":
         return
     # A convolution in groups has more channels than its filter.
-    if not kernel or min(kernel) < 1 or not image.shape or len(image.shape) != 4 or image.shape[3] != kernel[2]:
+    if (
+        not kernel
+        or min(kernel) < 1
+        or not image.shape
+        or len(image.shape) != 4
+        or image.shape[3] != kernel[2]
+    ):
         return
     is_pointwise = kernel[:2] == (1, 1)
     if to_filter:
@@ -122,19 +127,27 @@ def _restate_summed(product: Node, writer: _Writer, pinned: set[str]) -> None:
         return
     cast = _only_reader(product, "Cast", pinned)
     total = _only_reader(cast, "Sum", pinned) if cast else None
-    if not total or {t.slot.dtype for t in product.inputs} != {DT_BFLOAT16} or min(left[-1], right[-1]) < 1:
+    if (
+        not (cast and total)
+        or {t.slot.dtype for t in product.inputs} != {DT_BFLOAT16}
+        or min(left[-1], right[-1]) < 1
+    ):
         return
     batch_axes = len(left) - 2
     # What is left once the sum has dropped its axes of size 1, as the gradient's own Reshape does.
     outcome = (_only_reader(total, "Reshape", pinned) or total).outputs[0].shape
-    is_whole = outcome is not None and min(outcome, default=0) > 0 and sizes.product(outcome) == left[-1] * right[-1]
+    is_whole = (
+        outcome is not None and min(outcome, default=0) > 0 and sizes.product(outcome) == left[-1] * right[-1]
+    )
     is_exact = outcome == (left[-1], right[-1]) or _only_reader(total, "Reshape", pinned)
     if is_whole and is_exact and _sums_one_batch(total.inputs[1], left[:batch_axes], right[:batch_axes]):
         rows = "abcdefg"[: batch_axes + 1]
         writer.einsum(product, f"{rows}m,{rows}n->mn", *(tensor.name for tensor in product.inputs))
         writer.finish(product, _SUMMED)
-        writer.add(total, "Identity", total.inputs[0].name)
-        writer.finish(total)
+        # The cast now gives the sum.
+        cast.proto.input.extend(f"^{node.name}" for node in total.controls)
+        writer.instead.update({cast: [], total: [cast.proto]})
+        cast.proto.name = total.name
 
 
 def _only_reader(node: Node, op: str, pinned: set[str]) -> Node | None:
@@ -150,4 +163,9 @@ def _sums_one_batch(axes: Tensor, left: Sequence[int], right: Sequence[int]) -> 
         return all(t.shape is not None and 0 <= t.shape[0] <= len(left) for t in axes.node.inputs)
     listed = constants.stored_numbers(axes.node.attr("value").tensor) if axes.node.op == "Const" else None
     # Unknown sizes that are sure to be equal have the same number below -1.
-    return listed is not None and all(0 <= axis < len(left) for axis in listed) and left == right and -1 not in left
+    return (
+        listed is not None
+        and all(0 <= axis < len(left) for axis in listed)
+        and left == right
+        and -1 not in left
+    )

@@ -94,7 +94,9 @@ class Program:
         return self._analyse(body)
 
     def add_function(self, function: FunctionDef, argument_shapes: Sequence[Shape]) -> Body:
-        return self._analyse(Body(self, functions.to_nodes(function, self.signatures), argument_shapes, function))
+        return self._analyse(
+            Body(self, functions.to_nodes(function, self.signatures), argument_shapes, function)
+        )
 
     def runs(self) -> dict[Body, int]:
         """How often each body is likely to run in one run of the main graph."""
@@ -135,7 +137,9 @@ class Program:
             inputs = self._loop_arguments(node, inputs)
         facts = tuple(body.likely.facts[tensor] for tensor in passed)
         for name in names:
-            callee = self._callee(name, (body, node), tuple(_argument_shapes(node, passed)), tuple(inputs), facts)
+            callee = self._callee(
+                name, (body, node), tuple(_argument_shapes(node, passed)), tuple(inputs), facts
+            )
             if callee is None:
                 return {}
             body.callees.setdefault(node, {})[name] = callee

@@ -112,7 +112,7 @@ class Ranges:
         return [self._typical.get(tensor, ORDINARY) for tensor in node.inputs]
 
     def add(self, node: Node, results: Sequence[Value], fed: bool) -> None:
-        """Takes the nodes in order. `results` are those of the function that one calls, if it was followed."""
+        """Takes the nodes in order. `results` are those of the function that one calls, if any."""
         inputs = self.inputs(node)
         if fed:
             results = ()

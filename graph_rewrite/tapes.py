@@ -43,7 +43,11 @@ def find(body: Body) -> Iterator[Tape]:
         tape = Tape(entry, others[1], others[0])
         members = set(path)
         is_closed = all(t.node in members for node in path if "Merge" in node.op for t in node.inputs)
-        if is_closed and tape.restored.slot.lowerable and not any(n in body.fed or n in body.fetched for n in (entry.inputs[0].node, *path)):
+        if (
+            is_closed
+            and tape.restored.slot.lowerable
+            and not any(n in body.fed or n in body.fetched for n in (entry.inputs[0].node, *path))
+        ):
             yield tape
 
 

@@ -128,7 +128,8 @@ def _fusion_recipe() -> Library:
     sources = SOURCES / "fusion"
     # Each step is a loop of its own, so contraction joins operations only within a polynomial.
     loops = [*LOOP_FLAGS, "-ffp-contract=fast"]
-    flags = {"op": ["-O1"], "loops": loops, **dict.fromkeys(("sweep", "binding", "tiling", "program"), ["-O2"])}
+    flags = {"op": ["-O1"], "program": ["-O1"], "loops": loops}
+    flags.update({name: ["-O2"] for name in ("binding", "sweep", "tiling")})
     return Library("fusion", [Unit(sources / f"{name}.cc", chosen) for name, chosen in flags.items()])
 
 

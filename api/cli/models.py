@@ -56,7 +56,12 @@ def planned(arguments: argparse.Namespace) -> tuple[Model, Options, Rewritten]:
     logger.setLevel(max(level, logging.WARNING))
     try:
         result = rewrite_graph(
-            model.graph_def, options, model.inputs, model.outputs, arguments.model.resolve().name, is_only_graph=True
+            model.graph_def,
+            options,
+            model.inputs,
+            model.outputs,
+            arguments.model.resolve().name,
+            is_only_graph=True,
         )
     except ValueError as error:
         raise CommandError(f"{arguments.model}: {error}") from None

@@ -55,7 +55,12 @@ class _Overrides:
     def _enable(self, precision_mode: str | None = None, **keywords: Any) -> None:
         chosen = self._over(options.from_keywords(precision_mode, **keywords))
         self._enabled = True
-        self._plain_enable(chosen.precision_mode, policy=chosen.policy, target=chosen.target, input_shapes=dict(chosen.input_shapes))
+        self._plain_enable(
+            chosen.precision_mode,
+            policy=chosen.policy,
+            target=chosen.target,
+            input_shapes=dict(chosen.input_shapes),
+        )
         if self._mode and self._flags.dtype_on(Machine(chosen.target).device()) == FLOAT16:
             notices.info_once(
                 "run adds no loss scaling: a script that trains in float16 needs its own, such as "
@@ -75,5 +80,8 @@ class _Overrides:
             policy = policy.merged(each.policy)
         shapes = {name: shape for each in (*own, self._flags) for name, shape in each.input_shapes}
         return Options(
-            self._mode or mode or "auto", policy.merged(self._flags.policy), self._flags.target or target, input_shapes=tuple(shapes.items())
+            self._mode or mode or "auto",
+            policy.merged(self._flags.policy),
+            self._flags.target or target,
+            input_shapes=tuple(shapes.items()),
         )

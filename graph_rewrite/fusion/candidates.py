@@ -7,7 +7,7 @@ from typing import Hashable, Iterable
 
 import tensorflow as tf
 
-from .. import lists, tf_internals
+from .. import tf_internals
 from ..choice import KEEP_DTYPE
 from ..draft import Draft
 from ..view import Graph, Node
@@ -17,6 +17,7 @@ from . import branches, extents, partial_runs, steps
 _PINNING_ATTRIBUTES = frozenset(
     (KEEP_DTYPE, "_kernel", "_XlaScope", "_XlaCompile", "_xla_compile_id", "_scoped_allocator")
 )
+_TAKE_A_BIAS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
 
 
@@ -60,19 +61,23 @@ def _is_worth_it(node: Node, found: set[Node]) -> bool:
 def _joins_filter_gradient(node: Node) -> bool:
     """oneDNN computes a bias's gradient along with the filter's, if both read the same tensor."""
     readers = ((user.op, index) for user, index in node.inputs[0].uses)
-    return node.op == "BiasAddGrad" and ("Conv2DBackpropFilter", 2) in readers and tf_internals.onednn_enabled()
+    return (
+        node.op == "BiasAddGrad" and ("Conv2DBackpropFilter", 2) in readers and tf_internals.onednn_enabled()
+    )
 
 
 def _ends_matrix_op(node: Node) -> bool:
-    """Grappler's next round puts a bias and its activation into the matrix op's own kernel."""
+    """The remapper, which runs next, puts a bias and its activation into the matrix op's own kernel."""
     if node.op in _ACTIVATIONS and len(node.inputs[0].uses) == 1:
         node = node.inputs[0].node
-    return node.op == "BiasAdd" and node.inputs[0].node.op in lists.ALLOW and len(node.inputs[0].uses) == 1
+    return node.op == "BiasAdd" and node.inputs[0].node.op in _TAKE_A_BIAS and len(node.inputs[0].uses) == 1
 
 
 def _is_on_cpu(node: Node, draft: Draft) -> bool:
     # An op on a variable runs where the variable is, whatever it asks for.
-    placement = node.inputs[0].node.proto.device if node.op in steps.ON_VARIABLES else draft.body.placement(node)
+    placement = (
+        node.inputs[0].node.proto.device if node.op in steps.ON_VARIABLES else draft.body.placement(node)
+    )
     # The machine may be a described one, so both it and the placement have to agree.
     # A trace has no devices yet; the machine says where TensorFlow will put its ops.
     return _device_type(placement) in ("CPU", "") and draft.machine.device(placement).kind == "CPU"

@@ -7,16 +7,18 @@ from ..tf_internals import Shape
 from ..view import Graph, Node, Tensor
 
 LARGE = sizes.LARGE
+# A real batch may be this many times the assumed one, and fusing a small tensor costs little.
+_MARGIN_OF_A_GUESS = 8
 
 
 def has_large(graph: Graph) -> bool:
-    shapes = {tensor.likely for node in graph for tensor in node.outputs}
-    return any((sizes.elements(shape) or 0) >= LARGE for shape in shapes)
+    return any(tensor.likely is not None and is_large(tensor) for node in graph for tensor in node.outputs)
 
 
 def is_large(tensor: Tensor) -> bool:
     """In a graph that has large tensors, one of unknown rank may well be large."""
-    return tensor.likely is None or sizes.product(tensor.likely) >= LARGE
+    margin = _MARGIN_OF_A_GUESS if tensor.guessed else 1
+    return tensor.likely is None or sizes.product(tensor.likely) * margin >= LARGE
 
 
 def may_be_alike(a: Shape, b: Shape) -> bool:
@@ -25,6 +27,6 @@ def may_be_alike(a: Shape, b: Shape) -> bool:
 
 
 def repeats_elements(tile: Node) -> bool:
-    """Whether a Tile is likely to be more than a broadcast."""
-    before, after = tile.inputs[0].likely or (), tile.outputs[0].likely or ()
+    """Whether a Tile is known to be more than a broadcast."""
+    before, after = tile.inputs[0].shape or (), tile.outputs[0].shape or ()
     return any(1 < x < y for x, y in zip(before, after))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from castwise.ops import loader, notices
 
+from .. import lists
 from ..draft import Draft
 from ..plan import Edit
 from ..view import Graph, Names, Node
@@ -30,9 +31,17 @@ def apply(draft: Draft) -> None:
     taken = {node for group in groups for node in group.nodes}
     in_chains = candidates.for_chains(node for node in setting if node not in taken)
     grouping = Grouping(graph, in_chains, setting, fetched | targets, groups)
-    groups += [group for group in grouping.groups() if len(group.nodes) > 1]
+    groups += [group for group in grouping.groups() if _gains(group)]
     if groups and draft.may_use_own_ops() and _op_loads():
         _replace(draft, graph, grouping, groups, fetched, targets)
+
+
+def _gains(group: Group) -> bool:
+    """Alone, only a sum or 16-bit arithmetic gains, since TensorFlow's kernels for those are slow."""
+    first = group.nodes[0]
+    if len(group.nodes) > 1 or first.op in steps.REDUCTIONS:
+        return len(group.nodes) > 1 or steps.is_final(first)
+    return first.op in lists.ARITHMETIC and first.outputs[0].slot.dtype in steps.ROUNDING
 
 
 def _op_loads() -> bool:
@@ -44,7 +53,14 @@ def _op_loads() -> bool:
     return True
 
 
-def _replace(draft: Draft, graph: Graph, grouping: Grouping, groups: list[Group], fetched: set[Node], targets: set[Node]) -> None:
+def _replace(
+    draft: Draft,
+    graph: Graph,
+    grouping: Grouping,
+    groups: list[Group],
+    fetched: set[Node],
+    targets: set[Node],
+) -> None:
     gone = {node for group in groups for node in group.nodes}
     kept = [node for node in graph if node not in gone]
     read = fetched | {tensor.node for node in kept for tensor in node.inputs}
@@ -58,7 +74,14 @@ def _replace(draft: Draft, graph: Graph, grouping: Grouping, groups: list[Group]
         name = names.fresh(f"{group.roots[-1].name}/castwise_fused")
         stored = [root for root in group.roots if root.outputs and (root in read or not root.outputs[0].uses)]
         draft.nodes += writing.fused(group, name, stored)
-        draft.edits.append(Edit("fuse", name, _UPDATE if any(node.op in steps.WRITES for node in group.nodes) else _REASON, draft.body.name))
+        draft.edits.append(
+            Edit(
+                "fuse",
+                name,
+                _UPDATE if any(node.op in steps.WRITES for node in group.nodes) else _REASON,
+                draft.body.name,
+            )
+        )
         fused_into.update(dict.fromkeys(group.roots, name))
         gone.difference_update(stored)
 

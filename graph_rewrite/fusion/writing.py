@@ -51,10 +51,12 @@ def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDe
         # Storing 16 bits rounds anyway.
         return last.operands[0] if last and last.kind == steps.ROUNDING.get(tensor.slot.dtype) else value
 
-    op = "CastwiseFusedUpdate" if any(node.op in steps.ON_VARIABLES for node in group.nodes) else "CastwiseFused"
-    proto = NodeDef(
-        name=name, op=op, input=[*(t.name for t in inputs), *controls], device=device
+    op = (
+        "CastwiseFusedUpdate"
+        if any(node.op in steps.ON_VARIABLES for node in group.nodes)
+        else "CastwiseFused"
     )
+    proto = NodeDef(name=name, op=op, input=[*(t.name for t in inputs), *controls], device=device)
     attr = proto.attr
     attr["Tin"].list.type.extend(tensor.slot.dtype for tensor in inputs)
     attr["Tout"].list.type.extend(root.outputs[0].slot.dtype for root in stored)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite import recompute
+from castwise.graph_rewrite import device, recompute
 from castwise.graph_rewrite.peak_memory import estimate
 from support import needs_tf2, v1
 from support.control_flow import control_flow
@@ -21,6 +21,7 @@ def any_size(monkeypatch):
     """Lets the stage work on graphs that are quick to run."""
     monkeypatch.setattr(recompute, "WORTHWHILE_BYTES", 1)
     monkeypatch.setattr(recompute, "_SMALLEST_BYTES", 1024)
+    monkeypatch.setattr(recompute, "_costs_speed", lambda draft: False)
 
 
 def weight(shape=(WIDTH, WIDTH), use_resource=True):
@@ -125,7 +126,7 @@ def test_grappler_keeps_the_repeats(any_size):
     with v1.Session(graph=model.graph, config=castwise.session_config(MODE)) as session:
         session.run("init")
         session.run("out:0", {"x:0": DATA}, v1.RunOptions(output_partition_graphs=True), metadata)
-    softmaxes = [node for node in metadata.partition_graphs[0].node if node.op == "Softmax"]
+    softmaxes = [node for node in metadata.partition_graphs[0].node if node.op in ("Softmax", "_MklSoftmax")]
     assert len(softmaxes) > 3
 
 
@@ -138,6 +139,19 @@ def test_small_graphs_and_auto_are_left_alone():
         result = model.rewrite(mode=mode, target="gpu-7.0")
         assert not repeats(result.graph_def)
         assert control_inputs(result.graph_def) <= control_inputs(model.graph.as_graph_def())
+
+
+@needs_tf2
+def test_a_cpu_that_computes_in_16_bits_saves_memory_only_when_it_is_short(monkeypatch):
+    def is_frugal(rows, gigabytes, target="cpu-bf16", **options):
+        monkeypatch.setattr(device, "host_memory", lambda: gigabytes * 2**30)
+        return bool(repeats(Model(tower, rows).rewrite(target=target, **options).graph_def))
+
+    assert not is_frugal(ROWS * 256, 64)
+    assert is_frugal(ROWS * 256, 1)
+    assert is_frugal(ROWS * 256, 64, target="cpu")
+    assert not is_frugal(None, 1)
+    assert is_frugal(None, 1, input_shapes={"x": [ROWS * 256, WIDTH]})
 
 
 def test_a_random_mask_is_drawn_once(any_size, monkeypatch):

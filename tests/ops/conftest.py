@@ -15,7 +15,7 @@ def session():
         yield session
 
 
-@pytest.fixture(params=["avx2", "portable"])
+@pytest.fixture(params=["avx512", "avx2", "portable"])
 def isa(request, monkeypatch):
     """Caps the instruction set of the kernels that are created from now on."""
     monkeypatch.setenv("CASTWISE_CPU_ISA", request.param)

@@ -52,7 +52,7 @@ def test_sums_have_the_same_bits_on_any_threads_and_instructions(shape, monkeypa
     x = np.random.RandomState(0).rand(*shape).astype(np.float32)
     all_axes = [(0,), (len(shape) - 1,), tuple(range(1, len(shape), 2)), tuple(range(len(shape)))]
     outcomes = []
-    for threads, isa in ((1, "avx2"), (5, "avx2"), (3, "portable")):
+    for threads, isa in ((1, "avx512"), (5, "avx2"), (3, "portable")):
         monkeypatch.setenv("CASTWISE_CPU_ISA", isa)
         monkeypatch.setenv("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
         config = v1.ConfigProto(intra_op_parallelism_threads=threads)
@@ -81,8 +81,10 @@ def test_result_does_not_overwrite_an_input_that_is_still_to_be_read(session):
         ("Neg -1", [2]),
         ("Neg 1", [2]),
         ("Sum 0 0", [2]),
-        ("Sum 0 1 Neg 2", [3]),
-        ("Neg 0 Tile 2 1", [3]),
+        ("Shape 0 Neg 2", [3]),
+        ("Read 0", [2]),
+        ("Write 0 0", [2]),
+        ("Reshape 0 0", [2]),
         ("Constant", [2]),
         ("Neg 0", [3]),
         ("Neg 0", [1]),

@@ -60,7 +60,7 @@ def assert_same(fetches, feeds, rtol=0.0, atol=0.0):
 
 
 def fused_nodes(graph_def):
-    return [node for node in graph_def.node if node.op == "CastwiseFused"]
+    return [node for node in graph_def.node if node.op.startswith("CastwiseFused")]
 
 
 def absorbed(graph_def):

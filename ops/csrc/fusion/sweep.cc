@@ -290,7 +290,7 @@ class Sweep {
     void Prefetch() {
       for (Ahead& ahead : ahead_) {
         for (size_t line = 0; line < ahead.lines_per_step; ++line, ahead.next += kCacheLine) {
-          __builtin_prefetch(ahead.next, /*write=*/0, /*locality=*/2);
+          __builtin_prefetch(ahead.next, /*write=*/0, /*locality=*/3);
         }
       }
     }

@@ -100,9 +100,17 @@ class Chain:
         return tf.reduce_sum(signs, self.pick([fed, tf.constant(axes, tf.int32)]), keepdims=True), kept
 
     def barrier(self, x, shape):
-        return tf.reshape(x, tf.raw_ops.Shape(input=x)), shape
+        return tf.identity(x), shape
 
-    MOVES = (unary, unary, binary, binary, binary, convert, select, alike, bias, spread, count, barrier)
+    def reshape(self, x, shape):
+        cut = self.random.randint(len(shape) + 1)
+        there = self.pick([tf.raw_ops.Shape(input=x), [-1, *shape[cut:]], [1, *shape], shape[::-1]])
+        y = self.pick(UNARY)(tf.reshape(x, tf.cast(there, tf.int32)))
+        if self.random.rand() < 0.3:
+            self.final.append(y)
+        return tf.reshape(y, self.pick([tf.raw_ops.Shape(input=x), tf.constant(shape, tf.int32)])), shape
+
+    MOVES = (unary, binary, binary, convert, select, alike, bias, spread, count, barrier, reshape, reshape)
 
 
 def _broadcast(*shapes):
@@ -111,7 +119,7 @@ def _broadcast(*shapes):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_fused_graph_gives_the_same_bits(seed, monkeypatch):
-    monkeypatch.setenv("CASTWISE_CPU_ISA", "portable" if seed % 4 == 3 else "avx2")
+    monkeypatch.setenv("CASTWISE_CPU_ISA", ("avx512", "avx2", "avx512", "portable")[seed % 4])
     chain = Chain(seed)
     # With the higher limit, broadcast operands count as small and much more is inlined.
     monkeypatch.setattr(extents, "LARGE", int(np.prod(chain.full)) if seed % 2 else 1)

@@ -1,0 +1,37 @@
+"""Pretrained models from huggingface.co. These need requirements/examples.txt, and download 600 MB once."""
+
+import importlib.util
+import re
+
+import pytest
+
+from castwise.graph_rewrite import device
+from support import ROOT, run_python, run_script
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("wn"), reason="needs requirements/examples.txt")
+
+
+def test_the_example_fine_tunes_distilbert():
+    done = run_python(ROOT / "examples" / "distilbert.py", "--steps", 8, "--test-batches", 3, timeout=600)
+    plain, mixed = map(float, re.findall(r"^(?:float32|enable\S+) +(\S+)", done.stdout, re.MULTILINE))
+    assert plain > 0.3 and abs(mixed - plain) < 0.08
+    assert ("100% of matrix FLOPs" in done.stderr) == bool(device.local_cpu().fast)
+
+
+def test_distilgpt2_generates_text():
+    script = """
+        import tensorflow as tf, transformers, castwise
+
+        name = "distilbert/distilgpt2"
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.TFAutoModelForCausalLM.from_pretrained(name)
+        prompt = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="tf")
+        for mode in ("force_fp32", "allow_mix_precision_bf16"):
+            castwise.enable(mode)
+            generate = tf.function(lambda prompt: model.generate(**prompt, max_new_tokens=4))
+            print(repr(tokenizer.decode(generate(dict(prompt))[0])))
+        print(castwise.plans()[-1].flops_lowered)
+    """
+    plain, mixed, lowered = run_script(script).stdout.splitlines()[-3:]
+    assert "Wednesday, Thursday," in plain and "Wednesday, Thursday," in mixed
+    assert float(lowered) > 0.95
