@@ -1,6 +1,6 @@
 """Hugging Face's TensorFlow classes, at their published widths, with two layers and random weights.
 
-They need `transformers<5` and `tf_keras`. Each computes its own loss, from the labels among its inputs.
+They need `transformers` 4 and `tf_keras`. Each computes its own loss, from the labels among its inputs.
 """
 
 from __future__ import annotations

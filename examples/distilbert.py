@@ -1,4 +1,4 @@
-"""Fine-tunes the pretrained DistilBERT in float32, then under `castwise.enable("auto")`, and compares the two.
+"""Fine-tunes the pretrained DistilBERT in float32 and under `castwise.enable("auto")`, and compares them.
 
     make distilbert
 

@@ -13,6 +13,7 @@ from .view import Node, Tensor
 
 # Where the sizes are only a guess, weights of this many elements speak for 16 bits by themselves.
 _LARGE_WEIGHTS = 1 << 18
+_TAKE_IN_CASTS = buffers.IN_PLACE - {"Softmax"} | lists.SHAPE_ONLY | {"Sum", "Mean", "BiasAddGrad"}
 
 
 def drop_unprofitable(
@@ -73,7 +74,7 @@ def _cast_time(tensor: Tensor, choices: Choices, device: Device, fuses: bool) ->
         return device.costs.cast(elements) * hoist.enter.inputs[0].node.runs
     neighbours = [user for user, _ in tensor.uses] if choices.of[tensor.node].lowered else [tensor.node]
     wide = [node for node in neighbours if not choices.of[node].lowered]
-    if fuses and elements >= sizes.LARGE and all(node.op in buffers.IN_PLACE for node in wide):
+    if fuses and elements >= sizes.LARGE and all(node.op in _TAKE_IN_CASTS for node in wide):
         return 0
     return device.costs.cast(elements) * tensor.node.runs
 

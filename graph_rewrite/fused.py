@@ -65,7 +65,8 @@ class _Parts:
 
     def check_complete(self) -> None:
         """An attribute that no part has taken, such as the padding of an absorbed Pad, must say nothing."""
-        defaults = {attr.name: attr.default_value for attr in self.fused.definition.attr}
+        declared = self.fused.definition.attr if self.fused.definition else ()
+        defaults = {attr.name: attr.default_value for attr in declared}
         # The remapper writes an epsilon whether or not there is a norm to use it.
         unused = {key for key in self.fused.proto.attr if key[0] != "_"} - self._accounted - {"epsilon"}
         if self._unread or any(self.fused.proto.attr[key] != defaults.get(key) for key in unused):

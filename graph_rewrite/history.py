@@ -41,17 +41,13 @@ def announce(plan: Plan, unused_rules: Collection[str], mistakes: Collection[str
         return
     _plans.append(plan)
     notices.info(plan.headline())
-    native = {decision.dtype for decision in plan.matrix_ops if not decision.emulated}
-    for op, dtype in sorted({(d.op, d.dtype) for d in plan.matrix_ops if d.emulated and d.dtype in native}):
+    for dtype in sorted({decision.dtype for decision in plan.matrix_ops if decision.emulated}):
+        ops = {decision.op for decision in plan.matrix_ops if decision.emulated and decision.dtype == dtype}
         notices.warn_once(
-            f"some {op} ops are emulated: {plan.device} has no usable {dtype} kernel for their filters, strides "
-            "or padding, so inputs and results are rounded around the float32 one."
-        )
-    for dtype in sorted({decision.dtype for decision in plan.matrix_ops} - native):
-        notices.warn_once(
-            f"{dtype} is emulated on {plan.device}, which has no usable {dtype} kernel for these ops: inputs and "
-            f"results are rounded around the float32 ones. That gives the numbers of {dtype} but no speed; "
-            'precision_mode="auto" picks what is fastest here.'
+            f"{dtype} is emulated on {plan.device}, which has no usable {dtype} kernel for this graph's "
+            f"{', '.join(sorted(ops))}: inputs and results are rounded around the float32 one. That gives "
+            f'the numbers of {dtype} but no speed; precision_mode="auto" picks what is fastest here.',
+            key=f"{dtype} is emulated on {plan.device}",
         )
     for mistake in mistakes:
         notices.warn_once(f"{plan.graph}: {mistake}")

@@ -70,8 +70,6 @@ class Inputs:
         node, known = tensor.node, tensor.shape
         alias = node.attr("_user_specified_name")
         names = [tensor.name, *([alias.s.decode()] if alias else ())]
-        # A SavedModel's placeholders bear the names of their signatures too.
-        names += [name[len("serving_default_") :] for name in names if name.startswith("serving_default_")]
         self._seen.update(names)
         shape = next((self._given[name] for name in names if name in self._given), None)
         if shape is None:

@@ -159,8 +159,8 @@ class Likely:
             contents.item[container] = inputs[ADDS_ITEM[op]]
         elif op in _ADDS_ROWS and inputs[_ADDS_ROWS[op]].shape:
             rows = inputs[_ADDS_ROWS[op]]
-            contents.length[container], *item = rows.shape or ()
-            contents.item[container] = Fact(tuple(item), guessed=rows.guessed)
+            contents.length[container], *rest = rows.shape or ()
+            contents.item[container] = Fact(tuple(rest), guessed=rows.guessed)
         elif op in ("TensorListReserve", "TensorArrayV3") and inputs[-1].value:
             contents.length[container] = inputs[-1].value[0]
         elif op in _TAKES_ITEM:
@@ -255,7 +255,7 @@ def _infer(
             source = sketch.node.add(name=name, op="Placeholder" if value is None else "Const")
             source.attr["dtype"].type = dtype
             if value is not None:
-                source.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(np.reshape(value, shape), dtype))
+                source.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype, shape))
                 continue
             shapes.write(source.attr["shape"].shape, shape)
             if dtype == types_pb2.DT_RESOURCE:

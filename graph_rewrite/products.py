@@ -19,6 +19,7 @@ from .view import Names, Node, Tensor
 
 _CONVOLUTIONS = ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
 _BATCHED = ("BatchMatMulV2", "BatchMatMulV3")
+_RESTATED = _CONVOLUTIONS + _BATCHED
 # From this many filters on, gathering an image's patches costs less than it saves.
 _MANY_FILTERS = 512
 # The patches take nine times the image's memory, and gain the less the larger it is.
@@ -30,19 +31,22 @@ _SUMMED = "the gradient of weights that a batch shares is one matrix product, no
 
 
 def apply(draft: Draft) -> None:
-    if not any(node.op in _CONVOLUTIONS or node.op in _BATCHED for node in draft.body.graph):
+    if (
+        not any(node.outputs[0].slot.lowerable for node in draft.body.graph if node.op in _RESTATED)
+        or not draft.may_use_own_ops()
+    ):
         return
     graph = draft.view()
     writer = _Writer(draft, Names(graph.by_name))
     pinned = {node.name for node in (*draft.body.fed, *draft.body.fetched)}
     for node in graph:
-        if node.op not in _CONVOLUTIONS and node.op not in _BATCHED:
+        if node.op not in _RESTATED:
             continue
         device = draft.machine.device(draft.body.placement(node))
         original = draft.body.graph.by_name.get(node.name)
         was_float32 = original is not None and original.outputs[0].slot.lowerable
         is_lowered = was_float32 and node.outputs[0].slot.dtype == DT_BFLOAT16
-        if not (is_lowered and device.kind == "CPU" and draft.may_use_own_ops()):
+        if not (is_lowered and device.kind == "CPU"):
             continue
         if node.op in _BATCHED:
             _restate_summed(node, writer, pinned)

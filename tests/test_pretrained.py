@@ -28,8 +28,8 @@ def test_distilgpt2_generates_text():
         prompt = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="tf")
         for mode in ("force_fp32", "allow_mix_precision_bf16"):
             castwise.enable(mode)
-            generate = tf.function(lambda prompt: model.generate(**prompt, max_new_tokens=4))
-            print(repr(tokenizer.decode(generate(dict(prompt))[0])))
+            generate = tf.function(model.generate)
+            print(repr(tokenizer.decode(generate(**prompt, max_new_tokens=4)[0])))
         print(castwise.plans()[-1].flops_lowered)
     """
     plain, mixed, lowered = run_script(script).stdout.splitlines()[-3:]

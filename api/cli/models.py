@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Iterator
 
 from castwise import model_files
 from castwise.cli import CommandError, flags
+from castwise.graph_rewrite.inputs import InputShapes
 from castwise.graph_rewrite.options import Options, from_keywords
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
@@ -50,6 +52,7 @@ def planned(arguments: argparse.Namespace) -> tuple[Model, Options, Rewritten]:
     if arguments.report:
         model_files.check_destination(arguments.model, arguments.report, may_exist=True)
     model = model_files.read(arguments.model, arguments.outputs)
+    options = dataclasses.replace(options, input_shapes=_by_tensor(options.input_shapes, model))
     # The commands print the plan, so its headline need not be logged too.
     logger = logging.getLogger("castwise")
     level = logger.level
@@ -68,6 +71,16 @@ def planned(arguments: argparse.Namespace) -> tuple[Model, Options, Rewritten]:
     finally:
         logger.setLevel(level)
     return model, options, result
+
+
+def _by_tensor(shapes: InputShapes, model: Model) -> InputShapes:
+    """A SavedModel's inputs go by the names that its signatures give them."""
+    signatures = model.meta_graph.signature_def.values() if model.meta_graph else ()
+    return tuple(
+        (tensor, shape)
+        for name, shape in shapes
+        for tensor in sorted({each.inputs[name].name for each in signatures if name in each.inputs}) or [name]
+    )
 
 
 def advice(plan: Plan, options: Options) -> str:

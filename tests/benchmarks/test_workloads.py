@@ -1,4 +1,4 @@
-"""`auto` lowers nearly all the work of the benchmark's models for a bfloat16 CPU, whatever this machine is."""
+"""`auto` lowers nearly all the work of the benchmark's models for a bfloat16 CPU, on any machine."""
 
 import importlib.util
 import json
@@ -9,11 +9,12 @@ from support import ROOT, run_script
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 
-# It only traces, since a CPU without bfloat16 would take hours to run the result.
+# Each step fails at its start, once Grappler is done: a CPU without bfloat16 would take hours to run it.
 SCRIPT = """
-    import json, sys
+    import contextlib, json, sys
     import keras, tensorflow as tf, transformer_workloads, workloads, castwise
 
+    castwise.enable("auto", target="cpu-bf16")
     for name in sys.argv[1:]:
         if name in workloads.BY_NAME:
             model, inputs, labels = workloads.BY_NAME[name]()
@@ -24,14 +25,16 @@ SCRIPT = """
             loss = lambda x, y: model(**x, labels=y, training=True).loss
 
         def gradients(x, y):
+            with tf.control_dependencies([tf.Assert(tf.reduce_min(y) < 0, ["stop"])]):
+                x = tf.nest.map_structure(tf.identity, x)
             with tf.GradientTape() as tape:
                 value = loss(x, y)
             return tape.gradient(value, model.trainable_variables)
 
         for known in (True, False):
-            spec = tf.data.Dataset.from_tensor_slices((inputs, labels)).batch(len(labels), known).element_spec
-            step = castwise.function(gradients, input_signature=spec, autograph=False, target="cpu-bf16")
-            step.get_concrete_function()
+            data = tf.data.Dataset.from_tensor_slices((inputs, labels)).batch(len(labels), known)
+            with contextlib.suppress(tf.errors.OpError):
+                tf.function(gradients, input_signature=data.element_spec, autograph=False)(*next(iter(data)))
             plan = castwise.plans()[-1]
             flops = sum(op.flops for op in plan.matrix_ops) / (len(labels) if known else 128)
             print(json.dumps([name, plan.flops_lowered, flops, all(op.flops for op in plan.matrix_ops)]))

@@ -348,3 +348,21 @@ def test_a_keras_file_needs_a_later_keras(tmp_path, capsys):
     shutil.move(shutil.make_archive(tmp_path / "in", "zip", tmp_path, "metadata.json"), tmp_path / "in.keras")
     assert cli("explain", tmp_path / "in.keras") == 1
     assert "Keras 3.1.0 wrote it" in capsys.readouterr().err
+
+
+@needs_tf2
+def test_input_shapes_decide_what_pays(tmp_path, capsys):
+    source = frozen(tmp_path / "in.pb")
+    for rows, dtype in ((1, "float32"), (4096, "bfloat16")):
+        output = tmp_path / f"{rows}.pb"
+        assert cli("convert", source, output, "--target", "cpu-bf16", "--input-shapes", f"x:{rows},128") == 0
+        assert set(types(output, "MatMul", "T").values()) == {dtype}
+        assert f"x [{rows}, 128]" in capsys.readouterr().out
+
+
+def test_input_shapes_take_a_signatures_names(session_model, capsys):
+    assert cli("explain", session_model, *FP16, "--input-shapes", "words:7") == 0
+    printed = capsys.readouterr().out
+    assert "Placeholder [7]" in printed and "batch size 7" in printed
+    assert cli("explain", session_model, "--input-shapes", "wrods:7") != 0
+    assert "'wrods', which is not an input" in capsys.readouterr().err
