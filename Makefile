@@ -13,7 +13,7 @@ BIN := .venv/$(TF)/bin
 READY := .venv/$(TF)/ready
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo distilbert test bench fuzz lint setup
+.PHONY: demo distilbert test test-quick test-other-onednn test-models bench fuzz lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -22,14 +22,22 @@ distilbert: $(READY)
 	$(BIN)/pip install -q -r requirements/examples.txt
 	$(BIN)/python examples/distilbert.py $(ARGS)
 
-# oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
-# run once more, the other way. 1.15 has no such switch.
-OTHER_ONEDNN := from castwise.graph_rewrite.tf_internals import onednn_enabled; print(int(not onednn_enabled()))
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
-ifeq ($(ARGS)$(filter tf115,$(TF)),)
+	$(MAKE) -j2 --output-sync=target test-quick $(if $(ARGS)$(filter tf115,$(TF)),,test-other-onednn)
+
+test-quick: $(READY)
+	$(BIN)/python -m pytest -m "not models" $(ARGS)
+
+# oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
+# also run the other way. 1.15 has no such switch.
+OTHER_ONEDNN := from castwise.graph_rewrite.tf_internals import onednn_enabled; print(int(not onednn_enabled()))
+test-other-onednn: $(READY)
 	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(BIN)/python -m pytest tests/graph_rewrite
-endif
+
+# Whole models, two of them downloaded.
+test-models: $(READY)
+	$(BIN)/pip install -q -r requirements/examples.txt
+	$(BIN)/python -m pytest -m models $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -1,6 +1,5 @@
 """Pretrained models from huggingface.co. These need requirements/examples.txt, and download 600 MB once."""
 
-import importlib.util
 import re
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from castwise.graph_rewrite import device
 from support import ROOT, run_python, run_script
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("wn"), reason="needs requirements/examples.txt")
+pytestmark = pytest.mark.models
 
 
 def test_the_example_fine_tunes_distilbert():

@@ -74,13 +74,19 @@ def _ends_matrix_op(node: Node) -> bool:
 
 
 def _is_on_cpu(node: Node, draft: Draft) -> bool:
-    # An op on a variable runs where the variable is, whatever it asks for.
-    placement = (
-        node.inputs[0].node.proto.device if node.op in steps.ON_VARIABLES else draft.body.placement(node)
-    )
+    placement = draft.body.placement(node)
+    if node.op in steps.ON_VARIABLES:
+        # It runs where its variable is, whatever it asks for. A trace does not say where that is.
+        placement = node.inputs[0].node.proto.device
+        if not placement and not (draft.options.stays_in_process and _has_one_device()):
+            return False
     # The machine may be a described one, so both it and the placement have to agree.
     # A trace has no devices yet; the machine says where TensorFlow will put its ops.
     return _device_type(placement) in ("CPU", "") and draft.machine.device(placement).kind == "CPU"
+
+
+def _has_one_device() -> bool:
+    return len(tf.config.experimental.list_logical_devices()) == 1
 
 
 @functools.lru_cache(maxsize=256)

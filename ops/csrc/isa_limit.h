@@ -14,7 +14,8 @@ inline tensorflow::Status ReadIsaLimit(Isa* limit) {
   const std::string name = variable ? variable : "";
   *limit = name == "portable" ? Isa::kPortable : name == "avx2" ? Isa::kAvx2 : Isa::kAvx512;
   if (*limit != Isa::kAvx512 || name.empty() || name == "avx512") return tensorflow::Status();
-  return tensorflow::errors::InvalidArgument("CASTWISE_CPU_ISA is '", name, "'; use 'portable', 'avx2' or 'avx512'");
+  return tensorflow::errors::InvalidArgument("CASTWISE_CPU_ISA is '", name,
+                                             "'; use 'portable', 'avx2' or 'avx512'");
 }
 
 }  // namespace castwise

@@ -46,16 +46,17 @@ inline const tf::ResourceHandle& HandleOf(tf::OpKernelContext* context, int inpu
 class LockedVariables {
  public:
   ~LockedVariables() {
-    for (tf::mutex* mutex : held_) mutex->unlock();
+    for (tf::mutex* mutex : held_) writes_ ? mutex->unlock() : mutex->unlock_shared();
     for (const auto& variable : variables_) variable.second->Unref();
   }
 
-  tf::Status Lock(tf::OpKernelContext* context, const std::vector<int>& inputs) {
+  tf::Status Lock(tf::OpKernelContext* context, const std::vector<int>& inputs, bool writes = true) {
     // TensorFlow's own ops lock in order of address, and any other order could deadlock with them.
     std::set<tf::mutex*> mutexes;
     for (int input : inputs) {
       if (context->input(input).NumElements() != 1) {
-        return tf::errors::InvalidArgument("a handle must have 1 element, not ", context->input(input).NumElements());
+        return tf::errors::InvalidArgument("a handle must have 1 element, not ",
+                                           context->input(input).NumElements());
       }
       tf::Var* variable;
       const tf::Status found = tf::LookupResource(context, HandleOf(context, input), &variable);
@@ -66,7 +67,8 @@ class LockedVariables {
       variables_[input] = variable;
       mutexes.insert(variable->mu());
     }
-    for (tf::mutex* mutex : mutexes) mutex->lock();
+    writes_ = writes;
+    for (tf::mutex* mutex : mutexes) writes ? mutex->lock() : mutex->lock_shared();
     held_ = std::move(mutexes);
     return tf::Status();
   }
@@ -79,6 +81,7 @@ class LockedVariables {
  private:
   std::map<int, tf::Var*> variables_;
   std::set<tf::mutex*> held_;
+  bool writes_ = true;
 };
 
 }  // namespace castwise

@@ -105,7 +105,8 @@ class UpdateOp : public JobOp<Device> {
     std::vector<int> inputs(handles);
     std::iota(inputs.begin(), inputs.end(), 0);
     TF_RETURN_IF_ERROR(state.Lock(context, inputs));
-    if (state.has_repeats()) return tf::errors::InvalidArgument("the same variable is listed twice in one update");
+    if (state.has_repeats())
+      return tf::errors::InvalidArgument("the same variable is listed twice in one update");
     for (int i = 0; i < handles; ++i) {
       TF_RETURN_IF_ERROR(Validate(state[i], context->input(i), context->input(handles + i % count)));
     }

@@ -1,13 +1,12 @@
 """`auto` lowers nearly all the work of the benchmark's models for a bfloat16 CPU, on any machine."""
 
-import importlib.util
 import json
 
 import pytest
 
 from support import ROOT, run_script
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+pytestmark = pytest.mark.models
 
 # Each step fails at its start, once Grappler is done: a CPU without bfloat16 would take hours to run it.
 SCRIPT = """

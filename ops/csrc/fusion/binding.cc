@@ -88,8 +88,8 @@ std::string ResolveReshape(const Value& input, Shape wanted, Value* result) {
     *open = have / taken;
   }
   if (Elements(wanted) != count) {
-    return "Input to reshape is a tensor with " + std::to_string(count) + " values, but the requested shape is " +
-           asked;
+    return "Input to reshape is a tensor with " + std::to_string(count) +
+           " values, but the requested shape is " + asked;
   }
   *result = input;
   result->shape = wanted;
@@ -276,7 +276,8 @@ int Binding::Reshaped(int index, const Shape& from, const Shape& to, std::map<in
   if (known->count(index)) return (*known)[index];
   Term term = terms[index];
   if (term.data) {
-    const size_t shared = std::mismatch(from.rbegin(), from.rend(), to.rbegin(), to.rend()).first - from.rbegin();
+    const size_t shared =
+        std::mismatch(from.rbegin(), from.rend(), to.rbegin(), to.rend()).first - from.rbegin();
     Shape last(term.shape.end() - std::min(shared, term.shape.size()), term.shape.end());
     last.insert(last.begin(), shared - last.size(), 1);
     Shape first(to.begin(), to.end() - shared);

@@ -8,7 +8,8 @@
 #include <immintrin.h>
 #define CASTWISE_AVX2 __attribute__((target("avx2,f16c,fma")))
 #ifdef __clang__
-#define CASTWISE_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"), min_vector_width(512)))
+#define CASTWISE_AVX512 \
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"), min_vector_width(512)))
 #else
 #define CASTWISE_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma")))
 #endif
@@ -173,7 +174,9 @@ CASTWISE_AVX512 void StoreAvx512(Format format, const float* tile, void* array, 
   format == Format::kHalf ? StoreAvx2(format, tile, array, size) : Store(format, tile, array, size);
 }
 
-CASTWISE_AVX512 void AddToAvx512(const float* tile, const Rows& rows, float* sums) { AddTo(tile, rows, sums); }
+CASTWISE_AVX512 void AddToAvx512(const float* tile, const Rows& rows, float* sums) {
+  AddTo(tile, rows, sums);
+}
 #endif
 
 }  // namespace

@@ -1,10 +1,11 @@
 // The ops that run a fused program. Only this file includes TensorFlow's headers, which compile slowly.
+#include "tensorflow/core/framework/op.h"
+
 #include <new>
 
 #include "../isa_limit.h"
 #include "../locked_variables.h"
 #include "sweep.h"
-#include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
 #include "tensorflow/core/platform/denormal.h"
@@ -20,22 +21,23 @@ tf::Status UnknownShapes(tf::shape_inference::InferenceContext* context) {
   return tf::Status();
 }
 
-#define CASTWISE_PROGRAM_OP(name, inputs)                    \
-  REGISTER_OP(name)                                          \
-      .Input("inputs: Tin")                                  \
-      .Output("outputs: Tout")                               \
-      .Attr("Tin: list({" inputs "}) >= 1")                  \
+#define CASTWISE_PROGRAM_OP(name, inputs)                            \
+  REGISTER_OP(name)                                                  \
+      .Input("inputs: Tin")                                          \
+      .Output("outputs: Tout")                                       \
+      .Attr("Tin: list({" inputs "}) >= 1")                          \
       .Attr("Tout: list({float, half, bfloat16, bool, int32}) >= 0") \
-      .Attr("steps: list(string) >= 0")                      \
-      .Attr("origins: list(string) >= 0")                    \
-      .Attr("operands: list(int) >= 0")                      \
-      .Attr("constants: list(float) >= 0")                   \
-      .Attr("results: list(int) >= 0")                       \
+      .Attr("steps: list(string) >= 0")                              \
+      .Attr("origins: list(string) >= 0")                            \
+      .Attr("operands: list(int) >= 0")                              \
+      .Attr("constants: list(float) >= 0")                           \
+      .Attr("results: list(int) >= 0")                               \
       .SetShapeFn(UnknownShapes)
 
 CASTWISE_PROGRAM_OP("CastwiseFused", "float, half, bfloat16, bool, int32, int64");
 // The same, for a program that reads or writes float32 variables.
-CASTWISE_PROGRAM_OP("CastwiseFusedUpdate", "float, half, bfloat16, bool, int32, int64, resource").SetIsStateful();
+CASTWISE_PROGRAM_OP("CastwiseFusedUpdate", "float, half, bfloat16, bool, int32, int64, resource")
+    .SetIsStateful();
 
 Shape ShapeOf(const tf::Tensor& tensor) {
   Shape shape;
@@ -85,6 +87,7 @@ class FusedOp : public tf::OpKernel {
     Isa limit;
     OP_REQUIRES_OK(context, ReadIsaLimit(&limit));
     loops_ = &BestLoops(limit);
+    writes_ = std::count(listing.steps.begin(), listing.steps.end(), "Write");
     for (int i = 0; i < num_inputs(); ++i) {
       if (input_type(i) == tf::DT_RESOURCE) handles_.push_back(i);
     }
@@ -101,7 +104,7 @@ class FusedOp : public tf::OpKernel {
  private:
   tf::Status Run(tf::OpKernelContext* context) const {
     LockedVariables variables;
-    TF_RETURN_IF_ERROR(variables.Lock(context, handles_));
+    TF_RETURN_IF_ERROR(variables.Lock(context, handles_, writes_));
     Binding binding;
     TF_RETURN_IF_ERROR(AddInputs(context, variables, &binding));
     const Spread spread = OnThreadsOf(context);
@@ -130,13 +133,15 @@ class FusedOp : public tf::OpKernel {
         results.push_back(i);
       }
     }
-    for (const auto& write : binding.written) outputs.push_back({&binding.values[write.second], Format::kFloat32});
+    for (const auto& write : binding.written)
+      outputs.push_back({&binding.values[write.second], Format::kFloat32});
 
     size_t next = 0;
     for (; next < results.size(); ++next) {
       tf::Tensor* result;
-      TF_RETURN_IF_ERROR(context->forward_input_or_allocate_output(
-          ReusableInputs(binding, outputs, next), results[next], TensorShapeOf(*outputs[next].value), &result));
+      TF_RETURN_IF_ERROR(
+          context->forward_input_or_allocate_output(ReusableInputs(binding, outputs, next), results[next],
+                                                    TensorShapeOf(*outputs[next].value), &result));
       outputs[next].memory = Data(*result);
     }
     std::map<int, tf::Tensor> replacements;
@@ -155,7 +160,8 @@ class FusedOp : public tf::OpKernel {
     fusion::Compute(binding, outputs, *loops_, spread);
     for (const auto& replacement : replacements) variables[replacement.first] = replacement.second;
     for (const auto& twin : twins) {
-      Share(context, *context->mutable_output(twin.second), binding.values[program_.results[twin.first]], twin.first);
+      Share(context, *context->mutable_output(twin.second), binding.values[program_.results[twin.first]],
+            twin.first);
     }
     return tf::Status();
   }
@@ -177,7 +183,8 @@ class FusedOp : public tf::OpKernel {
         }
       }
       // An empty tensor has no buffer, but must count as lying in memory.
-      binding->AddInput(ShapeOf(input), input.NumElements() ? Data<const char>(input) : "", FormatOf(input.dtype()));
+      binding->AddInput(ShapeOf(input), input.NumElements() ? Data<const char>(input) : "",
+                        FormatOf(input.dtype()));
     }
     return tf::Status();
   }
@@ -204,6 +211,7 @@ class FusedOp : public tf::OpKernel {
   const Loops* loops_;
   // The inputs that are variables.
   std::vector<int> handles_;
+  bool writes_;
 };
 
 REGISTER_KERNEL_BUILDER(Name("CastwiseFused").Device(tf::DEVICE_CPU), FusedOp);

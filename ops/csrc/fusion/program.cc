@@ -23,7 +23,9 @@ bool TakesIntegers(Op op) {
 enum class Kind { kNumbers, kIntegers, kVariable, kShape };
 
 Kind KindOf(Format format) {
-  return format == Format::kVariable ? Kind::kVariable : format >= Format::kInt32 ? Kind::kIntegers : Kind::kNumbers;
+  return format == Format::kVariable ? Kind::kVariable
+         : format >= Format::kInt32  ? Kind::kIntegers
+                                     : Kind::kNumbers;
 }
 
 Kind Wanted(Op op, int operand) {
