@@ -41,6 +41,7 @@ test-models: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/memory.py precision --models conv)
 
 GRAPHS ?= 5000
 fuzz: $(READY)

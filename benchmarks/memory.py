@@ -44,12 +44,12 @@ class Row(NamedTuple):
 
 
 def plain_convolutions() -> Any:
-    """Twelve convolutions of 32 channels with ReLU, on 48x48 images."""
+    """Eight convolutions of 32 channels with ReLU, on 48x48 images."""
     import keras
     import numpy as np
     from workloads import CLASSES, Workload
 
-    stack = [keras.layers.Conv2D(32, 3, padding="same", activation="relu") for _ in range(12)]
+    stack = [keras.layers.Conv2D(32, 3, padding="same", activation="relu") for _ in range(8)]
     head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(CLASSES, dtype="float32")]
     random = np.random.default_rng(0)
     model = keras.Sequential([keras.Input((48, 48, 3)), *stack, *head])

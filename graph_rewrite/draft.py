@@ -14,6 +14,9 @@ from .plan import Edit
 from .program import Body, Program
 from .view import Graph
 
+# These may be named after a tensor such as `split:1`, which reads like the unrelated node `split_1`.
+_SHAPED_AS_INPUT = ("Cast", "Identity", "Enter", "ReadVariableOp")
+
 
 @dataclass
 class Draft:
@@ -35,9 +38,8 @@ class Draft:
         for node in graph:
             # A new op is named after the one that it copies or converts.
             stem = self.body.graph.by_name.get(node.name.partition("/castwise")[0])
-            original = self.body.graph.by_name.get(node.name) or (
-                stem if stem and stem.op == node.op else None
-            )
+            is_copy = stem and stem.op == node.op and node.op not in _SHAPED_AS_INPUT
+            original = self.body.graph.by_name.get(node.name) or (stem if is_copy else None)
             node.runs = original.runs if original else max((t.node.runs for t in node.inputs), default=1)
             # Nearly all other new ops are elementwise.
             largest = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.likely) or 0)[-1:]
