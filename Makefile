@@ -30,7 +30,7 @@ test-quick: $(READY)
 
 # oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
 # also run the other way. 1.15 has no such switch.
-OTHER_ONEDNN := from castwise.graph_rewrite.tf_internals import onednn_enabled; print(int(not onednn_enabled()))
+OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)
 	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(BIN)/python -m pytest tests/graph_rewrite
 
@@ -57,7 +57,7 @@ lint: .venv/lint/ready
 	.venv/lint/bin/mypy -p castwise
 
 .venv/%/ready: requirements/*.txt pyproject.toml setup.py
-	python="$(PYTHON)"; [ -n "$$python" ] || python="$$(scripts/find-python $(VERSIONS_$*))" && "$$python" -m venv .venv/$*
+	python="$(PYTHON)"; [ -n "$$python" ] || python="$$(.ci/find-python $(VERSIONS_$*))" && "$$python" -m venv .venv/$*
 	.venv/$*/bin/pip install -q --upgrade pip
 	.venv/$*/bin/pip install -q -r requirements/$*.txt
 	$(if $(filter lint,$*),,$(LOCK) .venv/$*/bin/pip install -q -e . && .venv/$*/bin/castwise build)

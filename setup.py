@@ -2,9 +2,10 @@
 
 from setuptools import find_packages, setup
 
-# `ops` and `scale` are common names in model repositories, so they install only below `castwise`.
+# `base`, `ops` and `scale` are common names in model repositories, so they install only below `castwise`.
 FOLDERS = {
     "castwise": "api",
+    "castwise.base": "base",
     "castwise.graph_rewrite": "graph_rewrite",
     "castwise.ops": "ops",
     "castwise.scale": "scale",

@@ -5,15 +5,16 @@ Importing it registers the Grappler optimizer "CastwiseOptimizer" and its alias 
 
 from castwise import ops
 from castwise.comparison import compare
+from castwise.entry.graphs import rewrite
+from castwise.entry.keep_dtype import keep_dtype_scope
+from castwise.entry.one_function import function
+from castwise.entry.process import disable, enable
+from castwise.entry.session import session_config
 from castwise.graph_rewrite import bridge as _bridge
 from castwise.graph_rewrite.history import plans
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.policy import Policy
-from castwise.graphs import rewrite
-from castwise.initialization import initialize
-from castwise.keep_dtype import keep_dtype_scope
-from castwise.one_function import function
-from castwise.process import disable, enable
+from castwise.keras_models.initialization import initialize
 from castwise.scale import (
     ExponentialUpdateLossScaleManager,
     FixedLossScaleManager,
@@ -22,7 +23,6 @@ from castwise.scale import (
     LossScaleLogger,
     LossScaleOptimizer,
 )
-from castwise.session import session_config
 
 __version__ = "0.1.0"
 

@@ -23,8 +23,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import numpy as np
 import tensorflow as tf
 
-from castwise.graph_rewrite import cost_table, files, onednn, sizes
-from castwise.graph_rewrite.program import Program
+from castwise.base import files
+from castwise.graph_rewrite.analysis.program import Program
+from castwise.graph_rewrite.devices import cost_table, onednn
+from castwise.graph_rewrite.graph import sizes
 
 v1 = tf.compat.v1
 # Ops in a row within one run, so that the session's own time does not count.

@@ -22,7 +22,7 @@ class Subject:
 
     def survey(self) -> dict[str, Any]:
         """Also compiles castwise's libraries, which is done once per machine and not in each first step."""
-        from castwise.graph_rewrite import device
+        from castwise.graph_rewrite.devices import device
         from castwise.ops import loader
 
         loader.build_all()
@@ -109,7 +109,7 @@ def _set_up(variant: Variant, library: Any) -> Any:
         return library.optimizers.Adam()
 
     import castwise
-    from castwise.graph_rewrite import fusion
+    from castwise.graph_rewrite.stages import fusion
 
     logging.getLogger("castwise").setLevel(logging.ERROR)
     if not variant.fusion:

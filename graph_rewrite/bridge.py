@@ -15,13 +15,14 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
-from castwise.ops import loader, notices
+from castwise.base import notices
+from castwise.base.tf import TF1
+from castwise.ops import loader
 
-from . import options
-from .device import Machine
+from .devices.device import Machine
+from .graph.view import Names, split_name
+from .options import checked
 from .pipeline import rewrite_graph
-from .tf_internals import TF1
-from .view import Names, split_name
 
 NAME = "CastwiseOptimizer"
 ALIAS = "NpuOptimizer"
@@ -98,7 +99,7 @@ def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, f
         for key in ("feeds", "fetches", "gpu_architectures")
     )
     try:
-        chosen = options.from_parameter_map(entry.parameter_map)
+        chosen = checked.from_parameter_map(entry.parameter_map)
     except (ValueError, TypeError, OSError) as error:
         return _failing(graph_def, fetches, f"castwise: {error}")
     # The built-in passes may have removed a fed node that nothing needs.

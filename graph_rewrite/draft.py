@@ -7,12 +7,12 @@ from typing import Callable
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from . import sizes
-from .device import Machine
-from .options import Options
+from .analysis.program import Body, Program
+from .devices.device import Machine
+from .graph import sizes
+from .graph.view import Graph
+from .options.checked import Options
 from .plan import Edit
-from .program import Body, Program
-from .view import Graph
 
 # These may be named after a tensor such as `split:1`, which reads like the unrelated node `split_1`.
 _SHAPED_AS_INPUT = ("Cast", "Identity", "Enter", "ReadVariableOp")

@@ -7,7 +7,7 @@ import contextlib
 import threading
 from typing import Collection, Iterator
 
-from castwise.ops import notices
+from castwise.base import notices
 
 from .plan import Plan
 

@@ -15,19 +15,26 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from . import functions, fusion, history, products, recompute, record, statistics
-from .choice import Choices
-from .device import Machine
+from castwise.base.tf import TF1, Shape
+
+from . import history
+from .analysis import statistics
+from .analysis.inputs import Inputs
+from .analysis.program import Body, Program
+from .devices.device import Machine
 from .draft import Draft
-from .inputs import Inputs
-from .options import Options
+from .graph import functions
+from .graph.precision import FLOAT16
+from .options.checked import Options
 from .plan import Edit, Plan
-from .planner import Planner
 from .policy import Matcher
-from .precision import FLOAT16
-from .program import Body, Program
-from .tf_internals import TF1, Shape
-from .writer import Writer
+from .stages import fusion
+from .stages.memory import decide as memory
+from .stages.precision.apply.writer import Writer
+from .stages.precision.decide import record
+from .stages.precision.decide.choice import Choices
+from .stages.precision.decide.planner import Planner
+from .stages.products import decide as products
 
 _CLONE = "_castwise_"
 
@@ -174,7 +181,7 @@ class _Output:
         nodes, casts = Writer(body, choices, self._clones, fused_rounding=TF1 and may_use_own_ops()).write()
         draft = Draft(nodes, body, self._program, self._options, self._machine, may_use_own_ops)
         products.apply(draft)
-        recompute.apply(draft)
+        memory.apply(draft)
         fusion.apply(draft)
         self.casts += casts
         self.edits += draft.edits

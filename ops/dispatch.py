@@ -7,7 +7,9 @@ from typing import Any, ContextManager, Iterator, Sequence
 
 import tensorflow as tf
 
-from castwise.ops import loader, notices, tracing
+from castwise.base import notices
+from castwise.base.tf import tracing
+from castwise.ops import loader
 
 # Not thread-local, because tf.distribute traces each replica in a thread of its own.
 _open_stock_scopes: list[None] = []

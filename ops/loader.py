@@ -10,9 +10,10 @@ from typing import Any, Callable, Generic, Sequence, TypeVar
 
 import tensorflow as tf
 
-from castwise.ops import cache, compiler, notices, nvcc
-from castwise.ops.compiler import Library, Unit
-from castwise.ops.errors import BuildError
+from castwise.base import notices
+from castwise.ops.native import cache, compiler, nvcc
+from castwise.ops.native.compiler import Library, Unit
+from castwise.ops.native.errors import BuildError
 
 __all__ = ["BuildError", "bridge", "build_all", "fusion", "gpu_kernels", "kernels"]
 

@@ -1,6 +1,7 @@
 """Loss scaling and fused optimizers."""
 
-from castwise.scale import families, keras_compat
+from castwise.base.keras import keras_compat
+from castwise.scale.adapters import families
 from castwise.scale.fused import FusedAdam, FusedSGD
 from castwise.scale.logger import LossScaleLogger
 from castwise.scale.managers import ExponentialUpdateLossScaleManager, FixedLossScaleManager

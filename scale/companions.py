@@ -6,7 +6,8 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from castwise.scale import gradients, replicas, tf_compat
+from castwise.base.tf import tf_compat
+from castwise.scale import gradients, replicas
 from castwise.scale.state import State
 
 

@@ -7,9 +7,10 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
+from castwise.base.keras import keras_compat
 from castwise.ops import updates
-from castwise.scale import gradients, keras_compat
-from castwise.scale.fused_hooks import Keras2Hooks, Keras3Hooks, LegacyHooks
+from castwise.scale import gradients
+from castwise.scale.adapters.fused_hooks import Keras2Hooks, Keras3Hooks, LegacyHooks
 
 
 class _Fused:

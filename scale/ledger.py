@@ -12,7 +12,7 @@ from typing import Any, Callable, Hashable, Sequence
 
 import tensorflow as tf
 
-from castwise.ops import notices
+from castwise.base import notices
 from castwise.scale import replicas
 
 

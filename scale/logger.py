@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from castwise.scale import keras_compat
+from castwise.base.keras import keras_compat
 from castwise.scale.optimizer import LossScaleOptimizer
 
 _KEYS = ("loss_scale", "skipped_steps")

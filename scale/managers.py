@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from castwise.scale import tf_compat
+from castwise.base.tf import tf_compat
 from castwise.scale.state import State
 
 _LARGEST = float(np.finfo(np.float32).max)

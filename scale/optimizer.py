@@ -7,7 +7,8 @@ from typing import Any, Iterable, Sequence
 
 import tensorflow as tf
 
-from castwise.scale import gradients, managers, replicas, tf_compat
+from castwise.base.tf import tf_compat
+from castwise.scale import gradients, managers, replicas
 from castwise.scale.managers import LossScaleManager
 from castwise.scale.scaler import Scaler, Update
 
@@ -32,7 +33,7 @@ class LossScaleOptimizer:
     _for_session = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        from castwise.scale import families
+        from castwise.scale.adapters import families
 
         # A subclass may have other names for its arguments.
         candidates = [*args[:1], *kwargs.values()]

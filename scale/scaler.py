@@ -8,13 +8,14 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from castwise import ops
-from castwise.scale import gradients, replicas, tf_compat
+from castwise.base.tf import tf_compat
+from castwise.base.tf.tf_compat import after
+from castwise.scale import gradients, replicas
 from castwise.scale.companions import Accumulators, Masters
 from castwise.scale.ledger import Ledger
 from castwise.scale.managers import FixedLossScaleManager, LossScaleManager
 from castwise.scale.skips import Skips
 from castwise.scale.state import State
-from castwise.scale.tf_compat import after
 
 
 @dataclasses.dataclass

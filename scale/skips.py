@@ -7,8 +7,9 @@ from typing import Any, Sequence
 import tensorflow as tf
 
 from castwise import ops
-from castwise.ops import notices, tracing
-from castwise.scale import replicas, tf_compat
+from castwise.base import notices
+from castwise.base.tf import tf_compat, tracing
+from castwise.scale import replicas
 from castwise.scale.state import State
 
 # One bad batch is no cause for alarm, even at the floor.

@@ -6,8 +6,9 @@ from typing import Any, Callable, Mapping
 
 import tensorflow as tf
 
-from castwise.scale import replicas, session_variable, tf_compat
-from castwise.scale.tf_compat import v1
+from castwise.base.tf import session_variable, tf_compat
+from castwise.base.tf.tf_compat import v1
+from castwise.scale import replicas
 
 
 class State:

@@ -4,7 +4,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import pytest
 
-from castwise.ops import notices
+from castwise.base import notices
 
 
 @pytest.fixture(autouse=True)

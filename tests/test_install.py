@@ -36,7 +36,7 @@ WORKFLOW = """
 def test_install(tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
     project.mkdir()
-    for name in ("api", "graph_rewrite", "ops", "scale"):
+    for name in ("api", "base", "graph_rewrite", "ops", "scale"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, project)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from castwise.graph_rewrite import device
+from castwise.graph_rewrite.devices import device
 from support import ROOT, run_python, run_script
 
 pytestmark = pytest.mark.models

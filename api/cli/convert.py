@@ -6,11 +6,12 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from castwise import graph_state, model_files
+from castwise import model_files
+from castwise.base import notices
 from castwise.cli import models
-from castwise.graph_rewrite.precision import BFLOAT16, FLOAT16
-from castwise.model_files import weights
-from castwise.ops import notices
+from castwise.graph_rewrite.graph import graph_state
+from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
+from castwise.graph_rewrite.stages.weights import decide
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +33,10 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.report and arguments.report.resolve() == arguments.output.resolve():
             raise model_files.ModelError(f"{arguments.output} cannot be both the output and the report")
         model, options, (graph_def, plan) = models.planned(arguments)
-        weights.store_once(graph_def)
+        decide.store_once(graph_def)
         if arguments.weights:
             fed = set(map(graph_state.node_name, model.inputs))
-            edits = weights.narrow(graph_def, arguments.weights, options.policy, fed)
+            edits = decide.narrow(graph_def, arguments.weights, options.policy, fed)
             plan = dataclasses.replace(plan, edits=(*plan.edits, *edits))
         model_files.write(model, graph_def, arguments.output)
         if arguments.report:

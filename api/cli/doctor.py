@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite import device, history
+from castwise.graph_rewrite import history
+from castwise.graph_rewrite.devices import device
 from castwise.ops import loader, selfcheck
 
 

@@ -7,7 +7,7 @@ import argparse
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.cli import CommandError, models
-from castwise.graph_rewrite import inputs, peak_memory
+from castwise.graph_rewrite.analysis import inputs, peak_memory
 from castwise.model_files import Model
 
 _USUAL_BATCH = 32

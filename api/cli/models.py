@@ -11,8 +11,8 @@ from typing import Iterator
 
 from castwise import model_files
 from castwise.cli import CommandError, flags
-from castwise.graph_rewrite.inputs import InputShapes
-from castwise.graph_rewrite.options import Options, from_keywords
+from castwise.graph_rewrite.analysis.inputs import InputShapes
+from castwise.graph_rewrite.options.checked import Options, from_keywords
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
 from castwise.model_files import Model, ModelError

@@ -9,11 +9,11 @@ import os
 import sys
 from pathlib import Path
 
-from castwise.cli import CommandError, flags, startup
-from castwise.graph_rewrite import options
-from castwise.graph_rewrite.tf_internals import TF1
-from castwise.launch import detection
-from castwise.ops import notices
+from castwise.base import notices
+from castwise.base.tf import TF1
+from castwise.cli import CommandError, flags
+from castwise.graph_rewrite.options import checked
+from castwise.launch import detection, startup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,13 +74,13 @@ def _options(arguments: argparse.Namespace) -> dict[str, str]:
     given = flags.given(arguments)
     if not given:
         return {}
-    chosen = options.from_keywords(**given)
+    chosen = checked.from_keywords(**given)
     names_mode = "precision_mode" in given or "precision_mode_v2" in given
     keywords = {
         "precision_mode": chosen.precision_mode if names_mode else None,
         "target": chosen.target,
         "input_shapes": given.get("input_shapes"),
-        **{key: os.path.abspath(given[key]) for key in options.FILE_KEYS if given.get(key)},
+        **{key: os.path.abspath(given[key]) for key in checked.FILE_KEYS if given.get(key)},
     }
     if given.get("policy", "").lstrip().startswith("{"):
         keywords["policy"] = given["policy"]

@@ -6,13 +6,14 @@ import dataclasses
 from typing import Any
 
 from castwise.graph_rewrite import history
-from castwise.graph_rewrite.device import Machine
-from castwise.graph_rewrite.options import Options, from_keywords
-from castwise.graph_rewrite.precision import BFLOAT16
+from castwise.graph_rewrite.devices.device import Machine
+from castwise.graph_rewrite.graph.precision import BFLOAT16
+from castwise.graph_rewrite.options.checked import Options, from_keywords
+from castwise.trials import subjects
 
-from . import proposal, subjects
+from . import proposal
+from .bench import Bench
 from .results import Comparison
-from .trials import Bench
 
 
 def compare(

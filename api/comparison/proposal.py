@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import Container, Iterable
 
+from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.policy import Matcher, Policy, Rule
-from castwise.graph_rewrite.precision import FLOAT32
+from castwise.trials.probes import Site
 
-from .probes import Site
-from .trials import Bench, Trial
+from .bench import Bench, Trial
 
 # Each costs a rewrite and a run, and only makes a working policy smaller.
 _TRIALS_TO_SHRINK = 12

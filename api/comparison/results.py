@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Iterator, NamedTuple
 
+from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.policy import Policy
-from castwise.graph_rewrite.precision import FLOAT16
 
 
 class Parting(NamedTuple):

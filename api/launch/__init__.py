@@ -8,8 +8,8 @@ from typing import Any, Mapping
 
 import tensorflow
 
+from castwise.base import notices
 from castwise.launch import old_api, overrides, summary
-from castwise.ops import notices
 
 
 def start(settings: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Mapping, Sequence
 
 import tensorflow as tf
 
-from castwise.graph_rewrite.tf_internals import TF1
+from castwise.base.tf import TF1
 
 _REMOVED = {"contrib": "1.15", "examples": "1.15", "estimator": "1.15 or 2.15"}
 

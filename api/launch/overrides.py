@@ -10,12 +10,13 @@ from tensorflow.python.client.session import BaseSession
 from tensorflow.python.eager.context import Context
 
 import castwise
-from castwise import process, session
-from castwise.graph_rewrite import bridge, options
-from castwise.graph_rewrite.device import Machine
-from castwise.graph_rewrite.options import Options
-from castwise.graph_rewrite.precision import FLOAT16
-from castwise.ops import notices
+from castwise.base import notices
+from castwise.entry import process, session
+from castwise.graph_rewrite import bridge
+from castwise.graph_rewrite.devices.device import Machine
+from castwise.graph_rewrite.graph.precision import FLOAT16
+from castwise.graph_rewrite.options import checked
+from castwise.graph_rewrite.options.checked import Options
 
 
 def install(flags: Mapping[str, str]) -> None:
@@ -25,7 +26,7 @@ def install(flags: Mapping[str, str]) -> None:
 class _Overrides:
     def __init__(self, flags: Mapping[str, str]) -> None:
         self._mode = flags.get("precision_mode")
-        self._flags = options.from_keywords(**flags)
+        self._flags = checked.from_keywords(**flags)
         self._plain_enable = process.enable
         self._enabled = False
 
@@ -53,7 +54,7 @@ class _Overrides:
             self._enable()
 
     def _enable(self, precision_mode: str | None = None, **keywords: Any) -> None:
-        chosen = self._over(options.from_keywords(precision_mode, **keywords))
+        chosen = self._over(checked.from_keywords(precision_mode, **keywords))
         self._enabled = True
         self._plain_enable(
             chosen.precision_mode,
@@ -69,7 +70,7 @@ class _Overrides:
 
     def _config(self, config: ConfigProto) -> ConfigProto:
         entries = config.graph_options.rewrite_options.custom_optimizers
-        own = [options.from_parameter_map(e.parameter_map) for e in entries if bridge.answers_to(e.name)]
+        own = [checked.from_parameter_map(e.parameter_map) for e in entries if bridge.answers_to(e.name)]
         return session.configured(config, [self._over(*own)])
 
     def _over(self, *own: Options) -> Options:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
+from castwise.base import notices
 from castwise.graph_rewrite.history import plans
 from castwise.graph_rewrite.plan import Plan
-from castwise.ops import notices
 
 
 def give(report: str | None, main_pid: int) -> None:

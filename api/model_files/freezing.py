@@ -16,10 +16,9 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.python.grappler import tf_optimizer
 
-from castwise import graph_state
-from castwise.graph_rewrite import functions
-from castwise.graph_rewrite.program import arguments_of
-from castwise.graph_rewrite.view import Graph, Names, Node, Tensor
+from castwise.graph_rewrite.analysis.program import arguments_of
+from castwise.graph_rewrite.graph import functions, graph_state
+from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
 
 _LOWERING = "_lower_using_switch_merge"
 _PASSING_ON = ("Identity", "Enter", "Switch", "_Retval")

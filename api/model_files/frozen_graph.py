@@ -8,8 +8,8 @@ from pathlib import Path
 from google.protobuf import text_format
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from castwise import graph_state
-from castwise.graph_rewrite.spelling import suggestion
+from castwise.base.spelling import suggestion
+from castwise.graph_rewrite.graph import graph_state
 
 from .model import Model, ModelError, check_loads, check_ops, parse
 

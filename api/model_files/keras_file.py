@@ -11,7 +11,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from castwise.graph_rewrite.tf_internals import TF1
+from castwise.base.tf import TF1
 
 from . import saved_model
 from .model import Model, ModelError, failing_as

@@ -13,8 +13,8 @@ from google.protobuf import message, text_format
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-from castwise import graph_state
-from castwise.graph_rewrite.tf_internals import op_def
+from castwise.base.tf.internals import op_def
+from castwise.graph_rewrite.graph import graph_state
 
 LARGEST_PROTOBUF = 2**31 - 1
 

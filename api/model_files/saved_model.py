@@ -17,9 +17,9 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef, TensorInfo
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from castwise import graph_state
-from castwise.graph_rewrite.view import Names
-from castwise.ops import notices
+from castwise.base import notices
+from castwise.graph_rewrite.graph import graph_state
+from castwise.graph_rewrite.graph.view import Names
 
 from . import freezing
 from .model import Model, ModelError, check_ops, check_size, failing_as, parse

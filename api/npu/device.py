@@ -8,11 +8,11 @@ from typing import Any, ContextManager, Iterator
 
 import tensorflow as tf
 
-from castwise import process
-from castwise.graph_rewrite import options
+from castwise.base import notices
+from castwise.entry import process
+from castwise.graph_rewrite.options import checked
 from castwise.npu import hardware
 from castwise.npu.ranks import require_one_process
-from castwise.ops import notices
 
 
 class _Settings:
@@ -36,10 +36,10 @@ class _Settings:
 
 class _GlobalOptions(_Settings):
     def __init__(self) -> None:
-        vars(self).update(dict.fromkeys(options.KEYS))
+        vars(self).update(dict.fromkeys(checked.KEYS))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if _opened and name in options.KEYS and value != getattr(self, name):
+        if _opened and name in checked.KEYS and value != getattr(self, name):
             notices.warn(f"global_options().{name} has no effect after npu_device.open(); set it before")
         vars(self)[name] = value
 
@@ -48,7 +48,7 @@ class Device:
     workers_num = 1
     worker_id = 0
 
-    def __init__(self, chosen: options.Options) -> None:
+    def __init__(self, chosen: checked.Options) -> None:
         self._options = chosen
 
     def as_default(self) -> Device:
@@ -88,8 +88,8 @@ def open(device_id: int | None = None) -> Device:
     require_one_process("npu_device")
     if not _opened:
         settings = global_options()
-        hardware.ignore("global_options()", set(settings._assigned()) - set(options.KEYS))
-        _opened.append(Device(options.from_adapter({key: getattr(settings, key) for key in options.KEYS})))
+        hardware.ignore("global_options()", set(settings._assigned()) - set(checked.KEYS))
+        _opened.append(Device(checked.from_adapter({key: getattr(settings, key) for key in checked.KEYS})))
     return _opened[0]
 
 

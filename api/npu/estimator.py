@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
-from castwise import session
-from castwise.graph_rewrite import options
+from castwise.entry import session
+from castwise.graph_rewrite.options import checked
 from castwise.npu import hardware
 from castwise.npu.config import npu_config_proto
 from castwise.npu.loops import checked_count
@@ -56,8 +56,8 @@ class NPURunConfig(tf.compat.v1.estimator.RunConfig):
         )
         # An Estimator counts by the global step, so it takes the same steps one run at a time.
         self.iterations_per_loop = checked_count(iterations_per_loop)
-        precision = {key: others.pop(key, None) for key in options.KEYS}
-        self._precision = options.from_adapter(precision) if any(precision.values()) else None
+        precision = {key: others.pop(key, None) for key in checked.KEYS}
+        self._precision = checked.from_adapter(precision) if any(precision.values()) else None
         ignored = {**others, "profiling_config": profiling_config}
         hardware.ignore("NPURunConfig", [key for key, value in ignored.items() if value is not None])
         for key, value in others.items():

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Collection
 
-from castwise.graph_rewrite.options import KEYS, misspelt
-from castwise.graph_rewrite.spelling import suggestion
-from castwise.ops import notices
+from castwise.base import notices
+from castwise.base.spelling import suggestion
+from castwise.graph_rewrite.options.checked import KEYS, misspelt
 
 
 def ignore(owner: str, keys: Collection[str]) -> None:

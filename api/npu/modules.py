@@ -14,8 +14,8 @@ from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
 from tensorflow.python.client import session
 from tensorflow.python.training import session_run_hook
 
-from castwise.graph_rewrite.spelling import suggestion
-from castwise.keep_dtype import keep_dtype_scope
+from castwise.base.spelling import suggestion
+from castwise.entry.keep_dtype import keep_dtype_scope
 from castwise.npu import config, device, loops, operations, optimizers, ranks
 from castwise.npu.hardware import HardwareConfig
 from castwise.npu.lacking import lacking

@@ -7,7 +7,7 @@ from typing import Any, ContextManager
 
 import tensorflow as tf
 
-from castwise.keep_dtype import keep_dtype_scope
+from castwise.entry.keep_dtype import keep_dtype_scope
 from castwise.npu.ranks import require_one_process
 
 

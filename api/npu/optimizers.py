@@ -6,13 +6,9 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
+from castwise.base.tf import tf_compat
 from castwise.npu.ranks import require_one_process
-from castwise.scale import (
-    ExponentialUpdateLossScaleManager,
-    FixedLossScaleManager,
-    LossScaleOptimizer,
-    tf_compat,
-)
+from castwise.scale import ExponentialUpdateLossScaleManager, FixedLossScaleManager, LossScaleOptimizer
 from castwise.scale.managers import LossScaleManager
 
 

@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite import lists, precision, tf_internals
+from castwise.base.tf import internals
+from castwise.graph_rewrite.graph import lists, precision
 from support import TF1, graphs, needs_tf2, v1
 
 
@@ -216,6 +217,4 @@ def test_no_op_is_on_two_lists():
     tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16), reason="older versions lack some"
 )
 def test_every_listed_op_exists():
-    assert [
-        op for op in sorted({*lists.ALLOW, *lists.FOLLOW, *lists.DENY}) if not tf_internals.op_def(op)
-    ] == []
+    assert [op for op in sorted({*lists.ALLOW, *lists.FOLLOW, *lists.DENY}) if not internals.op_def(op)] == []

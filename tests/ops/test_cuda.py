@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from castwise.ops import loader, nvcc
+from castwise.ops import loader
+from castwise.ops.native import nvcc
 from support import ROOT, TF1, run_script
 
 LATEST = not TF1 and not tf.__version__.startswith("2.15.")

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from castwise.ops import compiler, loader
+from castwise.ops import loader
+from castwise.ops.native import compiler
 from support import ROOT, TF1
 
 pytestmark = pytest.mark.skipif(

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tensorflow as tf
 
-from castwise.ops import compiler, loader
-from castwise.ops.compiler import Library, Unit
+from castwise.ops import loader
+from castwise.ops.native import compiler
+from castwise.ops.native.compiler import Library, Unit
 
 
 @pytest.fixture

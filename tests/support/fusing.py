@@ -5,11 +5,11 @@ import collections
 import numpy as np
 import tensorflow as tf
 
-from castwise.graph_rewrite.device import Machine
+from castwise.graph_rewrite.analysis.program import Program
+from castwise.graph_rewrite.devices.device import Machine
 from castwise.graph_rewrite.draft import Draft
-from castwise.graph_rewrite.fusion import stage
-from castwise.graph_rewrite.options import Options
-from castwise.graph_rewrite.program import Program
+from castwise.graph_rewrite.options.checked import Options
+from castwise.graph_rewrite.stages.fusion import decide
 from support import v1
 
 Fused = collections.namedtuple("Fused", "graph_def edits")
@@ -25,7 +25,7 @@ def fuse(fetches, feeds=(), may_use_own_ops=True, target=None):
     kept = names(fetches) + [node.name for node in original.node if node.name == "init"]
     body = program.add_graph(original.node, names(feeds), kept)
     draft = Draft(list(original.node), body, program, Options(), Machine(target), lambda: may_use_own_ops)
-    stage.apply(draft)
+    decide.apply(draft)
     return Fused(
         v1.GraphDef(node=draft.nodes, library=original.library, versions=original.versions), draft.edits
     )

@@ -9,8 +9,8 @@ from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import castwise
-from castwise import graph_state
 from castwise.cli import main
+from castwise.graph_rewrite.graph import graph_state
 from support import needs_tf1, needs_tf2, run_script, v1
 
 FP16 = ("--precision-mode", "allow_mix_precision")

@@ -1,0 +1,51 @@
+"""The entry point for one function."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from castwise.base.tf import TF1, traced_functions
+from castwise.entry import trace_time
+from castwise.graph_rewrite.options.checked import from_keywords
+
+_TF_FUNCTION = type(tf.function(lambda: None))
+_TF_FUNCTION_ARGUMENTS = ("input_signature", "autograph", "reduce_retracing", "experimental_relax_shapes")
+
+
+def function(
+    func: Callable[..., Any] | None = None,
+    precision_mode: str | None = None,
+    jit_compile: bool | None = None,
+    **options: Any,
+) -> Any:
+    """Like `tf.function`, and the traced graph and its gradient run in mixed precision.
+
+    Use it as a call or as a decorator, with or without arguments. Beside castwise's options it takes
+    tf.function's `input_signature`, `autograph` and `reduce_retracing`. Given a tf.function, it keeps
+    that one's signature and `jit_compile`. The mode defaults to "auto".
+    """
+    settings = {key: options[key] for key in _TF_FUNCTION_ARGUMENTS if key in options}
+    chosen = from_keywords(precision_mode, **{k: v for k, v in options.items() if k not in settings})
+    if func is None:
+        return functools.partial(function, precision_mode=precision_mode, jit_compile=jit_compile, **options)
+    if not callable(func):
+        raise TypeError(f"expected a function, not {func!r}; a decorator takes precision_mode by keyword")
+    # Nesting it would fail under tf.distribute, whose optimizers cannot synchronise from a nested function.
+    if type(func) is _TF_FUNCTION:
+        traced: Any = func
+        settings.setdefault("input_signature", traced.input_signature)
+        jit_compile = getattr(traced, "_jit_compile", None) if jit_compile is None else jit_compile
+        func = traced.python_function
+    if jit_compile:
+        if TF1:
+            raise ValueError(
+                "jit_compile needs TensorFlow 2: in 1.15, tf.function cannot be compiled with XLA"
+            )
+        settings["jit_compile"] = True
+    name = getattr(func, "__name__", type(func).__name__)
+    return tf.function(
+        traced_functions.calling_first(lambda: trace_time.request(chosen, name), func), **settings
+    )

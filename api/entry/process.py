@@ -1,0 +1,86 @@
+"""The entry point for the whole process: `enable` and `disable`."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+from typing import Any, Callable
+
+from castwise.base import notices
+from castwise.base.tf import eager_context
+from castwise.entry import keras_session, session, trace_time
+from castwise.graph_rewrite import bridge, history
+from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.options.checked import Options, from_keywords
+
+# Set while castwise is enabled.
+_stop_watching: Callable[[], None] | None = None
+
+
+def enable(precision_mode: str | None = None, **options: Any) -> None:
+    """Runs every tf.function, Keras step and session without a config in mixed precision.
+
+    It also covers functions traced earlier, except those compiled with XLA, which it names. A
+    float16 mode needs a `LossScaleOptimizer` too. The mode defaults to "auto".
+    """
+    global _stop_watching
+    chosen = from_keywords(precision_mode, **options)
+    bridge.register()
+    if eager_context.config().graph_options.rewrite_options.disable_meta_optimizer:
+        raise ValueError(
+            "disable_meta_optimizer turns off Grappler, which enable needs: unset it, or use "
+            "castwise.function or castwise.initialize"
+        )
+    if _stop_watching is None:
+        _stop_watching = eager_context.watch_ops(_warn_if_eager)
+        atexit.register(_warn_if_unused)
+    else:
+        _warn_of_compiled(lowered=True)
+    _switch(chosen)
+    _warn_of_compiled(lowered=False)
+
+
+def disable() -> None:
+    """Undoes `enable`. Functions that were compiled with XLA meanwhile stay lowered, and are named."""
+    global _stop_watching
+    if _stop_watching is None:
+        return
+    _stop_watching()
+    atexit.unregister(_warn_if_unused)
+    _switch(None)
+    _stop_watching = None
+    _warn_of_compiled(lowered=True)
+
+
+def _switch(options: Options | None) -> None:
+    eager_context.adjust_config(functools.partial(session.configured, entries=[options]) if options else None)
+    trace_time.rewrite_compiled_functions(options)
+    if keras_session.in_use():
+        keras_session.reconfigure([options] if options else [])
+
+
+def _warn_of_compiled(lowered: bool) -> None:
+    names = trace_time.compiled_functions(lowered)
+    if names:
+        outcome = "keep the precision that they have" if lowered else "stay in float32 when called directly"
+        notices.warn(
+            f"these jit_compile=True functions were traced earlier and {outcome}: {', '.join(names)}. "
+            "Define them again, or compile the Keras model again."
+        )
+
+
+def _warn_if_eager(op_type: str, outputs: Any, is_eager: bool) -> None:
+    if is_eager and op_type in lists.ALLOW and outputs[0].dtype.name == "float32":
+        notices.warn_once(
+            f"a {op_type} ran eagerly, so in float32: castwise rewrites graphs. Put the step in a "
+            "tf.function, and turn off run_eagerly and run_functions_eagerly.",
+            key="eager op",
+        )
+
+
+def _warn_if_unused() -> None:
+    if not history.plans():
+        notices.warn(
+            "enable() was called, but no graph with matrix ops reached castwise. A Session that is given "
+            "a config needs castwise.session_config(base=config)."
+        )

@@ -1,0 +1,62 @@
+"""The entry point for `Session` and Estimator: a ConfigProto that names our optimizer."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
+from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
+
+from castwise.graph_rewrite import bridge
+from castwise.graph_rewrite.options.checked import Options, from_keywords
+
+# Grappler's passes that choose kernels and layouts for the types that they find, each with its switch.
+# They run after ours, so that we see the ops that the user wrote and they see the final types.
+LATE_PASSES = {"layout": "layout_optimizer", "remap": "remapping"}
+_SWITCH_WAS = "_castwise_switch_was"
+
+
+def session_config(
+    precision_mode: str | None = None, base: ConfigProto | None = None, **options: Any
+) -> ConfigProto:
+    """A copy of `base` that makes a session run in mixed precision. The mode defaults to "auto".
+
+    with tf.compat.v1.Session(config=castwise.session_config("allow_mix_precision")) as sess: ...
+    """
+    if base is not None and not isinstance(base, ConfigProto):
+        raise TypeError(f"base must be a ConfigProto, not {type(base).__name__}")
+    return configured(base, [from_keywords(precision_mode, **options)])
+
+
+def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigProto:
+    """A copy of `base` whose castwise entries are `entries`, which may be none."""
+    config = ConfigProto()
+    if base is not None:
+        config.CopyFrom(base)
+    rewriter = config.graph_options.rewrite_options
+    for entry in [e for e in rewriter.custom_optimizers if bridge.answers_to(e.name)]:
+        rewriter.custom_optimizers.remove(entry)
+    _restore_late_passes(rewriter)
+    for options in entries:
+        bridge.register()
+        options.write_to(rewriter.custom_optimizers.add(name=bridge.NAME).parameter_map)
+    if entries:
+        # Grappler would pass over a function of fewer than four nodes without a word.
+        rewriter.min_graph_nodes = -1
+        _delay_late_passes(rewriter)
+    return config
+
+
+def _delay_late_passes(rewriter: RewriterConfig) -> None:
+    """Custom optimizers run last and in order, and may name a built-in pass, even one that is off."""
+    # A list of optimizers replaces the built-in passes, whatever their switches say.
+    for name, switch in LATE_PASSES.items() if not rewriter.optimizers else ():
+        if getattr(rewriter, switch) != RewriterConfig.OFF:
+            rewriter.custom_optimizers.add(name=name).parameter_map[_SWITCH_WAS].i = getattr(rewriter, switch)
+            setattr(rewriter, switch, RewriterConfig.OFF)
+
+
+def _restore_late_passes(rewriter: RewriterConfig) -> None:
+    for entry in [e for e in rewriter.custom_optimizers if _SWITCH_WAS in e.parameter_map]:
+        setattr(rewriter, LATE_PASSES[entry.name], entry.parameter_map[_SWITCH_WAS].i)
+        rewriter.custom_optimizers.remove(entry)

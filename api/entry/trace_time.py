@@ -1,0 +1,112 @@
+"""Rewrites functions as they are traced: those that ask for it, and those that XLA will compile."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+
+import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+
+from castwise.base import notices
+from castwise.base.tf import traced_functions
+from castwise.base.tf.traced_functions import Traced
+from castwise.graph_rewrite import bridge
+from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.options.checked import Options
+from castwise.graph_rewrite.pipeline import rewrite_function
+
+# A request is a tag in the function's name, because TensorFlow names the functions that it derives
+# for a gradient after the original, and lets them inherit no attribute of ours.
+_requests: dict[str, list[Options]] = {}
+_lowered_by_enable: set[str] = set()
+_for_compiled: Options | None = None
+
+
+@functools.lru_cache(maxsize=None)
+def _listen() -> None:
+    traced_functions.on_definition(_rewrite)
+
+
+def rewrite_compiled_functions(options: Options | None) -> None:
+    """Sets the options for each jit_compile=True function traced from now on; None stops it."""
+    global _for_compiled
+    _listen()
+    _for_compiled = options
+
+
+def request(options: Options, what: str) -> None:
+    """Asks for the function that is being traced to be rewritten; `what` names the asker in a warning."""
+    graph = traced_functions.function_being_traced()
+    if graph is not None:
+        _listen()
+        requests = merged(_requested(graph.name), options)
+        # By content, so that a function loaded from a file cannot pick up another's options.
+        tag = "_cw" + hashlib.sha256(repr(requests).encode()).hexdigest()[:8]
+        _requests[tag] = requests
+        graph.name = bridge.TAG.sub("", graph.name) + tag
+    elif tf.executing_eagerly():
+        notices.warn_once(
+            f"{what} is running eagerly, so in float32: castwise rewrites graphs. Call it inside a "
+            "tf.function, and turn off run_eagerly and run_functions_eagerly."
+        )
+
+
+def merged(requests: list[Options], new: Options) -> list[Options]:
+    """Joins requests that differ only in their scopes, so that one pass serves them."""
+    for index, old in enumerate(requests):
+        if dataclasses.replace(old, scopes=new.scopes, stays_in_process=new.stays_in_process) == new:
+            scopes = tuple(sorted({*old.scopes, *new.scopes})) if old.scopes and new.scopes else ()
+            return [*requests[:index], dataclasses.replace(old, scopes=scopes), *requests[index + 1 :]]
+    return [*requests, new]
+
+
+def compiled_functions(lowered_by_enable: bool) -> list[str]:
+    """The names of the live compiled functions that `enable` has lowered, or else that nothing has."""
+
+    def matches(function: FunctionDef) -> bool:
+        if lowered_by_enable:
+            return function.signature.name in _lowered_by_enable
+        compiled = "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
+        may_multiply = any(
+            n.op in lists.ALLOW or "f" in n.attr or "body" in n.attr for n in function.node_def
+        )
+        return compiled and may_multiply and not _is_rewritten(function.signature.name)
+
+    return sorted(
+        {bridge.readable(f.signature.name) for f in traced_functions.live_functions() if matches(f)}
+    )
+
+
+def _is_rewritten(name: str) -> bool:
+    return name in _lowered_by_enable or bool(_requested(name))
+
+
+def _requested(function_name: str) -> list[Options]:
+    tag = bridge.TAG.search(function_name)
+    return _requests.get(tag.group(), []) if tag else []
+
+
+def _rewrite(traced: Traced) -> None:
+    requests = _requested(traced.graph.name)
+    by_enable = not requests and traced.must_compile and not traced_functions.is_exporting()
+    if by_enable and _for_compiled:
+        requests = [_for_compiled]
+    if not requests:
+        return
+    original = definition = traced.definition
+    library, shapes = traced.library(), traced.argument_shapes()
+    clones: list[FunctionDef] = []
+    name = original.signature.name
+    is_local = bridge.is_local(node for function in (original, *library) for node in function.node_def)
+    for options in requests:
+        may_use_own_ops = functools.partial(bool, options.stays_in_process and is_local)
+        definition, new, _ = rewrite_function(
+            definition, library + clones, shapes, options, bridge.readable(name), may_use_own_ops
+        )
+        clones += new
+    if definition is not original:
+        traced.replace(definition, clones)
+        if by_enable:
+            _lowered_by_enable.add(name)

@@ -1,0 +1,1 @@
+"""`initialize`: mixed precision for one Keras model and its optimizer."""

@@ -1,6 +1,0 @@
-"""`memory_limit`: runs a Keras model's steps on parts of each batch, one after the other."""
-
-from castwise.splitting.amounts import to_bytes
-from castwise.splitting.step import check_can_split, limit_memory
-
-__all__ = ["check_can_split", "limit_memory", "to_bytes"]

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of mixed precision. Only `tf` and `keras` import TensorFlow."""

@@ -1,0 +1,1 @@
+"""What castwise needs of Keras's private parts, for every generation of Keras."""

@@ -1,0 +1,75 @@
+"""What the pass asks of TensorFlow's private modules: op definitions, kernels, shapes and oneDNN."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import graph_pb2, op_def_pb2
+from tensorflow.core.protobuf import meta_graph_pb2
+from tensorflow.python.framework import kernels, smart_cond
+
+from castwise.base.tf import Shape
+
+_op_defs: dict[str, op_def_pb2.OpDef] = {}
+
+
+def op_def(op: str) -> op_def_pb2.OpDef | None:
+    # Misses are not cached, because an op library may be loaded later.
+    if op not in _op_defs:
+        try:
+            # Unlike Python's registry in 1.15, a graph also knows the remapper's internal ops.
+            graph = _empty_graph()
+            _op_defs[op] = (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op)
+        except (tf.errors.OpError, ValueError, KeyError, RuntimeError):
+            return None
+    return _op_defs[op]
+
+
+@functools.lru_cache(maxsize=None)
+def _empty_graph() -> tf.Graph:
+    return tf.Graph()
+
+
+@functools.lru_cache(maxsize=None)
+def has_kernel(op: str, device_type: str, types: tuple[tuple[str, int], ...] = ()) -> bool:
+    """Whether a default kernel is registered that takes `types`, pairs of attribute and type."""
+    wanted = dict(types)
+    return any(
+        kernel.device_type == device_type
+        and not kernel.label
+        and all(wanted[c.name] in c.allowed_values.list.type for c in kernel.constraint if c.name in wanted)
+        for kernel in kernels.get_registered_kernels_for_op(op).kernel
+    )
+
+
+def onednn_enabled() -> bool:
+    try:
+        from tensorflow.python.util import _pywrap_util_port
+    except ImportError:
+        return False
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def shape_of(proto: Any) -> Shape:
+    return None if proto.unknown_rank else tuple([dim.size for dim in proto.dim])
+
+
+def constant_value(tensor: tf.Tensor) -> Any:
+    """Runs the kernels behind a tensor that depends only on constants; None for any other."""
+    return smart_cond.smart_constant_value(tensor)
+
+
+def infer_shapes(graph_def: graph_pb2.GraphDef) -> dict[str, list[Shape]]:
+    """Grappler's static shapes for each node's outputs; nothing if it rejects the graph."""
+    from tensorflow.python.grappler import item
+
+    meta_graph = meta_graph_pb2.MetaGraphDef(graph_def=graph_def)
+    meta_graph.collection_def["train_op"].node_list.value.append(graph_def.node[0].name)
+    try:
+        properties = item.Item(meta_graph).GetOpProperties()
+    # 1.15 fails inside its own wrapper.
+    except (tf.errors.OpError, ValueError, RuntimeError, AttributeError):
+        return {}
+    return {name: [shape_of(p.shape) for p in outputs] for name, outputs in properties.items()}

@@ -1,0 +1,180 @@
+"""TensorFlow's private machinery for traced functions, behind one interface for every version.
+
+Each function that tf.function defines passes through one constructor, the forward and backward
+functions of a gradient included. Rewriting there comes after automatic differentiation, so
+gradients, custom ones too, are derived from the float32 program and then planned like any other op.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.util import tf_decorator
+
+from castwise.base.tf import Shape
+from castwise.base.tf.internals import shape_of
+from castwise.graph_rewrite.pipeline import original_name
+
+try:
+    from tensorflow.python.eager.polymorphic_function import atomic_function
+except ImportError:
+    atomic_function = None
+
+
+class Traced:
+    """A function that TensorFlow has just defined and that nothing has called yet."""
+
+    def __init__(self, function: Any, graph: tf.Graph, attributes: dict[str, Any]) -> None:
+        self.graph = graph
+        self._function = function
+        self._attributes = attributes
+
+    @property
+    def definition(self) -> FunctionDef:
+        return self._function.definition
+
+    @property
+    def must_compile(self) -> bool:
+        value = self._attributes.get("_XlaMustCompile")
+        return bool(value.b if isinstance(value, AttrValue) else value)
+
+    def library(self) -> list[FunctionDef]:
+        return list(self.graph.as_graph_def().library.function) if self.graph._functions else []
+
+    def argument_shapes(self) -> list[Shape]:
+        return [_shape(tensor) for tensor in self.graph.inputs]
+
+    def replace(self, definition: FunctionDef, clones: Sequence[FunctionDef]) -> None:
+        """Gives the function another body, which may call `clones`."""
+        (self._replace_atomic if atomic_function else self._replace_legacy)(definition, clones)
+
+    def _callees(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        pending = list(self.graph._functions.values())
+        while pending:
+            function = pending.pop()
+            if found.setdefault(tf.compat.as_str(function.name), function) is function:
+                pending += [
+                    c for c in getattr(function, "children", ()) if tf.compat.as_str(c.name) not in found
+                ]
+        return found
+
+    def _replace_atomic(self, definition: FunctionDef, clones: Sequence[FunctionDef]) -> None:
+        runtime, callees = context.context(), self._callees()
+        for clone in clones:
+            name = clone.signature.name
+            if not runtime.has_function(name):
+                runtime.add_function_def(clone)
+            original = callees[original_name(name)]
+            callees[name] = atomic_function.AtomicFunction(
+                name, runtime, original.function_type, original.children, cached_graph=original._cached_graph
+            )
+            self._function.children.append(callees[name])
+        runtime.remove_function(self._function.name)
+        runtime.add_function_def(definition)
+        self._function._cached_definition = None
+
+    def _replace_legacy(self, definition: FunctionDef, clones: Sequence[FunctionDef]) -> None:
+        from tensorflow.python.framework import function as legacy
+
+        for clone in clones:
+            if clone.signature.name not in self.graph._functions:
+                function = legacy._from_definition(clone)
+                # Without this, reading its definition registers it, and collecting it unregisters it.
+                function._definition = clone
+                self.graph._add_function(function)
+        self._function.definition = definition
+        self._function._c_func = legacy._from_definition(definition)._c_func
+        if getattr(self._function, "_registered_on_context", False):
+            runtime = context.context()
+            runtime.remove_function(self._function.name)
+            for each in (*clones, definition):
+                runtime.add_function_def(each)
+
+
+def _shape(tensor: tf.Tensor) -> Shape:
+    if tensor.dtype != tf.resource:
+        return shape_of(tensor.shape.as_proto())
+    held = resource_variable_ops.get_resource_handle_data(tensor).shape_and_type
+    return shape_of(held[0].shape) if held else None
+
+
+def on_definition(listener: Callable[[Traced], None]) -> None:
+    """From now on, shows `listener` every function that TensorFlow defines from a trace."""
+    if atomic_function:
+        define = atomic_function.from_func_graph
+
+        @functools.wraps(define)
+        def from_func_graph(name: Any, graph: tf.Graph, attrs: Any, *args: Any, **kwargs: Any) -> Any:
+            function = define(name, graph, attrs, *args, **kwargs)
+            listener(Traced(function, graph, attrs or {}))
+            return function
+
+        atomic_function.from_func_graph = from_func_graph
+        return
+
+    from tensorflow.python.eager import function as eager_function
+
+    if not hasattr(eager_function, "_EagerDefinedFunction"):
+        raise RuntimeError(
+            f"castwise cannot rewrite traced functions on TensorFlow {tf.__version__}; use 2.15+"
+        )
+    construct = eager_function._EagerDefinedFunction.__init__
+
+    def __init__(self: Any, name: Any, graph: tf.Graph, inputs: Any, outputs: Any, attrs: Any) -> None:
+        construct(self, name, graph, inputs, outputs, attrs)
+        listener(Traced(self, graph, attrs))
+
+    eager_function._EagerDefinedFunction.__init__ = __init__
+
+
+def calling_first(before: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with its signature, preceded by `before`. AutoGraph treats it as it would `function`."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        before()
+        converted = autograph.tf_convert(function, ag_ctx.control_status_ctx(), convert_by_default=False)
+        return converted(*args, **kwargs)
+
+    decorated = tf_decorator.make_decorator(function, wrapper)
+    # Tells AutoGraph to leave the wrapper itself alone; the attribute has had two names.
+    decorated.autograph_info__ = decorated.__ag_compiled = None
+    return decorated
+
+
+def function_being_traced() -> tf.Graph | None:
+    """The graph of the innermost tf.function in the making, looking through branches and loop bodies."""
+    if tf.executing_eagerly():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while type(graph).__name__.endswith(("BranchFuncGraph", "BodyFuncGraph", "CondFuncGraph")):
+        graph = graph.outer_graph
+    return graph if graph.building_function else None
+
+
+def is_exporting() -> bool:
+    try:
+        from tensorflow.python.saved_model import save_context
+    except ImportError:
+        return False
+    return bool(save_context.in_save_context())
+
+
+def live_functions() -> Iterator[FunctionDef]:
+    """The functions that the eager runtime holds."""
+    runtime = context.context()
+    if not getattr(runtime, "_initialized", False) or not hasattr(runtime, "list_function_names"):
+        return
+    for name in runtime.list_function_names():
+        # The garbage collector may drop a function at any moment.
+        with contextlib.suppress(tf.errors.NotFoundError):
+            yield runtime.get_function_def(name)

@@ -1,0 +1,72 @@
+"""How TensorFlow stores tensors: their sizes in bytes, and which ops share or overwrite a buffer."""
+
+from __future__ import annotations
+
+import functools
+from typing import Iterable
+
+import tensorflow as tf
+from tensorflow.core.framework import types_pb2
+
+from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph.view import Node, Tensor
+
+# Their result is their first input's buffer under another name or shape.
+VIEWS = frozenset(
+    {"Identity", "StopGradient", "PreventGradient", "EnsureShape", "Reshape", "Squeeze", "ExpandDims"}
+)
+# Each element of the result comes from the same position of the inputs, and always comes out the same.
+ELEMENTWISE = frozenset(
+    """Add AddV2 Sub BiasAdd Mul MulNoNan RealDiv DivNoNan Neg Abs Square SquaredDifference Maximum Minimum
+    Relu Relu6 LeakyRelu Elu Selu Softplus Softsign Sigmoid Tanh Erf Erfc Exp Log Sqrt Rsqrt Pow Reciprocal
+    Select SelectV2 _UnaryOpsComposition""".split()  # noqa: SIM905
+)
+IN_PLACE = ELEMENTWISE | {"AddN", "Softmax", "ReluGrad", "Relu6Grad", "SqrtGrad", "RsqrtGrad", *lists.SMOOTH}
+_CHEAP = VIEWS | ELEMENTWISE | {"Cast", "CastwiseRound"}
+_CHEAP |= {"Softmax", "LogSoftmax", "Transpose", "Tile", "BroadcastTo", "Fill"}
+
+# These hold their memory whether or not the graph is running.
+RESIDENT = frozenset({"Placeholder", "PlaceholderV2", "Const", "Variable", "VariableV2", "VarHandleOp"})
+SOURCES = RESIDENT | {"_Arg", "ReadVariableOp"}
+
+_OPAQUE = (types_pb2.DT_INVALID, types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT, types_pb2.DT_STRING)
+
+
+def shares_input(node: Node) -> bool:
+    if node.op in VIEWS or node.op in lists.CONTROL_FLOW:
+        return True
+    return bool(node.inputs and node.outputs and node.outputs[0].slot.is_ref)
+
+
+def is_cheap(node: Node) -> bool:
+    """Whether the op costs about one pass over memory, and gives the same bits each time."""
+    # AddN starts from whichever input it can overwrite, and the order of three terms affects their sum.
+    return node.op in _CHEAP or (node.op == "AddN" and len(node.inputs) == 2)
+
+
+@functools.lru_cache(maxsize=None)
+def item_size(dtype: int) -> int:
+    return 0 if dtype in _OPAQUE else int(tf.as_dtype(dtype).base_dtype.size)
+
+
+def resident_bytes(source: Node) -> int:
+    """The size of a constant, a variable or an input."""
+    return (sizes.elements(source.outputs[0].likely) or 0) * item_size(source.attr("dtype").type)
+
+
+def tensor_bytes(order: Iterable[Node]) -> dict[Tensor, int]:
+    """The likely size of each result of the nodes, which come producers first."""
+    counts: dict[Tensor, int] = {}
+    size: dict[Tensor, int] = {}
+    for node in order:
+        for tensor in node.outputs:
+            count = sizes.elements(tensor.likely)
+            if count is None:
+                count = (
+                    0 if tensor.port else max((counts.get(source, 0) for source in node.inputs), default=0)
+                )
+            counts[tensor] = count
+            size[tensor] = count * item_size(tensor.slot.dtype)
+        if node.op == "TensorListFromTensor":
+            size[node.outputs[0]] = size[node.inputs[0]]
+    return size

@@ -1,0 +1,68 @@
+"""The conditions under which each node runs. An op with one dead input does not run at all, so only nodes
+with the same conditions may share one."""
+
+from __future__ import annotations
+
+from typing import FrozenSet, Tuple, Union
+
+from tensorflow.core.framework.types_pb2 import DT_BOOL
+
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
+
+# A predicate and the port that it must choose, a loop's frame, or a Merge that we cannot see through.
+Condition = Union[Tuple[Tensor, int], bytes, Node]
+Conditions = FrozenSet[Condition]
+
+SWITCHES = ("Switch", "RefSwitch", "_SwitchN")
+_ALWAYS: Conditions = frozenset()
+
+
+def conditions(graph: Graph) -> dict[Node, Conditions]:
+    of: dict[Node, Conditions] = {}
+
+    def of_tensor(tensor: Tensor) -> Conditions:
+        node = tensor.node
+        return of[node] | {(_predicate(node), tensor.port)} if node.op in SWITCHES else of[node]
+
+    for node in graph:
+        given = [of_tensor(tensor) for tensor in node.inputs if not is_back_edge(tensor.node)]
+        if node.op in ("Merge", "RefMerge"):
+            given = [_either(node, given)]
+        needed = _ALWAYS
+        for more in (*given, *(of[control] for control in node.controls)):
+            needed = needed if more <= needed else needed | more
+        if node.op in ("Enter", "RefEnter"):
+            needed |= {node.attr("frame_name").s}
+        elif node.op in ("Exit", "RefExit"):
+            needed = _after_loop(node, of)
+        of[node] = needed
+    return of
+
+
+def _predicate(switch: Node) -> Tensor:
+    tensor = switch.inputs[1]
+    while tensor.node.op == "Identity":
+        tensor = tensor.node.inputs[0]
+    return tensor
+
+
+def _either(merge: Node, alternatives: list[Conditions]) -> Conditions:
+    if len(alternatives) == 1:
+        return alternatives[0]
+    if len(alternatives) == 2:
+        first, second = alternatives
+        choices = [c for c in (*(first - second), *(second - first)) if isinstance(c, tuple)]
+        is_one_test = len(first ^ second) == len(choices) == 2 and len(first) == len(second)
+        if is_one_test and choices[0][0] is choices[1][0] and choices[0][0].slot.dtype == DT_BOOL:
+            return first & second
+    return frozenset([merge])
+
+
+def _after_loop(exit_node: Node, of: dict[Node, Conditions]) -> Conditions:
+    """A loop's result is alive if the variable was when it entered."""
+    node = exit_node
+    for op in ("Switch", "Merge", "Enter"):
+        node = next((t.node for t in node.inputs if t.node.op in (op, f"Ref{op}")), exit_node)
+        if node is exit_node:
+            return frozenset([exit_node])
+    return of[node] - {node.attr("frame_name").s}

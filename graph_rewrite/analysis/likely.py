@@ -1,0 +1,285 @@
+"""Works out the sizes of a typical run: each tensor's `likely` shape, and how often each node runs.
+
+Static shapes lose a batch of unknown size at the first Reshape. So the inputs get whole shapes (see
+inputs.py), and these are carried forward together with the small integers that are computed from them.
+The results steer only costs and memory, never what a graph computes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Callable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework import types_pb2
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from castwise.base.tf import Shape, internals
+from castwise.graph_rewrite.graph import functions, lists, shapes, sizes
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
+
+from . import waits
+from .inputs import Inputs
+
+_INTEGERS = (types_pb2.DT_INT32, types_pb2.DT_INT64)
+# A longer tensor of integers is data, and no shape or list of axes.
+_LONGEST_VALUE = 16
+_INPUTS = frozenset(
+    """_Arg Placeholder PlaceholderV2 PlaceholderWithDefault IteratorGetNext IteratorGetNextSync
+    OptionalGetValue QueueDequeueV2 QueueDequeueManyV2 QueueDequeueUpToV2""".split()  # noqa: SIM905
+)
+_UNCHANGED = lists.CONTROL_FLOW | {"Identity", "StopGradient", "ReadVariableOp"}
+
+# Lists, stacks and arrays: the ops that make one, and the input at which an op adds an item.
+_CONTAINERS = ("EmptyTensorList", "TensorListReserve", "TensorListFromTensor", "StackV2", "TensorArrayV3")
+ADDS_ITEM = {"TensorListPushBack": 1, "TensorListSetItem": 2, "TensorArrayWriteV3": 2, "StackPushV2": 1}
+_ADDS_ROWS = {"TensorListFromTensor": 0, "TensorArrayScatterV3": 2}
+_TAKES_ITEM = ("TensorListPopBack", "TensorListGetItem", "TensorArrayReadV3", "StackPopV2")
+_TAKES_ROWS = ("TensorListStack", "TensorArrayGatherV3")
+
+# For a comparison: which way its first operand has to move to end a loop, and whether equality goes on.
+_BOUNDS = {"Less": (1, 0), "LessEqual": (1, 1), "Greater": (-1, 0), "GreaterEqual": (-1, 1)}
+
+
+class Fact(NamedTuple):
+    """What a tensor is likely to be. In a loop, that is in the first iteration."""
+
+    shape: Shape = None
+    # The elements of a small tensor of integers.
+    value: tuple[int, ...] | None = None
+    # Whether it rests on a size that neither the graph nor the user has stated.
+    guessed: bool = False
+    # For a list or a handle to a stack: the node that made it or last added to it.
+    container: Node | None = None
+
+
+class Contents:
+    """What the lists of one program hold."""
+
+    def __init__(self) -> None:
+        self.item: dict[Node | None, Fact] = {}
+        self.length: dict[Node | None, int] = {}
+
+
+class Likely:
+    """Takes one body's nodes in order, through `add`."""
+
+    def __init__(self, arguments: Sequence[Fact], inputs: Inputs, contents: Contents, path: str) -> None:
+        self.facts: dict[Tensor, Fact] = {}
+        # For each LoopCond and While.
+        self.trips: dict[Node, int] = {}
+        self._arguments = arguments
+        self._inputs = inputs
+        self._contents = contents
+        self._path = path
+
+    def add(self, node: Node, results: Sequence[Fact] = (), fed: bool = False) -> None:
+        """`results` are those of the function that the node calls, if it was followed."""
+        if node.op == "_Arg" and self._arguments:
+            results = [self._arguments[node.attr("index").i]]
+        elif not self._path and (fed or node.op in _INPUTS):
+            results = [Fact(self._inputs.given(tensor)) for tensor in node.outputs]
+        elif not results and node.outputs:
+            results = self._results(node, [self.facts.get(tensor, Fact()) for tensor in node.inputs])
+        for tensor in node.outputs:
+            fact = self._completed(tensor, results[tensor.port] if tensor.port < len(results) else Fact())
+            self.facts[tensor] = fact
+            tensor.likely, tensor.guessed = fact.shape, fact.guessed
+
+    def count_runs(self, graph: Graph) -> None:
+        """Once all nodes are added."""
+        conditions = [node for node in graph if node.op == "LoopCond"]
+        frames = waits.frames(graph) if conditions else {}
+        trips = {frames[node]: self._trips_of_frame(node) for node in conditions}
+        for node, frame in frames.items():
+            node.runs = sizes.product([trips.get(frame[: depth + 1], 1) for depth in range(len(frame))])
+
+    def loop_results(self, loop: Node, condition: tuple[Likely, Tensor], after: Sequence[Fact]) -> list[Fact]:
+        """For a While, given its condition's result and what its body makes of the first values."""
+        before = [self.facts[tensor] for tensor in loop.inputs]
+
+        def step(node: Node) -> int | None:
+            index = node.attr("index").i if node.op == "_Arg" else None
+            return None if index is None else _step(before[index], after[index])
+
+        self.trips[loop] = _trips(condition[1], condition[0].facts, step)
+        return [_at_the_end(*pair, self.trips[loop]) for pair in zip(before, after)]
+
+    def _completed(self, tensor: Tensor, fact: Fact) -> Fact:
+        known, shape = tensor.shape, fact.shape
+        if known is not None and min(known, default=0) >= 0:
+            return Fact(known, fact.value, fact.guessed and fact.value is not None, fact.container)
+        if known is not None:
+            fits = shape is not None and len(shape) == len(known)
+            shape = tuple([a if a >= 0 else b for a, b in zip(known, shape)]) if shape and fits else known
+        if shape and min(shape) < 0:
+            shape, guessed = self._inputs.guess(self._path + tensor.name, shape)
+            # Only an input's first axis is sure to be the batch.
+            return Fact(shape, guessed=guessed or tensor.node.op not in _INPUTS)
+        return fact._replace(shape=shape)
+
+    def _results(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
+        op = node.op
+        if op in ("Merge", "RefMerge"):
+            return [next((fact for fact in inputs if fact.shape is not None), inputs[0])]
+        if op in ("Exit", "RefExit"):
+            return [self._leaving_loop(node)]
+        if op in _UNCHANGED:
+            return inputs[:1] * len(node.outputs)
+        if op == "IdentityN":
+            return inputs
+        if op in ("Shape", "ShapeN", "VariableShape"):
+            return [Fact() if x.shape is None else Fact((len(x.shape),), x.shape, x.guessed) for x in inputs]
+        if op == "Const":
+            is_small = _may_have_value(node.outputs[0], node.outputs[0].shape)
+            return [Fact(value=_flat(tf.make_ndarray(node.attr("value").tensor)))] if is_small else ()
+        if op in _CONTAINERS or (inputs and inputs[0].container):
+            return self._through_container(node, inputs)
+        is_static = all(t.shape is not None and min(t.shape, default=0) >= 0 for t in node.outputs)
+        has_value = op in lists.SHAPE_ONLY or all(fact.value is not None for fact in inputs)
+        if is_static and not (has_value and any(_may_have_value(t, t.shape) for t in node.outputs)):
+            return ()
+        if node.definition is None or not inputs or any(True for _ in functions.references(node.proto)):
+            return ()
+        operands = tuple([(t.slot.dtype, x.shape, x.value) for t, x in zip(node.inputs, inputs)])
+        attributes = [(key, node.proto.attr[key]) for key in sorted(node.proto.attr) if key[0] != "_"]
+        bare = NodeDef(name="op", op=op, attr=dict(attributes)).SerializeToString(deterministic=True)
+        guessed = any(fact.guessed for fact in inputs)
+        return [Fact(*result, guessed) for result in _infer(bare, operands, has_value)]
+
+    def _through_container(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
+        op, contents = node.op, self._contents
+        container = node if op in _CONTAINERS else inputs[0].container
+        result = Fact()
+        if op in ADDS_ITEM:
+            # A list is a value: Grappler has all that start alike come from one op.
+            if node.slots[0].dtype == types_pb2.DT_VARIANT:
+                contents.length[node] = contents.length.get(container, -1)
+                container = node
+            contents.item[container] = inputs[ADDS_ITEM[op]]
+        elif op in _ADDS_ROWS and inputs[_ADDS_ROWS[op]].shape:
+            rows = inputs[_ADDS_ROWS[op]]
+            contents.length[container], *rest = rows.shape or ()
+            contents.item[container] = Fact(tuple(rest), guessed=rows.guessed)
+        elif op in ("TensorListReserve", "TensorArrayV3") and inputs[-1].value:
+            contents.length[container] = inputs[-1].value[0]
+        elif op in _TAKES_ITEM:
+            result = contents.item.get(container, result)
+        elif op in _TAKES_ROWS and contents.item.get(container, result).shape is not None:
+            item = contents.item[container]
+            result = Fact((contents.length.get(container, -1), *(item.shape or ())), guessed=item.guessed)
+        elif op in ("TensorListLength", "TensorArraySizeV3") and contents.length.get(container, -1) >= 0:
+            result = Fact((), (contents.length[container],))
+        itself = Fact((), container=container)
+        opaque = (types_pb2.DT_VARIANT, types_pb2.DT_RESOURCE)
+        return [itself if tensor.slot.dtype in opaque else result for tensor in node.outputs]
+
+    def _leaving_loop(self, exit_node: Node) -> Fact:
+        first = self.facts[exit_node.inputs[0]]
+        switch = exit_node.inputs[0].node
+        if len(switch.inputs) != 2 or switch.inputs[1].node.op != "LoopCond":
+            return first
+        return _at_the_end(
+            first, self._next(switch.inputs[0].node), self._trips_of_frame(switch.inputs[1].node)
+        )
+
+    def _next(self, merge: Node) -> Fact:
+        return next((self.facts.get(t, Fact()) for t in merge.inputs if is_back_edge(t.node)), Fact())
+
+    def _trips_of_frame(self, condition: Node) -> int:
+        if condition not in self.trips:
+            self.trips[condition] = _trips(
+                condition.inputs[0],
+                self.facts,
+                lambda node: _step(self.facts[node.outputs[0]], self._next(node)),
+            )
+        return self.trips[condition]
+
+
+def _trips(condition: Tensor, facts: Mapping[Tensor, Fact], step: Callable[[Node], int | None]) -> int:
+    """A loop ends when a counter reaches its bound. Any other test is taken to allow the usual length."""
+    counts, tests = [], [condition.node]
+    for test in tests:
+        if test.op in ("LogicalAnd", "Identity", "Squeeze"):
+            tests += [tensor.node for tensor in test.inputs if tensor.node not in tests]
+        elif test.op != "Const":
+            counts.append(_count(test, facts, step) if test.op in _BOUNDS else None)
+    return max(min([sizes.ASSUMED_LENGTH if n is None else n for n in counts or [None]]), 1)
+
+
+def _count(test: Node, facts: Mapping[Tensor, Fact], step: Callable[[Node], int | None]) -> int | None:
+    first, second = (facts[tensor].value for tensor in test.inputs)
+    if not first or not second:
+        return None
+    moves = []
+    for node in (tensor.node for tensor in test.inputs):
+        while node.op in ("Identity", "Cast"):
+            node = node.inputs[0].node
+        moves.append(step(node) or 0)
+    direction, extra = _BOUNDS[test.op]
+    speed = direction * (moves[0] - moves[1])
+    return math.ceil((direction * (second[0] - first[0]) + extra) / speed) if speed > 0 else None
+
+
+def _step(before: Fact, after: Fact) -> int | None:
+    return after.value[0] - before.value[0] if before.value and after.value and before.shape == () else None
+
+
+def _at_the_end(before: Fact, after: Fact, trips: int) -> Fact:
+    if after.container:
+        return after
+    step = _step(before, after)
+    if before.value and step is not None:
+        return before._replace(value=(before.value[0] + trips * step,))
+    return before if before == after else before._replace(value=None)
+
+
+def _may_have_value(tensor: Tensor, shape: Shape) -> bool:
+    return tensor.slot.dtype in _INTEGERS and shape is not None and sizes.product(shape) <= _LONGEST_VALUE
+
+
+def _flat(array: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.ravel(array).tolist())
+
+
+@functools.lru_cache(maxsize=8192)
+def _infer(
+    serialized: bytes, operands: tuple[tuple[int, Shape, tuple[int, ...] | None], ...], has_value: bool
+) -> list[tuple[Shape, tuple[int, ...] | None]]:
+    """Asks TensorFlow's shape function, and for small integers its kernel, about one op on its own."""
+    sketch = shapes.empty_sketch()
+    node = NodeDef.FromString(serialized)
+    node.input.extend(f"input_{index}" for index in range(len(operands)))
+    try:
+        for name, (dtype, shape, value) in zip(node.input, operands):
+            source = sketch.node.add(name=name, op="Placeholder" if value is None else "Const")
+            source.attr["dtype"].type = dtype
+            if value is not None:
+                source.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype, shape))
+                continue
+            shapes.write(source.attr["shape"].shape, shape)
+            if dtype == types_pb2.DT_RESOURCE:
+                source.op = "VarHandleOp"
+                source.attr["dtype"].type = (
+                    node.attr["dtype"].type if "dtype" in node.attr else types_pb2.DT_FLOAT
+                )
+        sketch.node.append(node)
+        with tf.Graph().as_default():
+            [op] = tf.import_graph_def(sketch, return_elements=[node.name], name="")
+            return [_outcome(tensor, has_value and not op.op_def.is_stateful) for tensor in op.outputs]
+    # The assumed sizes may not fit this graph, and the op's static shapes then have to do.
+    except (tf.errors.OpError, ValueError, TypeError, OverflowError, IndexError):
+        return []
+
+
+def _outcome(tensor: tf.Tensor, has_value: bool) -> tuple[Shape, tuple[int, ...] | None]:
+    shape = internals.shape_of(tensor.shape.as_proto())
+    # The length of a list of axes may show only in its value.
+    is_short = shape is not None and (shape == (-1,) or 0 <= sizes.product(shape) <= _LONGEST_VALUE)
+    if has_value and is_short and tensor.dtype.as_datatype_enum in _INTEGERS:
+        value = internals.constant_value(tensor)
+        if value is not None:
+            return np.shape(value), _flat(value) if np.size(value) <= _LONGEST_VALUE else None
+    return shape, None

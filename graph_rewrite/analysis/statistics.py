@@ -1,0 +1,56 @@
+"""Finds the writes that keep moving averages of batch statistics.
+
+Loss scaling skips the optimizer's update after an overflow, but batch norm has written its moving
+mean and variance by then. One inf there would ruin every later prediction.
+"""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.view import Node, Tensor
+
+from .program import Body, arguments_of
+
+REPLACING = ("Assign", "AssignVariableOp")
+_ADJUSTING = ("AssignSub", "AssignAdd", "AssignSubVariableOp", "AssignAddVariableOp")
+_BETWEEN = (
+    lists.SUMS
+    | lists.PRODUCTS
+    | {"Identity", "Reshape", "Squeeze", "StopGradient", "Cast", "Switch", "Merge"}
+) | {"RealDiv", "Maximum", "Relu"}
+_BATCH_NORMS = lists.NORMS | {"FusedBatchNorm"}
+# A moving average is a few ops away from its statistic; a weight's update is not worth a long walk.
+_LONGEST_WALK = 48
+
+
+def moving_averages(body: Body) -> Iterator[Node]:
+    for node in body.graph:
+        is_write = node.op in REPLACING or node.op in _ADJUSTING
+        # Scalars are metrics, which should show an overflow.
+        if is_write and node.inputs[1].shape != () and _is_statistic(body, node.inputs[1]):
+            yield node
+
+
+def _is_statistic(body: Body, written: Tensor) -> bool:
+    pending, seen = [(body, written)], {written}
+    for body, tensor in pending:
+        node = tensor.node
+        if (node.op == "Mean" and tensor.shape != ()) or (node.op in _BATCH_NORMS and tensor.port in (1, 2)):
+            return True
+        for source in _sources(body, tensor):
+            if source[1] not in seen and len(seen) < _LONGEST_WALK:
+                seen.add(source[1])
+                pending.append(source)
+    return False
+
+
+def _sources(body: Body, tensor: Tensor) -> list[tuple[Body, Tensor]]:
+    node = tensor.node
+    if node.op == "_Arg" and body.caller:
+        return [(body.caller[0], arguments_of(body.caller[1])[node.attr("index").i])]
+    if node in body.callees:
+        results = ((callee, callee.results()) for callee in body.callees[node].values())
+        return [(callee, tensors[tensor.port]) for callee, tensors in results if tensor.port < len(tensors)]
+    return [(body, source) for source in node.inputs] if node.op in _BETWEEN else []

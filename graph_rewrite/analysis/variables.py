@@ -1,0 +1,65 @@
+"""Which variable a tensor stands for, and which writes to it come before a node."""
+
+from __future__ import annotations
+
+from tensorflow.core.framework import types_pb2
+
+from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
+
+# These hand on their input's buffer or handle, not a copy.
+_ALIASING = lists.CONTROL_FLOW | {
+    *("Identity", "RefIdentity", "StopGradient", "PreventGradient", "EnsureShape"),
+    *("Reshape", "Squeeze", "ExpandDims"),
+}
+_READING = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
+
+
+class Variables:
+    """A reference variable's readers share its buffer, and see writes made after the "read".
+
+    A Cast copies the buffer, so it must run no earlier than the op that it feeds would have.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._root: dict[Tensor, Node] = {}
+        self._writes_before: dict[Node, int] | None = None
+        self._bit: dict[Node, int] = {}
+        for node in graph:
+            sources = [self._root[tensor] for tensor in node.inputs if tensor in self._root]
+            for tensor in node.outputs:
+                if sources and (node.op in _ALIASING or tensor.slot.is_ref):
+                    if tensor.slot.dtype == sources[0].outputs[0].slot.dtype:
+                        self._root[tensor] = sources[0]
+                elif tensor.slot.is_ref or tensor.slot.dtype == types_pb2.DT_RESOURCE:
+                    self._root[tensor] = node
+
+    def shares_buffer(self, tensor: Tensor) -> bool:
+        return tensor in self._root
+
+    def written_before(self, tensor: Tensor, node: Node) -> bool:
+        """Whether `node` waits for a write to the variable behind `tensor`, in any iteration."""
+        if tensor not in self._root:
+            return False
+        if self._writes_before is None:
+            self._writes_before = self._trace_writes()
+        return bool(self._writes_before[node] & self._bit.get(self._root[tensor], 0))
+
+    def _trace_writes(self) -> dict[Node, int]:
+        writes = dict.fromkeys(self._graph, 0)
+        for node in self._graph:
+            if node.op not in _ALIASING and node.op not in _READING:
+                for tensor, slot in zip(node.inputs, node.slots):
+                    if tensor in self._root and (slot.is_ref or slot.dtype == types_pb2.DT_RESOURCE):
+                        writes[node] |= self._bit.setdefault(self._root[tensor], 1 << len(self._bit))
+        changed = bool(self._bit)
+        while changed:
+            changed = False
+            for node in self._graph:
+                mask = writes[node]
+                for producer in (*(tensor.node for tensor in node.inputs), *node.controls):
+                    mask |= writes[producer]
+                changed |= mask != writes[node] and is_back_edge(node)
+                writes[node] = mask
+        return writes

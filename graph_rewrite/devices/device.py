@@ -1,0 +1,152 @@
+"""What a device can do in 16 bits. The planner asks only this, so any device can be described to it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+import tensorflow as tf
+
+from castwise.base.tf import TF1, internals
+from castwise.graph_rewrite.graph import lists, precision
+from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
+from castwise.graph_rewrite.graph.view import Node
+
+from . import cost_table, onednn
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    description: str
+    # The 16-bit types that its matrix units compute in, the best first.
+    fast: tuple[str, ...] = ()
+    # The name of its file in tables/.
+    table: str = "cpu-bf16"
+
+    @property
+    def costs(self) -> cost_table.CostTable:
+        return cost_table.load(self.table)
+
+    def has_kernel(self, node: Node, dtype: str) -> bool:
+        slots = (*node.slots, *(tensor.slot for tensor in node.outputs))
+        types = {s.attribute: precision.ENUM[dtype] if s.lowerable else s.dtype for s in slots if s.attribute}
+        # The remapper's CPU kernels are registered for 16 bits even where they only raise an error.
+        if self.kind == "CPU" and node.op.startswith("_"):
+            return False
+        return internals.has_kernel(node.op, _registry(self.kind), tuple(types.items()))
+
+    def emulates(self, node: Node, dtype: str, compiled: bool) -> bool:
+        """Whether to round around the float32 kernel, because the 16-bit one is missing or ruinous."""
+        if self.kind == "CPU" and TF1:
+            return True
+        if node.op not in lists.ALLOW:
+            return False
+        if self.kind != "CPU":
+            return not self.has_kernel(node, dtype) or (dtype == BFLOAT16 and dtype not in self.fast)
+        if compiled:
+            return False
+        # Without oneDNN's kernels a CPU is up to hundreds of times slower, and sums in 16 bits.
+        return dtype not in self.fast or onednn.lacks_good_kernel(node) or not self.has_kernel(node, dtype)
+
+
+def _registry(kind: str) -> str:
+    # A build without GPU kernels can still plan for a GPU; the CPU's kernels are the best guess.
+    return kind if internals.has_kernel("MatMul", kind) else "CPU"
+
+
+_CPUS = {
+    "cpu": Device("CPU", "a CPU without avx512_bf16 or amx_bf16"),
+    "cpu-bf16": Device("CPU", "a CPU with avx512_bf16", (BFLOAT16,)),
+    "cpu-amx": Device("CPU", "a CPU with amx_bf16", (BFLOAT16,), "cpu-amx"),
+}
+
+
+def gpu(major: int, minor: int) -> Device:
+    fast: tuple[str, ...] = (FLOAT16,) if major >= 7 else ()
+    bfloat16 = (("T", precision.ENUM[BFLOAT16]),)
+    if major >= 8 and internals.has_kernel("Conv2D", _registry("GPU"), bfloat16):
+        fast = (BFLOAT16, FLOAT16)
+    description = f"a GPU of compute capability {major}.{minor}"
+    return Device("GPU", description, fast, "gpu-8" if major >= 8 else "gpu-7")
+
+
+def describe(target: str) -> Device:
+    """The device that the `target` option names."""
+    capability = re.fullmatch(r"gpu[-:](\d+)\.(\d)", target.lower())
+    if capability:
+        return gpu(*map(int, capability.groups()))
+    if target.lower() not in _CPUS:
+        raise ValueError(
+            f"unknown target {target!r}: use {', '.join(_CPUS)}, or gpu- and a compute capability (gpu-8.0)"
+        )
+    return _CPUS[target.lower()]
+
+
+@functools.lru_cache(maxsize=None)
+def local_cpu() -> Device:
+    try:
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return Device("CPU", "a CPU whose instructions could not be read")
+    cpu = _CPUS["cpu-amx" if "amx_bf16" in flags else "cpu-bf16" if "avx512_bf16" in flags else "cpu"]
+    if cpu.fast and not internals.onednn_enabled():
+        return Device("CPU", f"{cpu.description} but no oneDNN in TensorFlow (2.x: TF_ENABLE_ONEDNN_OPTS=1)")
+    return cpu
+
+
+@functools.lru_cache(maxsize=None)
+def host_memory() -> int:
+    """The bytes that this machine has, or that its container may use."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in map(Path("/sys/fs/cgroup").joinpath, ("memory.max", "memory/memory.limit_in_bytes")):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def local_gpu(capabilities: Sequence[str] = ()) -> Device | None:
+    """The oldest of the visible GPUs, so that all replicas compute in one type."""
+    config = tf.config.experimental
+    # Grappler writes "8.0", and in older versions only the major number.
+    known = [re.match(r"(\d+)(?:\.(\d))?", text) for text in capabilities]
+    found = [(int(match.group(1)), int(match.group(2) or 0)) for match in known if match]
+    if not found:
+        visible = config.get_visible_devices("GPU")
+        if not visible:
+            return None
+        details = map(config.get_device_details, visible) if hasattr(config, "get_device_details") else ()
+        found = [each["compute_capability"] for each in details if each.get("compute_capability")]
+    return gpu(*min(found)) if found else Device("GPU", "a GPU of unknown compute capability")
+
+
+class Machine:
+    """Says which device a node runs on: the described one, if there is one, or one of ours."""
+
+    def __init__(self, target: str | None = None, gpu_capabilities: Sequence[str] = ()) -> None:
+        self._described = describe(target) if target else None
+        self._gpu_capabilities = gpu_capabilities
+        self._devices: dict[str, Device] = {}
+
+    def device(self, placement: str = "") -> Device:
+        if placement not in self._devices:
+            self._devices[placement] = self._described or self._local(placement)
+        return self._devices[placement]
+
+    def description(self) -> str:
+        """Names the devices that have been asked about."""
+        devices = self._devices.values() or [self.device()]
+        return " and ".join(sorted({device.description for device in devices}))
+
+    def _local(self, placement: str) -> Device:
+        kind = (tf.DeviceSpec.from_string(placement).device_type or "").upper().replace("XLA_", "")
+        if kind == "CPU":
+            return local_cpu()
+        if kind not in ("", "GPU"):
+            return Device(kind, f"a {kind}")
+        return local_gpu(self._gpu_capabilities) or local_cpu()

@@ -1,0 +1,45 @@
+"""The convolutions for which oneDNN's bfloat16 kernels are missing, broken or far slower than float32."""
+
+from __future__ import annotations
+
+from castwise.graph_rewrite.graph.view import Node
+
+# On few channels, the depthwise kernel never returns for a wider filter.
+_WIDEST_DEPTHWISE_FILTER = 14
+# The gradient of a larger depthwise filter falls to a generic kernel, at two to three times float32's time.
+_LARGEST_DEPTHWISE_GRADIENT = 3
+# Groups that do not fill a vector fall to a reference kernel, at some fifty times float32's time.
+_CHANNELS_PER_VECTOR = 16
+
+
+def lacks_good_kernel(node: Node) -> bool:
+    """What could hang is judged by static shapes, and so refused where they are unknown."""
+    if "Conv" not in node.op:
+        return False
+    to_input, to_filter = "BackpropInput" in node.op, "BackpropFilter" in node.op
+    if (to_input or to_filter) and node.attr("padding").s == b"EXPLICIT":
+        return True
+    kernel = (node.outputs[0] if to_filter else node.inputs[1]).shape
+    if not kernel or len(kernel) < 3 or min(kernel) < 0:
+        return True
+    *window, depth, _ = kernel
+    if not node.op.startswith("Depthwise"):
+        channels = _channels(node, to_input)
+        if channels == depth or (channels is None and depth > 1):
+            return False
+        # With one channel in each group, a convolution runs as a depthwise one.
+        if depth > 1:
+            return depth % _CHANNELS_PER_VECTOR != 0
+    if window[-1] > _WIDEST_DEPTHWISE_FILTER:
+        return True
+    if to_filter:
+        return max(window) > _LARGEST_DEPTHWISE_GRADIENT
+    # A reference kernel again, at ten to sixty times float32's time.
+    return to_input and max(node.attr("strides").list.i, default=1) > 1
+
+
+def _channels(node: Node, to_input: bool) -> int | None:
+    image = node.outputs[0] if to_input else node.inputs[0]
+    shape, layout = image.shape if image.guessed else image.likely, node.attr("data_format")
+    channels = shape[1 if layout and layout.s.startswith((b"NC", b"CHANNELS_FIRST")) else -1] if shape else -1
+    return channels if channels >= 0 else None

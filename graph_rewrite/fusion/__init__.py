@@ -1,5 +1,0 @@
-"""Fuses chains of cheap ops on the CPU. Start at stage.py."""
-
-from .stage import apply
-
-__all__ = ["apply"]

@@ -1,0 +1,105 @@
+"""Fills in the static shape of every tensor of a graph. A variable's handle gets the variable's shape."""
+
+from __future__ import annotations
+
+from typing import Any, Container, Mapping, Sequence
+
+from tensorflow.core.framework import graph_pb2, types_pb2
+from tensorflow.core.framework.function_pb2 import FunctionDef
+
+from castwise.base import notices
+from castwise.base.tf import Shape, internals
+
+from . import functions, lists
+from .view import Graph, Node, is_back_edge
+
+# Larger constants are weights: their values say nothing about shapes, and are slow to copy.
+_LARGEST_USEFUL_CONSTANT = 4096
+
+
+def annotate(
+    graph: Graph, arguments: Sequence[Shape], fed: Container[Node], library: Mapping[str, FunctionDef]
+) -> None:
+    if not graph.nodes:
+        return
+    sketch = empty_sketch()
+    for node in graph:
+        if _is_source(node):
+            node.output(0).shape = _declared_shape(node, arguments, node in fed)
+            _add_stand_in(sketch, node)
+        else:
+            sketch.node.add().CopyFrom(node.proto)
+    sketch.library.function.extend(functions.reachable((node.proto for node in graph), library))
+    inferred = internals.infer_shapes(sketch)
+    if not inferred:
+        notices.warn_once(
+            "TensorFlow could not infer a graph's shapes, so its FLOP counts, `auto`'s cost model and any "
+            "memory_limit lack the sizes that they need"
+        )
+    for node in graph:
+        if _is_source(node):
+            continue
+        for tensor, shape in zip(node.outputs, inferred.get(node.name, ())):
+            tensor.shape = shape if tensor.slot.dtype != types_pb2.DT_RESOURCE else _handle_shape(node)
+
+
+def empty_sketch() -> graph_pb2.GraphDef:
+    """In a graph without a version, a scalar's shape would be read as an unknown one."""
+    sketch = graph_pb2.GraphDef()
+    sketch.versions.producer = 134
+    return sketch
+
+
+def _is_source(node: Node) -> bool:
+    if node.op == "Const":
+        return len(node.attr("value").tensor.tensor_content) > _LARGEST_USEFUL_CONSTANT
+    return node.op in ("_Arg", "Placeholder", "PlaceholderV2", "VarHandleOp")
+
+
+def _declared_shape(node: Node, arguments: Sequence[Shape], fed: bool) -> Shape:
+    if node.op == "Const":
+        return None if fed else internals.shape_of(node.attr("value").tensor.tensor_shape)
+    is_handle = node.outputs[0].slot.dtype == types_pb2.DT_RESOURCE
+    if node.op != "_Arg":
+        shape = internals.shape_of(node.attr("shape").shape)
+        # A placeholder for a handle usually declares the handle's own shape, which is a scalar's.
+        return None if is_handle and node.op != "VarHandleOp" and shape == () else shape
+    if arguments:
+        return arguments[node.attr("index").i]
+    recorded = node.attr("_handle_shapes" if is_handle else "_output_shapes")
+    return internals.shape_of(recorded.list.shape[0]) if recorded and recorded.list.shape else None
+
+
+def _add_stand_in(sketch: graph_pb2.GraphDef, node: Node) -> None:
+    # Grappler forgets the shape of a placeholder or an argument, but believes a variable's.
+    output = node.outputs[0]
+    is_handle = output.slot.dtype == types_pb2.DT_RESOURCE
+    stand_in = sketch.node.add(name=node.name, op="VarHandleOp" if is_handle else "VariableV2")
+    stand_in.attr["dtype"].type = _handle_dtype(node) if is_handle else output.slot.dtype
+    write(stand_in.attr["shape"].shape, output.shape)
+
+
+def _handle_dtype(handle: Node) -> int:
+    """Shape inference rejects a read whose type is not the handle's, so ask the readers."""
+    pending, seen = [handle.outputs[0]], set()
+    while pending:
+        for user, _ in pending.pop().uses:
+            if user.op in ("ReadVariableOp", "ResourceGather", "AssignVariableOp", "AssignAddVariableOp"):
+                return int(user.attr("dtype").type)
+            if user not in seen and (user.op == "Identity" or user.op in lists.CONTROL_FLOW):
+                seen.add(user)
+                pending += user.outputs
+    return int(types_pb2.DT_FLOAT)
+
+
+def _handle_shape(node: Node) -> Shape:
+    if node.op == "Identity" or node.op in lists.CONTROL_FLOW:
+        return next((tensor.shape for tensor in node.inputs if not is_back_edge(tensor.node)), None)
+    return None
+
+
+def write(proto: Any, shape: Shape) -> None:
+    proto.SetInParent()
+    proto.unknown_rank = shape is None
+    for size in shape or ():
+        proto.dim.add(size=max(size, -1))

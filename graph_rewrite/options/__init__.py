@@ -1,0 +1,1 @@
+"""The modes and options. `table` lists them without TensorFlow, so this file imports nothing."""

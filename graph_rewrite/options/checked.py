@@ -1,0 +1,210 @@
+"""The modes and options, checked once and the same for every entry point."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any, Mapping, NamedTuple
+
+from castwise.base import files, notices
+from castwise.base.spelling import nearest, suggestion
+from castwise.graph_rewrite.analysis import inputs
+from castwise.graph_rewrite.devices import device
+from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
+from castwise.graph_rewrite.policy import Policy, ascend_files, op_names
+
+
+class Mode(NamedTuple):
+    # None leaves the graph as it is, unless the device is to choose.
+    dtype: str | None = None
+    # The device chooses the type, and the cost model where to use it.
+    automatic: bool = False
+    followers: bool = True
+    # Every listed op is lowered, safe or not.
+    forced: bool = False
+
+    @property
+    def uses_lists(self) -> bool:
+        return self.automatic or bool(self.dtype and self.followers and not self.forced)
+
+
+MODES = {
+    "auto": Mode(automatic=True),
+    "allow_mix_precision": Mode(FLOAT16),
+    "allow_mix_precision_fp16": Mode(FLOAT16),
+    "allow_mix_precision_bf16": Mode(BFLOAT16),
+    "allow_fp32_to_fp16": Mode(FLOAT16, followers=False),
+    "cube_fp16in_fp32out": Mode(FLOAT16, followers=False),
+    "force_fp16": Mode(FLOAT16, forced=True),
+    "must_keep_origin_dtype": Mode(),
+    "force_fp32": Mode(),
+    "allow_fp32_to_bf16": Mode(),
+}
+V2_MODES = {
+    "mixed_float16": "allow_mix_precision",
+    "mixed_bfloat16": "allow_mix_precision_bf16",
+    "cube_fp16in_fp32out": "cube_fp16in_fp32out",
+    "fp16": "force_fp16",
+    "origin": "must_keep_origin_dtype",
+}
+KEYS = (
+    "precision_mode",
+    "precision_mode_v2",
+    "policy",
+    "modify_mixlist",
+    "customize_dtypes",
+    "target",
+    "input_shapes",
+)
+FILE_KEYS = ("policy", "modify_mixlist", "customize_dtypes")
+_SCOPES_KEY = "_scopes"
+
+
+@dataclass(frozen=True)
+class Options:
+    # None where a hand-written config entry names no mode.
+    precision_mode: str | None = "auto"
+    policy: Policy = field(default_factory=Policy)
+    target: str | None = None
+    # If any are given, only ops in these name scopes, and their gradients, are lowered.
+    scopes: tuple[str, ...] = ()
+    # Whether a traced function is sure to be neither exported nor compiled, so that it may hold our ops.
+    stays_in_process: bool = False
+    input_shapes: inputs.InputShapes = ()
+    # Whether the user has set a memory limit, and so wants memory saved even at the cost of speed.
+    limits_memory: bool = False
+
+    @property
+    def mode(self) -> Mode:
+        return MODES[self.precision_mode] if self.precision_mode else Mode()
+
+    def dtype_on(self, where: device.Device) -> str | None:
+        return next(iter(where.fast), None) if self.mode.automatic else self.mode.dtype
+
+    def write_to(self, parameter_map: Any) -> None:
+        """Fills a config entry. Rule files go in by content, so they are read and checked only once."""
+        texts = {
+            "precision_mode": self.precision_mode,
+            "policy": self.policy and self.policy.to_json(),
+            "target": self.target,
+            "input_shapes": self.input_shapes and json.dumps(dict(self.input_shapes)),
+            _SCOPES_KEY: self.scopes and json.dumps(self.scopes),
+        }
+        for key, text in texts.items():
+            if isinstance(text, str):
+                parameter_map[key].s = text.encode()
+
+
+def from_keywords(precision_mode: str | None = None, **options: Any) -> Options:
+    """Options as the Python API takes them. The mode is `auto` unless one is given."""
+    for key in options:
+        if key not in KEYS:
+            raise TypeError(f"unknown option {key!r}{suggestion(key, KEYS) or '; use ' + ', '.join(KEYS)}")
+    given = {
+        key: value
+        for key, value in {"precision_mode": precision_mode, **options}.items()
+        if value is not None
+    }
+    return _checked(given, default_mode="auto")
+
+
+def from_adapter(settings: Mapping[str, Any]) -> Options:
+    """Options as Ascend's config objects hold them: an empty one is not set, and no mode means no change."""
+    return _checked({key: value for key, value in settings.items() if value}, default_mode=None)
+
+
+def from_parameter_map(parameter_map: Mapping[str, Any]) -> Options:
+    """Options as a `custom_optimizers` entry holds them, among keys for other hardware."""
+    given: dict[str, Any] = {}
+    foreign = []
+    for key in sorted(parameter_map):
+        value = parameter_map[key]
+        if key in (*KEYS, _SCOPES_KEY):
+            if value.WhichOneof("value") not in ("s", None):
+                raise TypeError(
+                    f"parameter_map[{key!r}] must be a string, set with `.s = b'...'`, "
+                    f"not with `.{value.WhichOneof('value')}`"
+                )
+            # Merely reading a key of a protobuf map creates it, with no value.
+            if value.HasField("s"):
+                given[key] = os.fsdecode(value.s)
+        elif misspelt(key):
+            notices.warn_once(f"ignoring the unknown parameter_map key {key!r}{suggestion(key, KEYS)}")
+        else:
+            foreign.append(key)
+    if foreign:
+        notices.warn_once(f"ignoring parameter_map keys that concern other hardware: {', '.join(foreign)}")
+    return _checked(given, default_mode=None)
+
+
+def misspelt(key: str) -> bool:
+    """Whether a key that is not ours was most likely meant to be."""
+    # Ascend has real settings of these names.
+    return key not in ("op_precision_mode", "input_shape") and nearest(key, KEYS, cutoff=0.8) is not None
+
+
+def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
+    for key in ("precision_mode", "precision_mode_v2", "target"):
+        if not isinstance(given.get(key, ""), str):
+            raise TypeError(f"{key} must be a string, not {given[key]!r}")
+    if "target" in given:
+        device.describe(given["target"])
+    mode = _mode(given) or default_mode
+    scopes = tuple(json.loads(given.get(_SCOPES_KEY, "[]")))
+    shapes = inputs.checked(given.get("input_shapes", {}))
+    return Options(mode, _policy(given, mode), given.get("target"), scopes, input_shapes=shapes)
+
+
+def _mode(given: Mapping[str, Any]) -> str | None:
+    if "precision_mode" in given and "precision_mode_v2" in given:
+        raise ValueError("precision_mode and precision_mode_v2 conflict: set only one of them")
+    for key, valid in (("precision_mode", MODES), ("precision_mode_v2", V2_MODES)):
+        if key in given:
+            name = given[key]
+            # Keras users reach for "mixed_float16" first, so either key takes those names.
+            if name in valid or name in V2_MODES:
+                return str(V2_MODES.get(name, name))
+            raise ValueError(
+                f"unknown {key} {name!r}. Valid modes: {', '.join(valid)}{suggestion(name, valid)}"
+            )
+    return None
+
+
+def _policy(given: Mapping[str, Any], mode: str | None) -> Policy:
+    """The rules of all three options in one policy, the weakest first."""
+    policy = Policy()
+    mixlist, dtypes = _path(given, "modify_mixlist"), _path(given, "customize_dtypes")
+    if mixlist:
+        if not (mode and MODES[mode].uses_lists):
+            raise ValueError(
+                "modify_mixlist needs a mixed precision_mode, such as allow_mix_precision, but "
+                + (f"the mode is {mode}" if mode else "none is set")
+            )
+        policy = ascend_files.read_mixlist(mixlist)
+    if dtypes:
+        policy = policy.merged(ascend_files.read_dtypes(dtypes))
+    own = _own_policy(given.get("policy", Policy()))
+    for op, rule in own.ops.items():
+        op_names.warn_if_unknown(op, rule.source)
+    return policy.merged(own)
+
+
+def _path(given: Mapping[str, Any], key: str) -> str:
+    """Empty if the option is not set. Scripts often pass on a flag whose default is the empty string."""
+    path = given.get(key, "")
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise TypeError(f"{key} must be a file's path, not {path!r}")
+    return os.fsdecode(path)
+
+
+def _own_policy(policy: Any) -> Policy:
+    if isinstance(policy, Policy):
+        return policy
+    if isinstance(policy, str) and policy.lstrip().startswith("{"):
+        return Policy.from_document(files.parse_json5(policy, "policy"), "policy")
+    if isinstance(policy, (str, os.PathLike)):
+        return Policy.load(policy)
+    if isinstance(policy, dict):
+        return Policy.from_document(policy, "policy")
+    raise TypeError(f"policy must be a castwise.Policy, a dict or a file's path, not {policy!r}")

@@ -1,0 +1,5 @@
+"""Fuses chains of cheap ops on the CPU. Start at stage.py."""
+
+from .decide import apply
+
+__all__ = ["apply"]

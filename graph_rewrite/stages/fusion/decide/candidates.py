@@ -1,0 +1,95 @@
+"""Which nodes may be part of a fused op."""
+
+from __future__ import annotations
+
+import functools
+from typing import Hashable, Iterable
+
+import tensorflow as tf
+
+from castwise.base.tf import internals
+from castwise.graph_rewrite.analysis import conditions, partial_runs
+from castwise.graph_rewrite.draft import Draft
+from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
+from castwise.graph_rewrite.graph.view import Graph, Node
+from castwise.graph_rewrite.stages.fusion import steps
+
+from . import extents
+
+# Each asks that the node run as written, by a named kernel, or under XLA.
+_PINNING_ATTRIBUTES = frozenset(
+    (KEEP_DTYPE, "_kernel", "_XlaScope", "_XlaCompile", "_xla_compile_id", "_scoped_allocator")
+)
+_TAKE_A_BIAS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
+_ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
+
+
+def settings(graph: Graph, draft: Draft, fed: set[Node], fetched: set[Node]) -> dict[Node, Hashable]:
+    """Each node that a program can hold, with where and when it runs, which a group must have in common."""
+    when, feeds = conditions.conditions(graph), partial_runs.feeds_at_hand(graph, fed, fetched)
+    return {
+        node: (node.proto.device, when[node], feeds[node])
+        for node in graph
+        if steps.is_known(node)
+        and node not in fed
+        and _PINNING_ATTRIBUTES.isdisjoint(node.proto.attr)
+        and _is_on_cpu(node, draft)
+    }
+
+
+def for_chains(nodes: Iterable[Node]) -> set[Node]:
+    """Those of the nodes, which come producers first, that gain from being part of a chain."""
+    found: set[Node] = set()
+    for node in nodes:
+        if node.op not in steps.ON_VARIABLES and _is_worth_it(node, found):
+            found.add(node)
+    return found
+
+
+def _is_worth_it(node: Node, found: set[Node]) -> bool:
+    if node.op in ("Shape", "Reshape"):
+        # Otherwise a tensor would have to be written only to be measured, or to be read again.
+        source = node.inputs[0]
+        goes_on = node.op == "Shape" or extents.may_be_alike(source.likely, node.outputs[0].likely)
+        return goes_on and source.node in found and not steps.is_final(source.node)
+    if node.op in steps.BROADCASTS:
+        return extents.is_large(node.outputs[0]) and not (
+            node.op == "Tile" and extents.repeats_elements(node)
+        )
+    if node.op in steps.REDUCTIONS:
+        return extents.is_large(node.inputs[0]) and not _joins_filter_gradient(node)
+    return any(map(extents.is_large, (*node.inputs, *node.outputs))) and not _ends_matrix_op(node)
+
+
+def _joins_filter_gradient(node: Node) -> bool:
+    """oneDNN computes a bias's gradient along with the filter's, if both read the same tensor."""
+    readers = ((user.op, index) for user, index in node.inputs[0].uses)
+    return node.op == "BiasAddGrad" and ("Conv2DBackpropFilter", 2) in readers and internals.onednn_enabled()
+
+
+def _ends_matrix_op(node: Node) -> bool:
+    """The remapper, which runs next, puts a bias and its activation into the matrix op's own kernel."""
+    if node.op in _ACTIVATIONS and len(node.inputs[0].uses) == 1:
+        node = node.inputs[0].node
+    return node.op == "BiasAdd" and node.inputs[0].node.op in _TAKE_A_BIAS and len(node.inputs[0].uses) == 1
+
+
+def _is_on_cpu(node: Node, draft: Draft) -> bool:
+    placement = draft.body.placement(node)
+    if node.op in steps.ON_VARIABLES:
+        # It runs where its variable is, whatever it asks for. A trace does not say where that is.
+        placement = node.inputs[0].node.proto.device
+        if not placement and not (draft.options.stays_in_process and _has_one_device()):
+            return False
+    # The machine may be a described one, so both it and the placement have to agree.
+    # A trace has no devices yet; the machine says where TensorFlow will put its ops.
+    return _device_type(placement) in ("CPU", "") and draft.machine.device(placement).kind == "CPU"
+
+
+def _has_one_device() -> bool:
+    return len(tf.config.experimental.list_logical_devices()) == 1
+
+
+@functools.lru_cache(maxsize=256)
+def _device_type(placement: str) -> str:
+    return str(tf.DeviceSpec.from_string(placement).device_type or "").upper()

@@ -1,0 +1,32 @@
+"""Guesses which tensors are large, and which are alike in shape. A wrong guess costs only time."""
+
+from __future__ import annotations
+
+from castwise.base.tf import Shape
+from castwise.graph_rewrite.graph import sizes
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+
+LARGE = sizes.LARGE
+# A real batch may be this many times the assumed one, and fusing a small tensor costs little.
+_MARGIN_OF_A_GUESS = 8
+
+
+def has_large(graph: Graph) -> bool:
+    return any(tensor.likely is not None and is_large(tensor) for node in graph for tensor in node.outputs)
+
+
+def is_large(tensor: Tensor) -> bool:
+    """In a graph that has large tensors, one of unknown rank may well be large."""
+    margin = _MARGIN_OF_A_GUESS if tensor.guessed else 1
+    return tensor.likely is None or sizes.product(tensor.likely) * margin >= LARGE
+
+
+def may_be_alike(a: Shape, b: Shape) -> bool:
+    """Whether one sweep can serve both shapes: they differ at most in how they divide their rows."""
+    return a is None or b is None or (a[-1:] == b[-1:] and sizes.product(a) == sizes.product(b))
+
+
+def repeats_elements(tile: Node) -> bool:
+    """Whether a Tile is known to be more than a broadcast."""
+    before, after = tile.inputs[0].shape or (), tile.outputs[0].shape or ()
+    return any(1 < x < y for x, y in zip(before, after))

@@ -1,0 +1,93 @@
+"""Gathers the update of each variable into a group: its reads, its arithmetic and its writes.
+
+An optimizer spells an update as a dozen ops, each a pass over memory. As one op it reads the gradient, the
+slots and the variable once, and writes them in place. No optimizer is known by name.
+
+A group runs in the turn of its last node, its *exit*. A node joins only if the group alone reads its
+result, and all else that waits for it comes after the exit. So nothing overtakes a read or a write, and no
+cycle arises.
+"""
+
+from __future__ import annotations
+
+from typing import Hashable, Mapping
+
+from castwise.graph_rewrite.graph.view import Graph, Node
+from castwise.graph_rewrite.stages.fusion import steps
+
+from . import extents
+from .grouping import Group
+
+# On a small variable, a fused op takes as long as about this many stock ones.
+_FEWEST_NODES = 4
+# This bounds a program's scratch memory.
+_MOST_NODES = 64
+
+
+def groups(graph: Graph, setting: Mapping[Node, Hashable], fetched: set[Node]) -> list[Group]:
+    """`setting` has the nodes that may be fused, each with where and when it runs."""
+    position = {node: index for index, node in enumerate(graph)}
+    waiters: dict[Node, list[Node]] = {}
+    for node in graph:
+        for control in node.controls:
+            waiters.setdefault(control, []).append(node)
+    exit_of: dict[Node, Node] = {}
+    members: dict[Node, list[Node]] = {}
+
+    def exit_to_join(node: Node) -> Node | None:
+        users = [user for tensor in node.outputs for user, _ in tensor.uses]
+        later = waiters.get(node, [])
+        # A write hands its value on to the next op on the same variable.
+        linked = users or [other for other in later if _share_variable(node, other)]
+        last = exit_of.get(min(linked, key=position.__getitem__)) if linked else None
+        if last is None or setting[node] != setting[last] or len(members[last]) >= _MOST_NODES:
+            return None
+        if (users and node in fetched) or _shape(node) != _shape(last):
+            return None
+        is_private = all(exit_of.get(user) is last for user in users)
+        is_in_time = all(exit_of.get(other) is last or position[other] > position[last] for other in later)
+        return last if is_private and is_in_time else None
+
+    for node in reversed(graph.nodes):
+        if node not in setting or steps.is_final(node) or not _shape(node):
+            continue
+        if node.op == "AssignVariableOp" and not _follows_read(node):
+            continue
+        last = exit_to_join(node) or (node if node.op in steps.WRITES or _narrows_weights(node) else None)
+        if last:
+            exit_of[node] = last
+            members.setdefault(last, []).append(node)
+
+    found = []
+    for last, backwards in members.items():
+        nodes = backwards[::-1]
+        if len(nodes) >= (2 if extents.is_large(last.inputs[-1]) else _FEWEST_NODES):
+            waits = {control for node in nodes for control in node.controls}.difference(nodes)
+            found.append(Group(nodes, nodes, sorted(waits, key=position.__getitem__)))
+    return found[::-1]
+
+
+def _shape(node: Node) -> tuple[int, ...] | None:
+    return (node.inputs[1] if node.op in steps.WRITES else node.outputs[0]).likely
+
+
+def _share_variable(write: Node, other: Node) -> bool:
+    return write.op in steps.WRITES and other.op in steps.ON_VARIABLES and other.inputs[0] is write.inputs[0]
+
+
+def _follows_read(assignment: Node) -> bool:
+    """Then the variable exists. A first assignment would have to create it."""
+    before = [assignment]
+    for node in before:
+        if node is not assignment and _share_variable(assignment, node):
+            return True
+        if len(before) < _MOST_NODES:
+            before += [*node.controls, *(tensor.node for tensor in node.inputs)]
+    return False
+
+
+def _narrows_weights(node: Node) -> bool:
+    """Once a sparse op has used a variable, TensorFlow copies it for every read. A fused read does not."""
+    if node.op != "Cast" or node.inputs[0].node.op != "ReadVariableOp":
+        return False
+    return len(node.inputs[0].uses) == 1 and extents.is_large(node.inputs[0])

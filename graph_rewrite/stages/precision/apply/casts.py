@@ -1,0 +1,161 @@
+"""Supplies each tensor in the form that a consumer wants, making every form only once."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from castwise.graph_rewrite.graph import constants, lists, precision
+from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.precision import FLOAT32
+from castwise.graph_rewrite.graph.view import Names, Node, Tensor
+from castwise.graph_rewrite.stages.precision.decide.choice import Choices, Hoist
+
+
+class Form(NamedTuple):
+    """Values of `dtype`; if `emulated`, stored as float32."""
+
+    dtype: str = FLOAT32
+    emulated: bool = False
+
+    @property
+    def storage(self) -> int:
+        return int(precision.ENUM[FLOAT32 if self.emulated else self.dtype])
+
+
+PLAIN = Form()
+
+
+class Casts:
+    def __init__(self, choices: Choices, names: Names, fed: set[Node], fused_rounding: bool) -> None:
+        self.nodes: list[NodeDef] = []
+        self.count = 0
+        # Where a node had to give up its name, the name of what it computes.
+        self.renamed: dict[Node, str] = {}
+        self.constant_copies: dict[Node, str] = {}
+        self._choices = choices
+        self._names = names
+        self._fed = fed
+        self._fused_rounding = fused_rounding
+        self._made: dict[tuple[Tensor, Form], str] = {}
+
+    def add(self, wish: str, op: str, inputs: Sequence[str], device: str, **types: int) -> NodeDef:
+        node = NodeDef(name=self._names.fresh(wish), op=op, input=inputs, device=device)
+        for key, dtype in types.items():
+            node.attr[key].type = dtype
+        node.attr[SETTLED].b = True
+        self.nodes.append(node)
+        return node
+
+    def supply(self, tensor: Tensor, wanted: Form) -> str:
+        """The name of a tensor that holds `tensor`'s values in the wanted form."""
+        choice = self._choices.of[tensor.node]
+        if wanted == PLAIN and not (tensor.slot.lowerable and (choice.lowered or choice.round_results)):
+            return tensor.name
+        if (tensor, wanted) not in self._made:
+            self._made[tensor, wanted] = self._make(tensor, wanted)
+        return self._made[tensor, wanted]
+
+    def supply_late(self, tensor: Tensor, wanted: Form, user: Node) -> str:
+        """Like `supply`, with a cast of the user's own that waits for all that the user waits for."""
+        waits = [*user.controls, *(other.node for other in user.inputs if other.node is not tensor.node)]
+        controls = sorted({f"^{node.name}" for node in waits})
+        return self._narrow([tensor.name, *controls], user.name, user.proto.device, wanted)
+
+    def empty_list(self, like: Node, dtype: str) -> str:
+        types = {"element_dtype": precision.ENUM[dtype], "shape_type": like.attr("shape_type").type}
+        return str(
+            self.add(
+                f"{like.name}/castwise_{dtype}", like.op, like.proto.input, like.proto.device, **types
+            ).name
+        )
+
+    def _make(self, tensor: Tensor, wanted: Form) -> str:
+        node = tensor.node
+        choice = self._choices.of[node]
+        name = self.renamed.get(node, tensor.name)
+        dtype = choice.round_results or choice.dtype if tensor.slot.lowerable else FLOAT32
+        if dtype == FLOAT32:
+            return self._from_float32(tensor, wanted)
+        native = choice.lowered and not choice.emulated
+        if wanted == Form(dtype):
+            return name if native else self._narrow([name], _stem(tensor), node.proto.device, wanted)
+        if wanted == Form(dtype, emulated=True):
+            if choice.emulated and node.op in lists.EXACT:
+                return name
+            return self._widen(tensor, dtype) if native else self._round(tensor, name, dtype)
+        wide = self.supply(tensor, Form(dtype, emulated=True))
+        return wide if wanted == PLAIN else self._narrow([wide], _stem(tensor), node.proto.device, wanted)
+
+    def _from_float32(self, tensor: Tensor, wanted: Form) -> str:
+        node = tensor.node
+        if node not in self._fed:
+            if node.op == "Const":
+                return self._constant(node, wanted)
+            if (
+                node.op == "Cast"
+                and node.slots[0].dtype == precision.ENUM[wanted.dtype]
+                and not node.controls
+            ):
+                return tensor.name if wanted.emulated else node.inputs[0].name
+            if tensor in self._choices.hoisted:
+                return self._hoist(tensor, self._choices.hoisted[tensor], wanted)
+        if wanted.emulated:
+            return self._round(tensor, tensor.name, wanted.dtype)
+        return self._narrow([tensor.name], _stem(tensor), node.proto.device, wanted)
+
+    def _round(self, tensor: Tensor, name: str, dtype: str) -> str:
+        if self._fused_rounding:
+            return self._narrow([name], _stem(tensor), tensor.node.proto.device, Form(dtype, emulated=True))
+        return self._widen(tensor, dtype)
+
+    def _widen(self, tensor: Tensor, dtype: str) -> str:
+        narrow = self.supply(tensor, Form(dtype))
+        return self._cast([narrow], _stem(tensor), tensor.node.proto.device, dtype, FLOAT32)
+
+    def _narrow(self, inputs: list[str], stem: str, device: str, wanted: Form) -> str:
+        if wanted.emulated and self._fused_rounding and "GPU" not in device:
+            self.count += 1
+            wish = f"{stem}/castwise_round_{wanted.dtype}"
+            return str(self.add(wish, "CastwiseRound", inputs, device, to=precision.ENUM[wanted.dtype]).name)
+        narrow = self._cast(inputs, stem, device, FLOAT32, wanted.dtype)
+        return self._cast([narrow], stem, device, wanted.dtype, FLOAT32) if wanted.emulated else narrow
+
+    def _cast(self, inputs: list[str], stem: str, device: str, source: str, target: str) -> str:
+        self.count += 1
+        types = {"SrcT": precision.ENUM[source], "DstT": precision.ENUM[target]}
+        node = self.add(f"{stem}/castwise_{target}", "Cast", inputs, device, **types)
+        node.attr["Truncate"].b = False
+        return str(node.name)
+
+    def _constant(self, node: Node, wanted: Form) -> str:
+        wish = f"{node.name}/castwise_{wanted.dtype}"
+        copy = self.add(wish, "Const", node.proto.input, node.proto.device, dtype=wanted.storage)
+        copy.attr["value"].CopyFrom(node.attr("value"))
+        constants.convert(copy.attr["value"].tensor, wanted.dtype, keep_storage=wanted.emulated)
+        self.constant_copies[node] = copy.name
+        return str(copy.name)
+
+    def _hoist(self, tensor: Tensor, hoist: Hoist, wanted: Form) -> str:
+        enter, stem, device = hoist.enter, _stem(tensor), hoist.enter.proto.device
+        controls = [f"^{node.name}" for node in enter.controls]
+        if hoist.is_read:
+            inputs = [enter.inputs[0].name, *controls]
+            read = self.add(f"{stem}/castwise_read", "ReadVariableOp", inputs, device, dtype=PLAIN.storage)
+            outside = self._narrow([read.name], stem, device, wanted)
+        else:
+            outside = self.supply(enter.inputs[0], wanted)
+        entry = self.add(f"{stem}/castwise_enter", "Enter", [outside, *controls], device, T=wanted.storage)
+        for key in ("frame_name", "parallel_iterations"):
+            entry.attr[key].CopyFrom(enter.attr(key))
+        entry.attr["is_constant"].b = True
+        if tensor.node is enter:
+            return str(entry.name)
+        # A loop constant is live in the iteration that ends the loop, where the original is dead.
+        inputs = [entry.name, f"^{tensor.node.name}"]
+        return str(self.add(f"{stem}/castwise_alive", "Identity", inputs, device, T=wanted.storage).name)
+
+
+def _stem(tensor: Tensor) -> str:
+    return tensor.name.replace(":", "_")

@@ -1,0 +1,59 @@
+"""What the planner hands to the writer: a choice for each node of a body, and its other edits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from castwise.graph_rewrite.graph.precision import FLOAT32
+from castwise.graph_rewrite.graph.view import Node, Tensor
+
+
+class Choice(NamedTuple):
+    reason: str
+    detail: str = ""
+    dtype: str = FLOAT32
+    emulated: bool = False
+    # A 16-bit type that the results of a float32 op are rounded to.
+    round_results: str | None = None
+    # The user's rule wants a lowered op's results handed on in float32, or wants it to follow its
+    # input whatever its consumers need.
+    float32_results: bool = False
+    insisted: bool = False
+
+    @property
+    def lowered(self) -> bool:
+        return self.dtype != FLOAT32
+
+
+class Hoist(NamedTuple):
+    """A tensor that is the same in every iteration of a loop."""
+
+    # The Enter that brings it in, or else the handle of the variable that it is read from.
+    enter: Node
+    is_read: bool
+
+
+@dataclass
+class Choices:
+    of: dict[Node, Choice] = field(default_factory=dict)
+    # Nodes that a second pass could decide otherwise, once their surroundings have changed.
+    settled: set[Node] = field(default_factory=set)
+    # Inputs, as (node, index), whose cast must wait until the node could have run.
+    ordered: set[tuple[Node, int]] = field(default_factory=set)
+    hoisted: dict[Tensor, Hoist] = field(default_factory=dict)
+    # For the Enter of an empty list that is to hold 16 bits, their type.
+    narrowed_lists: dict[Node, str] = field(default_factory=dict)
+    # Variable writes that are to ignore non-finite values.
+    guarded: set[Node] = field(default_factory=set)
+
+    def dtype(self, tensor: Tensor) -> str:
+        """The type that the tensor's consumers are offered."""
+        choice = self.of.get(tensor.node)
+        if choice is None or choice.float32_results or not tensor.slot.lowerable:
+            return FLOAT32
+        return choice.round_results or choice.dtype
+
+    @property
+    def change_numbers(self) -> bool:
+        return any(choice.lowered or choice.round_results for choice in self.of.values())

@@ -1,0 +1,106 @@
+"""The cost model of `auto`: a region stays lowered only if it saves more time than its casts take."""
+
+from __future__ import annotations
+
+import collections
+from typing import Callable, Container, Mapping
+
+from castwise.graph_rewrite.analysis import buffers
+from castwise.graph_rewrite.analysis.program import Body
+from castwise.graph_rewrite.devices.device import Device
+from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph.view import Node, Tensor
+
+from .choice import Choice, Choices
+
+# Where the sizes are only a guess, weights of this many elements speak for 16 bits by themselves.
+_LARGE_WEIGHTS = 1 << 18
+_TAKE_IN_CASTS = buffers.IN_PLACE - {"Softmax"} | lists.SHAPE_ONLY | {"Sum", "Mean", "BiasAddGrad"}
+
+
+def drop_unprofitable(
+    body: Body,
+    choices: Choices,
+    device_of: Callable[[Node], Device],
+    insisted: Container[Node],
+    origins: Mapping[Tensor, Tensor],
+    fuses: bool,
+) -> None:
+    """Puts back in float32 each connected group of lowered ops that would not pay.
+
+    `origins` has, for a tensor that is taken from a loop's list, the one that is cast in its place.
+    `fuses` says whether a CPU will run a cast as part of the elementwise op beside it, as XLA does.
+    """
+    regions = _regions(body, choices)
+    boundaries = [{origins.get(tensor, tensor) for tensor in _boundary(region)} for region in regions]
+    # A forward op and its gradients lie in different regions, but share the casts of their operands.
+    sharers = collections.Counter(tensor for boundary in boundaries for tensor in boundary)
+    for region, boundary in zip(regions, boundaries):
+        matrix_ops = [node for node in region if node.op in lists.ALLOW]
+        if any(node in insisted for node in region) or any(map(_may_well_pay, matrix_ops)):
+            continue
+        device = device_of(region[0])
+        saved = sum(device.costs.saved(node) * node.runs for node in matrix_ops)
+        saved += sum(_saved_by_follower(node, device) for node in region if node.op in buffers.IN_PLACE)
+        spent = sum(
+            _cast_time(tensor, choices, device, body.compiled or (fuses and device.kind == "CPU"))
+            / sharers[tensor]
+            for tensor in boundary
+        )
+        if saved <= spent:
+            detail = f"they would take {spent:.3g} µs to save {max(saved, 0):.3g} on {device.description}"
+            choices.of.update(
+                dict.fromkeys(region, Choice("its casts would cost more than it gains", detail))
+            )
+
+
+def _may_well_pay(matrix_op: Node) -> bool:
+    if sizes.flops(matrix_op) is None:
+        return True
+    tensors = (*matrix_op.data(), *matrix_op.outputs)
+    weights = max((sizes.elements(t.likely) or 0 for t in tensors if not t.guessed), default=0)
+    return any(tensor.guessed for tensor in tensors) and weights >= _LARGE_WEIGHTS
+
+
+def _saved_by_follower(node: Node, device: Device) -> float:
+    """Two bytes less for each element, where a cast moves six. A CPU spends that on converting them."""
+    if device.kind == "CPU":
+        return 0
+    return (device.costs.cast(sizes.traffic(node)) - device.costs.cast(0)) / 3 * node.runs
+
+
+def _cast_time(tensor: Tensor, choices: Choices, device: Device, fuses: bool) -> float:
+    elements = sizes.elements(tensor.likely) or 0
+    hoist = choices.hoisted.get(tensor)
+    if hoist:
+        return device.costs.cast(elements) * hoist.enter.inputs[0].node.runs
+    neighbours = [user for user, _ in tensor.uses] if choices.of[tensor.node].lowered else [tensor.node]
+    wide = [node for node in neighbours if not choices.of[node].lowered]
+    if fuses and elements >= sizes.LARGE and all(node.op in _TAKE_IN_CASTS for node in wide):
+        return 0
+    return device.costs.cast(elements) * tensor.node.runs
+
+
+def _regions(body: Body, choices: Choices) -> list[list[Node]]:
+    regions, seen = [], set()
+    for start in body.graph:
+        if start in seen or not choices.of[start].lowered:
+            continue
+        seen.add(start)
+        region = [start]
+        for node in region:
+            producers = [tensor.node for tensor in node.data() if tensor.slot.lowerable]
+            for other in producers + [user for tensor in node.results() for user, _ in tensor.uses]:
+                if other not in seen and choices.of[other].lowered:
+                    seen.add(other)
+                    region.append(other)
+        regions.append(region)
+    return regions
+
+
+def _boundary(region: list[Node]) -> set[Tensor]:
+    """The tensors that are cast on their way in or out."""
+    inside = set(region)
+    entering = {t for node in region for t in node.data() if t.node not in inside}
+    leaving = {t for node in region for t in node.results() if any(u not in inside for u, _ in t.uses)}
+    return {tensor for tensor in entering if tensor.node.op != "Const"} | leaving

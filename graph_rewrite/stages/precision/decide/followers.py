@@ -1,0 +1,150 @@
+"""Decides the ops that follow their input.
+
+A follower gains little from 16 bits, so it is lowered only on the way from one lowered op to
+another, where its result is about to be rounded anyway. If anything else reads that result, the
+follower stays in float32 and the cast moves in front of it.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Mapping
+
+from castwise.graph_rewrite.analysis.program import Body
+from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.precision import FLOAT16
+from castwise.graph_rewrite.graph.view import Node, Tensor
+
+from .choice import Choice, Choices
+
+# Roundings in a row that a value may go through before it counts as an accumulator.
+_LONGEST_CHAIN = 8
+
+
+class Need(enum.IntEnum):
+    """What a tensor's consumers ask of it, from the least to the most."""
+
+    # They round it to 16 bits in any case.
+    NOTHING = 0
+    # A rounding error stays as small as it is.
+    RELATIVE = 1
+    # They may cancel an offset, and would leave its rounding error behind.
+    NO_OFFSET = 2
+    FLOAT32 = 3
+
+
+class Followers:
+    """`candidates` holds the choice that each would get if lowered; all other nodes have theirs."""
+
+    def __init__(self, body: Body, choices: Choices, candidates: Mapping[Node, Choice]) -> None:
+        self._body = body
+        self._choices = choices
+        self._candidates = candidates
+        self._need: dict[Node, tuple[Need, Node | None]] = {}
+        self._leads_to_lowered: set[Node] = set()
+        self._has_offset: set[Node] = set()
+        self._chain: dict[Node, int] = {}
+
+    def decide(self) -> None:
+        for node in reversed(self._body.graph.nodes):
+            if node in self._candidates:
+                self._gather_needs(node)
+        for node in self._body.graph:
+            if node in self._candidates:
+                self._trace_rounding(node)
+                self._choices.of[node] = self._objection(node) or self._candidates[node]
+
+    def _gather_needs(self, node: Node) -> None:
+        need, needy = Need.FLOAT32 if node in self._body.fetched else Need.NOTHING, None
+        for tensor in node.results():
+            for user, index in tensor.uses:
+                asked = self._asked_by(user, index)
+                if asked > need:
+                    need, needy = asked, user
+                if user in self._leads_to_lowered or self._is_lowered_anyway(user):
+                    self._leads_to_lowered.add(node)
+        self._need[node] = need, needy
+
+    def _is_lowered_anyway(self, node: Node) -> bool:
+        return node not in self._candidates and self._choices.of[node].lowered
+
+    def _asked_by(self, user: Node, index: int) -> Need:
+        if user.op in lists.SHAPE_ONLY or index in lists.STEERING_INPUTS.get(user.op, ()):
+            return Need.NOTHING
+        if not user.slots[index].lowerable:
+            return Need.FLOAT32
+        if self._is_lowered_anyway(user):
+            return Need.NOTHING
+        if user.op == "BiasAddGrad":
+            return Need.NO_OFFSET
+        if user not in self._candidates:
+            return Need.FLOAT32
+        if user.op in lists.NORMS or user.op in lists.NORM_GRADIENTS:
+            return Need.NO_OFFSET
+        later = self._need[user][0]
+        if user.op in lists.EXACT:
+            return later
+        return max(later, Need.NO_OFFSET if user.op in lists.SUMS else Need.RELATIVE)
+
+    def _trace_rounding(self, node: Node) -> None:
+        data = node.data()
+        added = 0 if node.op in lists.EXACT else len(data) - 1 if node.op == "AddN" else 1
+        self._chain[node] = added + max(self._chain.get(tensor.node, 0) for tensor in data)
+        # Whatever does not come straight from a matrix op may sit far from zero, and so may a
+        # saturated activation.
+        if node.op not in lists.NORMS and (
+            node.op in lists.SATURATING
+            or any(tensor.node in self._has_offset for tensor in self._carried(node))
+            or any(self._may_add_offset(node, tensor) for tensor in self._unrounded(node))
+        ):
+            self._has_offset.add(node)
+
+    def _may_add_offset(self, node: Node, tensor: Tensor) -> bool:
+        # A known factor, such as a dropout mask, only scales what it is given.
+        return node.op not in lists.PRODUCTS or not self._body.ranges[tensor].proven
+
+    def _carried(self, node: Node) -> list[Tensor]:
+        """The inputs whose values reach the result."""
+        steering = lists.STEERING_INPUTS.get(node.op, ())
+        return [tensor for index, tensor in enumerate(node.data()) if index not in steering]
+
+    def _unrounded(self, node: Node) -> list[Tensor]:
+        """The inputs that lowering this node would round for the first time."""
+        dtype, ranges = self._candidates[node].dtype, self._body.ranges
+        return [t for t in self._carried(node) if self._choices.dtype(t) != dtype and ranges[t].size > 0]
+
+    def _objection(self, node: Node) -> Choice | None:
+        need, needy = self._need[node]
+        dtype = self._candidates[node].dtype
+        if not any(self._choices.dtype(tensor) == dtype for tensor in node.data()):
+            # Moving the cast in front of a transpose or a ReLU halves what that op writes.
+            moves_up = node.op in lists.REARRANGE and need == Need.NOTHING and node in self._leads_to_lowered
+            return None if moves_up else Choice("its inputs are float32")
+        if node.op in lists.SHAPE_ONLY or self._candidates[node].insisted:
+            return None
+        unrounded = self._unrounded(node)
+        if node.op in lists.NORM_GRADIENTS and node.inputs[1] in unrounded:
+            return Choice("the norm that it differentiates reads float32")
+        if node.op in lists.EXACT and not unrounded:
+            shared = any(len(tensor.uses) > 1 for tensor in node.data())
+            if shared and node not in self._leads_to_lowered:
+                return Choice("no 16-bit op reads its result")
+            return None
+        if need == Need.FLOAT32 or (need == Need.NO_OFFSET and node in self._has_offset):
+            detail = f"read by {needy.name} ({needy.op})" if needy else "it is fetched"
+            return Choice("what reads its result needs float32", detail)
+        if node not in self._leads_to_lowered:
+            return Choice("no 16-bit op reads its result")
+        if self._chain[node] > _LONGEST_CHAIN:
+            return Choice("it accumulates, and would add up its rounding errors")
+        for tensor in unrounded:
+            if dtype == FLOAT16 and not self._body.ranges[tensor].proven and not _is_bias(node, tensor, need):
+                return Choice("a float32 input of unknown size might not fit float16", tensor.name)
+        return None
+
+
+def _is_bias(node: Node, tensor: Tensor, need: Need) -> bool:
+    """Whether the tensor is a term that cannot overflow unless the sum is lost as well."""
+    if node.op not in lists.SUMS:
+        return False
+    return need == Need.NOTHING or node.op.startswith("BiasAdd") or len(tensor.shape or ()) == 1

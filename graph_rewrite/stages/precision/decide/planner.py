@@ -1,0 +1,188 @@
+"""Decides the type of every op in one body. It changes nothing."""
+
+from __future__ import annotations
+
+import re
+
+from tensorflow.core.framework import types_pb2
+
+from castwise.graph_rewrite import policy
+from castwise.graph_rewrite.analysis.program import Body
+from castwise.graph_rewrite.analysis.variables import Variables
+from castwise.graph_rewrite.devices.device import Device, Machine
+from castwise.graph_rewrite.graph import lists, precision
+from castwise.graph_rewrite.graph.marks import KEEP_DTYPE, SETTLED
+from castwise.graph_rewrite.graph.precision import FLOAT32
+from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.options.checked import Options
+
+from . import cost, loops, rules, tapes
+from .choice import Choice, Choices
+from .followers import Followers
+
+_USER_RULE = "your rule says so, which overrides the analysis"
+_NOT_FLOAT32 = Choice("it has no float32 inputs or results")
+_STORAGE = Choice("variables, updates, feeds and fetches keep their types")
+_STORAGE_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "_Arg", "_Retval")
+_CONTROL_FLOW = Choice("branches and loops carry their values in float32")
+_OUT_OF_SCOPE = Choice("it is outside the initialized model")
+_UNLISTED = Choice("it is on no list")
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
+
+
+class Planner:
+    def __init__(self, body: Body, options: Options, machine: Machine, matcher: policy.Matcher) -> None:
+        self._body = body
+        self._options = options
+        self._machine = machine
+        self._matcher = matcher
+        self._variables = Variables(body.graph)
+        self._choices = Choices()
+        self._followers: dict[Node, Choice] = {}
+        self._insisted: set[Node] = set()
+        self._pinned_operands: set[Tensor] = set()
+
+    def decide(self, fuses: bool) -> Choices:
+        """`fuses` says whether the graph may hold our fused op."""
+        body, choices = self._body, self._choices
+        for node in body.graph:
+            self._classify(node)
+        Followers(body, choices, self._followers).decide()
+        self._place_casts()
+        saved = list(tapes.find(body))
+        if self._options.mode.automatic:
+            origins = {tape.restored: tape.saved for tape in saved}
+            cost.drop_unprofitable(body, choices, self._device, self._insisted, origins, fuses)
+        for tape in saved:
+            tapes.narrow(tape, choices, self._device)
+        return choices
+
+    def _classify(self, node: Node) -> None:
+        """Gives the node its choice, or leaves it to follow its input."""
+        rule = self._matcher.for_node(self._body.path + node.name) or self._matcher.for_op(node.op)
+        choice = self._untouchable(node)
+        if choice is None:
+            choice = self._by_rule(node, rule) if rule else self._by_lists(node)
+            is_seed = rule or node.op in lists.ALLOW or self._options.mode.forced
+            if is_seed and choice is not _OUT_OF_SCOPE:
+                self._choices.settled.add(node)
+        if node.op in lists.ALLOW and (KEEP_DTYPE in node.proto.attr or (rule and rule.compute == FLOAT32)):
+            self._pinned_operands.update(node.data())
+        if choice is not None:
+            self._choices.of[node] = choice
+
+    def _untouchable(self, node: Node) -> Choice | None:
+        """The choice for a node that no mode and no rule may change."""
+        slots = [*node.slots, *(tensor.slot for tensor in node.outputs)]
+        if node.definition is None:
+            return Choice("TensorFlow does not know this op")
+        attr = node.proto.attr
+        if SETTLED in attr:
+            return Choice("an earlier pass has settled it")
+        if not any(slot.dtype == types_pb2.DT_FLOAT for slot in slots):
+            return _NOT_FLOAT32
+        if node.op == "Const":
+            return Choice("a constant takes the type that its readers need")
+        if node.op in lists.CONTROL_FLOW:
+            return _CONTROL_FLOW
+        if node in self._body.callees:
+            return Choice("a function's arguments and results keep their types")
+        if "Random" in node.op or node.op in ("TruncatedNormal", "Multinomial"):
+            return Choice("random numbers would differ in another type")
+        if KEEP_DTYPE in attr:
+            return Choice("it was built in keep_dtype_scope")
+        stores = any(slot.is_ref or slot.dtype == types_pb2.DT_RESOURCE for slot in slots)
+        if stores or node.op in _STORAGE_OPS or node in self._body.fed:
+            return _STORAGE
+        if node.outputs and self._variables.shares_buffer(node.outputs[0]):
+            return _STORAGE
+        if not node.data() or any(slot.dtype == types_pb2.DT_VARIANT for slot in slots):
+            return _UNLISTED
+        # One Cast can take over a fetched node's name, but only for one output.
+        if node in self._body.fetched and len(node.outputs) > 1:
+            return _STORAGE
+        return None
+
+    def _by_rule(self, node: Node, rule: policy.Rule) -> Choice | None:
+        if rule.compute == FLOAT32:
+            rounding = rule.results if rule.results != FLOAT32 and node not in self._body.fetched else None
+            return Choice(_USER_RULE, rule.source, round_results=rounding)
+        dtype = rule.compute if rule.compute in precision.ENUM else self._options.dtype_on(self._device(node))
+        if dtype is None:
+            return self._no_type(node)
+        choice = self._lowered(node, dtype, _USER_RULE, rule.source)
+        if not self._device(node).has_kernel(node, dtype):
+            choice = choice._replace(emulated=True)
+        if rule.compute == policy.FOLLOW:
+            self._followers[node] = choice._replace(insisted=True)
+            return None
+        self._insisted.add(node)
+        return choice._replace(float32_results=rule.results == FLOAT32)
+
+    def _by_lists(self, node: Node) -> Choice | None:
+        mode, device = self._options.mode, self._device(node)
+        dtype = self._options.dtype_on(device)
+        if dtype is None:
+            return self._no_type(node)
+        is_matrix_op = node.op in lists.ALLOW
+        if node.op in lists.DENY and not mode.forced:
+            return Choice(lists.DENY[node.op])
+        if not (is_matrix_op or node.op in lists.FOLLOW or node.op in lists.DENY):
+            return _UNLISTED
+        excluded = self._excluded(node, dtype, device)
+        if excluded:
+            return excluded
+        if mode.forced:
+            return self._lowered(node, dtype, "force_fp16 lowers whatever has a kernel")
+        objection = node.op not in lists.SHAPE_ONLY and rules.objection(node, dtype, self._body.ranges)
+        if objection:
+            return objection
+        choice = self._lowered(node, dtype, "it is a matrix op" if is_matrix_op else "it follows its input")
+        if mode.automatic and choice.emulated:
+            return Choice("the device has no usable 16-bit kernel for it", device.description)
+        if mode.automatic and device.kind == "CPU" and node.op in lists.SLOW_ON_CPU:
+            return Choice("it is slower in 16 bits on this device", device.description)
+        if is_matrix_op:
+            return choice
+        self._followers[node] = choice
+        return None
+
+    def _excluded(self, node: Node, dtype: str, device: Device) -> Choice | None:
+        """Reasons, other than safety, to leave a listed op in float32."""
+        scopes, path = self._options.scopes, f"/{self._body.path}{node.name}"
+        if scopes and not any(f"/{scope}/" in path for scope in scopes):
+            return _OUT_OF_SCOPE
+        if node.op in lists.ALLOW:
+            if _GRADIENT_SCOPE.search(node.name) and self._pinned_operands.intersection(node.data()):
+                return Choice("it is the gradient of an op that you keep in float32")
+            return None
+        if not self._options.mode.followers:
+            return Choice("this mode lowers matrix ops only")
+        if not device.has_kernel(node, dtype):
+            return Choice("the device has no 16-bit kernel for it", f"{dtype} on {device.description}")
+        return None
+
+    def _lowered(self, node: Node, dtype: str, reason: str, detail: str = "") -> Choice:
+        return Choice(reason, detail, dtype, self._device(node).emulates(node, dtype, self._body.compiled))
+
+    def _no_type(self, node: Node) -> Choice:
+        if self._options.mode.automatic:
+            return Choice(f"no 16-bit type is faster than float32 on {self._device(node).description}")
+        name = self._options.precision_mode
+        return Choice(f"precision_mode {name} keeps every type" if name else "no precision_mode is set")
+
+    def _place_casts(self) -> None:
+        choices = self._choices
+        for node, choice in choices.of.items():
+            for index, tensor in enumerate(node.inputs if choice.lowered else ()):
+                if not node.slots[index].lowerable or choices.dtype(tensor) != FLOAT32:
+                    continue
+                if self._variables.written_before(tensor, node):
+                    choices.ordered.add((node, index))
+                    continue
+                hoist = loops.hoist(tensor, node, self._variables)
+                if hoist:
+                    choices.hoisted[tensor] = hoist
+
+    def _device(self, node: Node) -> Device:
+        return self._machine.device(self._body.placement(node))

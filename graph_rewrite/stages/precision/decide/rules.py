@@ -1,0 +1,112 @@
+"""The safety rules: each says why a listed op must stay in float32, or returns None.
+
+They judge an op by the values around it. What its consumers need is the matter of followers.py.
+"""
+
+from __future__ import annotations
+
+from typing import Callable, Optional
+
+from castwise.graph_rewrite.analysis.ranges import Ranges
+from castwise.graph_rewrite.analysis.values import Value
+from castwise.graph_rewrite.graph import lists, precision
+from castwise.graph_rewrite.graph.view import Node
+
+from .choice import Choice
+
+# An estimate is a typical size, and the largest of many elements is several times that.
+_HEADROOM = 4
+# A factor up to this size cannot carry an ordinary value out of range.
+_MODEST_FACTOR = 8
+
+Rule = Callable[[Node, str, Ranges], Optional[Choice]]
+
+
+def _too_large(value: Value, dtype: str) -> bool:
+    return value.size * (1 if value.proven else _HEADROOM) > precision.LARGEST[dtype]
+
+
+def _too_small(value: Value, dtype: str) -> bool:
+    return 0 < value.size < precision.SMALLEST[dtype] and not value.scaled
+
+
+def value_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+    for tensor in (*node.data(), *node.results()):
+        if _too_large(ranges[tensor], dtype):
+            return Choice(
+                "a value is too large for 16 bits", f"{tensor.name} reaches {ranges[tensor].size:.3g}"
+            )
+    return None
+
+
+def value_vanishes(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+    for tensor in (*node.data(), *node.results()):
+        if _too_small(ranges[tensor], dtype):
+            return Choice(
+                "a value is too small for 16 bits", f"{tensor.name} is near {ranges[tensor].size:.3g}"
+            )
+    return None
+
+
+def matrix_product_leaves_range(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+    """Two operands that each fit may have a sum of products that does not."""
+    if node.op not in lists.ALLOW or len(node.data()) != 2:
+        return None
+    left, right = (ranges[tensor] for tensor in node.data())
+    size = left.size * right.size
+    if _too_large(Value(0, size * _HEADROOM), dtype):
+        return Choice("a value is too large for 16 bits", f"it sums products near {size:.3g}")
+    if _too_small(Value(0, size, scaled=left.scaled or right.scaled), dtype):
+        return Choice("a value is too small for 16 bits", f"it sums products near {size:.3g}")
+    return None
+
+
+def unbounded_product(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+    """A square of 256 overflows float16, and a multiplication gains too little to risk it."""
+    if node.op not in lists.PRODUCTS or dtype != precision.FLOAT16:
+        return None
+    factors = [ranges[tensor] for tensor in node.inputs]
+    if any(factor.proven and factor.size <= _MODEST_FACTOR for factor in factors):
+        return None
+    return Choice("a product of unbounded values can leave the range of float16")
+
+
+def offset_swamps_operand(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+    """Rounding `x + 1000` erases x, which matters once something subtracts the offset again."""
+    if node.op not in lists.ALLOW:
+        return None
+    steps = 2 ** (precision.SIGNIFICANT_BITS[dtype] - 5)
+    for tensor in node.data():
+        value = ranges[tensor]
+        if not value.proven and 0 < (value.hi - value.lo) * steps < value.size and _is_centred_later(node):
+            return Choice("a large offset would swamp the values", f"{tensor.name} is near {value.size:.3g}")
+    return None
+
+
+def _is_centred_later(node: Node) -> bool:
+    pending, seen = [node], {node}
+    while pending:
+        for user, _ in pending.pop().outputs[0].uses:
+            if user.op in ("Sub", "SquaredDifference") or user.op in lists.NORMS:
+                return True
+            if user not in seen and (user.op in lists.EXACT or user.op in lists.SUMS):
+                seen.add(user)
+                pending.append(user)
+    return False
+
+
+RULES: tuple[Rule, ...] = (
+    value_overflows,
+    value_vanishes,
+    matrix_product_leaves_range,
+    unbounded_product,
+    offset_swamps_operand,
+)
+
+
+def objection(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+    for rule in RULES:
+        choice = rule(node, dtype, ranges)
+        if choice:
+            return choice
+    return None

@@ -1,0 +1,1 @@
+"""Builds native libraries on the user's machine, and caches them."""
