@@ -49,12 +49,13 @@ fuzz: $(READY)
 
 setup: $(READY)
 
-# Only a strict editable install lets mypy follow setup.py's mapping of folders to import names.
+# Only a strict editable install lets mypy and import-linter follow setup.py's mapping of folders to import names.
 lint: .venv/lint/ready
 	.venv/lint/bin/ruff check .
 	.venv/lint/bin/ruff format --check .
 	$(LOCK) .venv/lint/bin/pip install -q --no-deps -e . --config-settings editable_mode=strict
 	.venv/lint/bin/mypy -p castwise
+	.venv/lint/bin/lint-imports --no-cache
 
 .venv/%/ready: requirements/*.txt pyproject.toml setup.py
 	python="$(PYTHON)"; [ -n "$$python" ] || python="$$(.ci/find-python $(VERSIONS_$*))" && "$$python" -m venv .venv/$*

@@ -1,50 +1,73 @@
 """Automatic mixed precision for TensorFlow 1.15 and 2.x.
 
-Importing it registers the Grappler optimizer "CastwiseOptimizer" and its alias "NpuOptimizer".
+Importing it registers the Grappler optimizer "CastwiseOptimizer" and its alias "NpuOptimizer": at once if
+TensorFlow is loaded, and otherwise as soon as it is.
 """
 
-from castwise import ops
-from castwise.comparison import compare
-from castwise.entry.graphs import rewrite
-from castwise.entry.keep_dtype import keep_dtype_scope
-from castwise.entry.one_function import function
-from castwise.entry.process import disable, enable
-from castwise.entry.session import session_config
-from castwise.graph_rewrite import bridge as _bridge
-from castwise.graph_rewrite.history import plans
-from castwise.graph_rewrite.plan import Plan
-from castwise.graph_rewrite.policy import Policy
-from castwise.keras_models.initialization import initialize
-from castwise.scale import (
-    ExponentialUpdateLossScaleManager,
-    FixedLossScaleManager,
-    FusedAdam,
-    FusedSGD,
-    LossScaleLogger,
-    LossScaleOptimizer,
-)
+import importlib as _importlib
+import typing as _typing
+
+from castwise.base import import_hooks as _import_hooks
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "ExponentialUpdateLossScaleManager",
-    "FixedLossScaleManager",
-    "FusedAdam",
-    "FusedSGD",
-    "LossScaleLogger",
-    "LossScaleOptimizer",
-    "Plan",
-    "Policy",
-    "compare",
-    "disable",
-    "enable",
-    "function",
-    "initialize",
-    "keep_dtype_scope",
-    "ops",
-    "plans",
-    "rewrite",
-    "session_config",
-]
+if _typing.TYPE_CHECKING:
+    from castwise import ops, scale
+    from castwise.comparison import compare
+    from castwise.entry.graphs import apply_plan, rewrite
+    from castwise.entry.keep_dtype import keep_dtype_scope
+    from castwise.entry.one_function import function
+    from castwise.entry.process import disable, enable
+    from castwise.entry.session import session_config
+    from castwise.graph_rewrite.history import plans
+    from castwise.graph_rewrite.plan import Plan
+    from castwise.graph_rewrite.policy import Policy
+    from castwise.keras_models.initialization import initialize
+    from castwise.scale import (
+        ExponentialUpdateLossScaleManager,
+        FixedLossScaleManager,
+        FusedAdam,
+        FusedSGD,
+        LossScaleLogger,
+        LossScaleOptimizer,
+    )
 
-_bridge.register_or_warn()
+# Each loads on first use, from this module.
+_HOMES = {
+    "compare": "comparison",
+    "apply_plan": "entry.graphs",
+    "rewrite": "entry.graphs",
+    "keep_dtype_scope": "entry.keep_dtype",
+    "function": "entry.one_function",
+    "disable": "entry.process",
+    "enable": "entry.process",
+    "session_config": "entry.session",
+    "plans": "graph_rewrite.history",
+    "Plan": "graph_rewrite.plan",
+    "Policy": "graph_rewrite.policy",
+    "initialize": "keras_models.initialization",
+    **dict.fromkeys(("ExponentialUpdateLossScaleManager", "FixedLossScaleManager"), "scale"),
+    **dict.fromkeys(("FusedAdam", "FusedSGD", "LossScaleLogger", "LossScaleOptimizer"), "scale"),
+}
+__all__ = sorted([*_HOMES, "ops"])
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in ("ops", "scale"):
+        return _importlib.import_module(f"castwise.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'castwise' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(_importlib.import_module(f"castwise.{_HOMES[name]}"), name))
+
+
+def __dir__() -> _typing.List[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _join(tensorflow: _typing.Any) -> None:
+    _importlib.import_module("castwise.graph_rewrite.bridge").register_or_warn()
+    # This tells each Keras how to load our optimizers.
+    _importlib.import_module("castwise.scale")
+
+
+_import_hooks.when_imported("tensorflow", _join)

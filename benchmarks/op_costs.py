@@ -24,9 +24,12 @@ import numpy as np
 import tensorflow as tf
 
 from castwise.base import files
+from castwise.graph_rewrite.analysis.inputs import Inputs
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.devices import cost_table, onednn
 from castwise.graph_rewrite.graph import sizes
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.view import Graph
 
 v1 = tf.compat.v1
 # Ops in a row within one run, so that the session's own time does not count.
@@ -128,7 +131,8 @@ def measure(case: Case, dtypes: tuple[str, str], device: str, rounds: int) -> tu
                 start = time.perf_counter()
                 run()
                 taken.append(time.perf_counter() - start)
-    node = Program(()).add_graph(graph.as_graph_def().node, (), None).graph.by_name[ops[0].name]
+    body = Body(Graph(graph.as_graph_def().node, {}), {})
+    node = Program((), Inputs(())).analyse(body).graph.by_name[ops[0].name]
     return node, [statistics.median(taken[1:]) / REPEATS * 1e6 for taken in seconds]
 
 

@@ -109,11 +109,8 @@ def _set_up(variant: Variant, library: Any) -> Any:
         return library.optimizers.Adam()
 
     import castwise
-    from castwise.graph_rewrite.stages import fusion
 
     logging.getLogger("castwise").setLevel(logging.ERROR)
-    if not variant.fusion:
-        fusion.apply = lambda draft: None
-    castwise.enable(variant.precision_mode, target=variant.target)
+    castwise.enable(variant.precision_mode, target=variant.target, skip_stages=variant.skip_stages)
     optimizer = castwise.FusedAdam(keras=library) if variant.fused_adam else library.optimizers.Adam()
     return castwise.LossScaleOptimizer(optimizer) if variant.loss_scaling else optimizer

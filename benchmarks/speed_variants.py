@@ -13,7 +13,7 @@ class Variant(NamedTuple):
     # The rest is castwise's.
     precision_mode: str | None = None
     target: str | None = None
-    fusion: bool = True
+    skip_stages: tuple[str, ...] = ()
     fused_adam: bool = False
     loss_scaling: bool = False
 
@@ -25,7 +25,7 @@ VARIANTS = {
     "keras": Variant("Keras's mixed_bfloat16 policy", keras_policy=True),
     "keras-xla": Variant("the same with XLA", keras_policy=True, xla=True),
     "auto": Variant('castwise.enable("auto") with Keras\'s Adam', precision_mode="auto"),
-    "auto-unfused": Variant("auto with the fusion stage off", precision_mode="auto", fusion=False),
+    "auto-unfused": Variant("auto with the fusion stage off", precision_mode="auto", skip_stages=("fusion",)),
     "fused-adam": Variant("auto with FusedAdam", precision_mode="auto", fused_adam=True),
     "loss-scaled": Variant(
         "auto with FusedAdam and dynamic loss scaling",
@@ -35,7 +35,9 @@ VARIANTS = {
     ),
     "auto-target": Variant('auto with target="cpu-bf16"', precision_mode="auto", target="cpu-bf16"),
     "bf16": Variant(f'castwise.enable("{_EMULATED}")', precision_mode=_EMULATED),
-    "bf16-unfused": Variant("bf16 with the fusion stage off", precision_mode=_EMULATED, fusion=False),
+    "bf16-unfused": Variant(
+        "bf16 with the fusion stage off", precision_mode=_EMULATED, skip_stages=("fusion",)
+    ),
 }
 BASELINE = "float32"
 PEERS = ("tf-pass", "keras", "keras-xla")

@@ -16,13 +16,14 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 from castwise.base import notices
-from castwise.base.tf import TF1
 from castwise.ops import loader
 
+from . import history
 from .devices.device import Machine
-from .graph.view import Names, split_name
+from .graph.view import Names, node_name
 from .options import checked
 from .pipeline import rewrite_graph
+from .stages import OwnOps
 
 NAME = "CastwiseOptimizer"
 ALIAS = "NpuOptimizer"
@@ -104,14 +105,13 @@ def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, f
         return _failing(graph_def, fetches, f"castwise: {error}")
     # The built-in passes may have removed a fed node that nothing needs.
     present = {node.name for node in graph_def.node}
-    feeds, fetches = (
-        [n for n in names if split_name(n.lstrip("^"))[0] in present] for names in (feeds, fetches)
-    )
+    feeds, fetches = ([n for n in names if node_name(n) in present] for names in (feeds, fetches))
     name = "session graph" if facts.name == "tf_graph" else readable(facts.name)
     machine = Machine(chosen.target, gpus)
-    return rewrite_graph(
-        graph_def, chosen, feeds, fetches, name, machine, lambda: _has_our_kernels(graph_def)
-    ).graph_def
+    rewritten, plan = rewrite_graph(graph_def, chosen, feeds, fetches, name, machine, own_ops(graph_def.node))
+    if not chosen.quiet:
+        history.announce(plan)
+    return rewritten
 
 
 def readable(function_name: str) -> str:
@@ -119,23 +119,16 @@ def readable(function_name: str) -> str:
     return re.sub(r"^(__inference)?_+|(_\d+)+$", "", TAG.sub("", function_name))
 
 
-def is_local(nodes: Iterable[NodeDef]) -> bool:
-    """Whether the nodes run in this process. Another one of a cluster may not have loaded our ops."""
-    return all("/job:" not in node.device or "/job:localhost/" in node.device for node in nodes)
+def own_ops(nodes: Iterable[NodeDef]) -> OwnOps:
+    """None unless the nodes run in this process. Another one of a cluster may not have loaded our ops."""
+    is_local = all("/job:" not in node.device or "/job:localhost/" in node.device for node in nodes)
+    return _loads if is_local else None
 
 
-def _has_our_kernels(graph_def: GraphDef) -> bool:
-    if not is_local(graph_def.node):
-        return False
-    # Fusion loads its own library; only 1.15's rounding op is in this one.
-    if not TF1:
-        return True
-    try:
-        loader.kernels()
-    except loader.BuildError as error:
-        notices.warn_once(f"using only stock ops, which is slower: {error}")
-        return False
-    return True
+def _loads(op: str) -> bool:
+    if op == "CastwiseFused":
+        return bool(loader.or_warn(loader.fusion, "leaving chains of cheap ops unfused, which is slower"))
+    return bool(loader.or_warn(loader.kernels, "using only stock ops, which is slower"))
 
 
 def _failing(graph_def: GraphDef, fetches: list[str], message: str) -> GraphDef:
@@ -144,7 +137,7 @@ def _failing(graph_def: GraphDef, fetches: list[str], message: str) -> GraphDef:
     failing.CopyFrom(graph_def)
     names = Names(node.name for node in failing.node)
     condition, text, check = (names.fresh(f"castwise/{name}") for name in ("valid", "message", "bad_options"))
-    fetched = {split_name(name.lstrip("^"))[0] for name in fetches}
+    fetched = set(map(node_name, fetches))
     for node in failing.node:
         if node.name in fetched or (not node.input and node.op != "_Arg"):
             node.input.append(f"^{check}")

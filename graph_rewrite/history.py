@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import threading
-from typing import Collection, Iterator
 
 from castwise.base import notices
 
@@ -13,7 +10,6 @@ from .plan import Plan
 
 _LIMIT = 32
 _plans: collections.deque[Plan] = collections.deque(maxlen=_LIMIT)
-_local = threading.local()
 
 
 def plans() -> list[Plan]:
@@ -21,19 +17,7 @@ def plans() -> list[Plan]:
     return list(_plans.copy())
 
 
-@contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """Keeps this thread's trial rewrites out of the log and out of `plans`."""
-    before, _local.muted = getattr(_local, "muted", False), True
-    try:
-        yield
-    finally:
-        _local.muted = before
-
-
-def announce(plan: Plan, unused_rules: Collection[str], mistakes: Collection[str]) -> None:
-    if getattr(_local, "muted", False):
-        return
+def announce(plan: Plan) -> None:
     # Initialisers, savers and metrics are graphs too. Each gets its line, but hundreds of them
     # would bury the training step, so the same line is not repeated.
     if not plan.matrix_ops and not plan.lowered:
@@ -41,6 +25,11 @@ def announce(plan: Plan, unused_rules: Collection[str], mistakes: Collection[str
         return
     _plans.append(plan)
     notices.info(plan.headline())
+    warn(plan)
+
+
+def warn(plan: Plan) -> None:
+    """For a caller that shows the plan itself."""
     for dtype in sorted({decision.dtype for decision in plan.matrix_ops if decision.emulated}):
         ops = {decision.op for decision in plan.matrix_ops if decision.emulated and decision.dtype == dtype}
         notices.warn_once(
@@ -49,7 +38,5 @@ def announce(plan: Plan, unused_rules: Collection[str], mistakes: Collection[str
             f'the numbers of {dtype} but no speed; precision_mode="auto" picks what is fastest here.',
             key=f"{dtype} is emulated on {plan.device}",
         )
-    for mistake in mistakes:
-        notices.warn_once(f"{plan.graph}: {mistake}")
-    for pattern in sorted(unused_rules):
-        notices.warn_once(f"the rule for node {pattern!r} matches no node of {plan.graph}")
+    for warning in plan.warnings:
+        notices.warn_once(f"{plan.graph}: {warning}")

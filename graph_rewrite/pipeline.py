@@ -1,42 +1,42 @@
-"""The pass from top to bottom: view, decide, write, record. Every entry point ends up here.
+"""The pass from top to bottom. For each stage: view, decide, plan, apply, verify.
 
 It guarantees that feeds, fetches, variables, updates and function signatures keep their types, that
-its input is not modified, and that a second pass over its output changes nothing.
+its input is not modified, and that a second pass over its output changes nothing. It says nothing: the
+caller announces the plan.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import gc
 import hashlib
-from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
+import os
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
 
-from castwise.base.tf import TF1, Shape
+from castwise.base.tf import Shape
 
-from . import history
-from .analysis import statistics
 from .analysis.inputs import Inputs
-from .analysis.program import Body, Program
+from .analysis.program import Program
 from .devices.device import Machine
-from .draft import Draft
 from .graph import functions
-from .graph.precision import FLOAT16
+from .graph.body import Body
+from .graph.linking import Linked
+from .graph.precision import FLOAT32
+from .graph.view import Graph
 from .options.checked import Options
-from .plan import Edit, Plan
+from .plan import Call, Decision, Edit, Plan
+from .plan.changes import Entries, as_entries
 from .policy import Matcher
-from .stages import fusion
-from .stages.memory import decide as memory
-from .stages.precision.apply.writer import Writer
-from .stages.precision.decide import record
-from .stages.precision.decide.choice import Choices
-from .stages.precision.decide.planner import Planner
-from .stages.products import decide as products
+from .stages import Context, OwnOps, Reach, Stage, fusion, memory, precision, products, unfuse, weights
+from .verify import Invalid, verified
 
-_CLONE = "_castwise_"
+STAGES = (unfuse.STAGE, precision.STAGE, products.STAGE, memory.STAGE, fusion.STAGE, weights.STAGE)
 
 
 class Rewritten(NamedTuple):
@@ -49,17 +49,6 @@ class RewrittenFunction(NamedTuple):
     # New functions that it calls, callees first.
     library: list[FunctionDef]
     plan: Plan
-
-
-class _Outcome(NamedTuple):
-    # None if nothing changed.
-    nodes: list[NodeDef] | None
-    library: list[FunctionDef]
-    plan: Plan
-
-
-def _never() -> bool:
-    return False
 
 
 @contextlib.contextmanager
@@ -82,23 +71,18 @@ def rewrite_graph(
     fetches: Iterable[str] | None = None,
     name: str = "graph",
     machine: Machine | None = None,
-    may_use_own_ops: Callable[[], bool] = _never,
+    own_ops: OwnOps = None,
     is_only_graph: bool = False,
 ) -> Rewritten:
     """Returns `graph_def` itself if nothing changes. By default the result has only stock ops.
 
     If the options are for this graph alone, `input_shapes` that do not fit it are an error.
     """
-    program = Program(graph_def.library.function, Inputs(options.input_shapes))
-    program.add_graph(graph_def.node, feeds, fetches)
-    if is_only_graph and program.inputs.mistakes():
-        raise ValueError(program.inputs.mistakes()[0])
-    nodes, library, plan = _run(program, options, name, machine or Machine(options.target), may_use_own_ops)
-    if nodes is None:
-        return Rewritten(graph_def, plan)
-    rewritten = GraphDef(node=nodes, library=graph_def.library, versions=graph_def.versions)
-    rewritten.library.function.extend(library)
-    return Rewritten(rewritten, plan)
+    work = _Pass(graph_def.library.function, options, machine or Machine(options.target), own_ops)
+    signatures = work.program.signatures
+    main = Body(Graph(graph_def.node, signatures, feeds, fetches), signatures)
+    plan = work.run(main, name, is_only_graph)
+    return Rewritten(_linked(main, graph_def), plan)
 
 
 @_without_cycle_collection()
@@ -108,105 +92,196 @@ def rewrite_function(
     shapes: Sequence[Shape],
     options: Options,
     name: str,
-    may_use_own_ops: Callable[[], bool] = _never,
+    own_ops: OwnOps = None,
 ) -> RewrittenFunction:
     """Returns `function` itself if nothing changes. `shapes` are those of its arguments."""
     machine = Machine(options.target)
-    program = Program(library, Inputs(options.input_shapes), keep_alternatives=machine.device().kind == "GPU")
-    program.add_function(function, shapes)
-    nodes, clones, plan = _run(program, options, name, machine, may_use_own_ops)
-    if nodes is not None:
-        function = functions.from_nodes(nodes, function, program.signatures)
-    return RewrittenFunction(function, clones, plan)
+    work = _Pass(library, options, machine, own_ops, keep_alternatives=machine.device().kind == "GPU")
+    main = _body_of(function, work.program.signatures, shapes)
+    plan = work.run(main, name)
+    linked = Linked(main)
+    if linked.nodes is not None:
+        function = functions.from_nodes(linked.nodes, function, linked.signatures)
+    return RewrittenFunction(function, linked.clones, plan)
 
 
-def _run(
-    program: Program, options: Options, name: str, machine: Machine, may_use_own_ops: Callable[[], bool]
-) -> _Outcome:
-    matcher = Matcher(options.policy)
-    fuses = options.mode.automatic and not TF1 and may_use_own_ops()
-    planned = {body: Planner(body, options, machine, matcher).decide(fuses) for body in program.bodies}
-    if any(choice.dtype == FLOAT16 for choices in planned.values() for choice in choices.of.values()):
-        for body, choices in planned.items():
-            choices.guarded.update(statistics.moving_averages(body))
-
-    output = _Output(program, options, machine, may_use_own_ops)
-    if any(choices.change_numbers for choices in planned.values()):
-        for body, choices in planned.items():
-            output.write(body, choices)
-
-    decisions = tuple(record.decisions(planned, program.runs()))
-    edits = (*record.edits(planned), *output.edits)
-    why_unchanged = "" if output.nodes else record.why_unchanged(decisions)
-    assumed = tuple(program.inputs.assumed.items())
-    plan = Plan(
-        name,
-        options.precision_mode,
-        machine.description(),
-        decisions,
-        edits,
-        output.casts,
-        why_unchanged,
-        assumed,
-    )
-    history.announce(plan, matcher.unused, program.inputs.mistakes())
-    return _Outcome(output.nodes, output.library, plan)
+@_without_cycle_collection()
+def apply_plan(graph_def: GraphDef, plan: Plan) -> GraphDef:
+    """Does again what the pass did when it made the plan. Returns `graph_def` itself if that was nothing."""
+    if not plan.calls:
+        raise ValueError("this plan is of version 1, which can be read but not applied: make it again")
+    library = {function.signature.name: function for function in graph_def.library.function}
+    if plan.digest != _digest(graph_def.node, [call.function for call in plan.calls], library):
+        raise ValueError(
+            f"the plan for {plan.graph!r} was made for another graph, or under another release of protobuf"
+        )
+    signatures = {name: function.signature for name, function in library.items()}
+    entries = collections.defaultdict(list)
+    for entry in (*plan.decisions, *plan.edits):
+        entries[entry.stage if isinstance(entry, Edit) else precision.STAGE.name, entry.call].append(entry)
+    try:
+        bodies = [Body(Graph(graph_def.node, signatures, plan.feeds, plan.fetches), signatures)]
+        for call in plan.calls[1:]:
+            bodies.append(_body_of(library[call.function], signatures, number=len(bodies)))
+        for body, call in zip(bodies, plan.calls):
+            for name, number in call.callees:
+                body.callees.setdefault(body.graph.by_name[name], {})[bodies[number].name] = bodies[number]
+            for stage in STAGES:
+                body.graph = _applied(stage, body, entries.pop((stage.name, body.number), ()), True)
+        if entries:
+            raise LookupError(f"there is no stage and call {next(iter(entries))}")
+        return _linked(bodies[0], graph_def)
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise ValueError(f"the plan has been changed, and no longer fits its graph: {error!r}") from None
 
 
-class _Output:
-    """The main body's new nodes, and a clone of each function that changes.
-
-    The originals stay: tf.data or another graph may call them, and XLA caches by function name.
-    """
-
+class _Pass:
     def __init__(
-        self, program: Program, options: Options, machine: Machine, may_use_own_ops: Callable[[], bool]
+        self,
+        library: Iterable[FunctionDef],
+        options: Options,
+        machine: Machine,
+        own_ops: OwnOps,
+        keep_alternatives: bool = False,
     ) -> None:
-        self.nodes: list[NodeDef] | None = None
-        self.library: list[FunctionDef] = []
-        self.edits: list[Edit] = []
-        self.casts = 0
-        self._program = program
-        self._options = options
-        self._machine = machine
-        self._may_use_own_ops = may_use_own_ops
-        self._clones: dict[Body, str] = {}
+        self.program = Program(
+            library,
+            Inputs(options.input_shapes),
+            keep_alternatives,
+            prepare=lambda body: self._run_stages(Reach.UNANALYSED, [body]),
+        )
+        self._context = Context(self.program, options, machine, Matcher(options.policy), own_ops)
+        self._entries: dict[Body, list[Decision | Edit]] = collections.defaultdict(list)
+        self._warnings: list[str] = []
 
-    def write(self, body: Body, choices: Choices) -> None:
-        calls_clone = any(c in self._clones for callees in body.callees.values() for c in callees.values())
-        if body.caller and not (choices.change_numbers or choices.settled or choices.guarded or calls_clone):
-            return
-        may_use_own_ops = _never if body.compiled else self._may_use_own_ops
-        # Only in 1.15 are casts slow enough to be worth a rounding op of our own.
-        nodes, casts = Writer(body, choices, self._clones, fused_rounding=TF1 and may_use_own_ops()).write()
-        draft = Draft(nodes, body, self._program, self._options, self._machine, may_use_own_ops)
-        products.apply(draft)
-        memory.apply(draft)
-        fusion.apply(draft)
-        self.casts += casts
-        self.edits += draft.edits
-        if body.caller and body.function:
-            self._add_clone(body, functions.from_nodes(draft.nodes, body.function, self._program.signatures))
-        else:
-            self.nodes = draft.nodes
+    def run(self, main: Body, name: str, is_only_graph: bool = False) -> Plan:
+        """Leaves each body's new nodes in its `graph`."""
+        self.program.analyse(main)
+        if is_only_graph and self.program.inputs.mistakes():
+            raise ValueError(self.program.inputs.mistakes()[0])
+        self._run_stages(Reach.ALL, self.program.bodies)
+        lowered = self._keep_lowered()
+        casts = sum(_casts(body.graph) - _casts(body.analysed) for body in lowered)
+        self._run_stages(Reach.LOWERED, lowered)
+        self._run_stages(Reach.MAIN, [main])
+        return self._plan(main, name, casts)
 
-    def _add_clone(self, body: Body, clone: FunctionDef) -> None:
-        name = self._clones[body] = _named_by_content(clone).signature.name
-        if name not in self._program.library:
-            self._program.library[name] = clone
-            self._program.signatures[name] = clone.signature
-            self.library.append(clone)
+    def _run_stages(self, reach: Reach, bodies: Sequence[Body]) -> None:
+        for stage in (stage for stage in STAGES if stage.reach is reach):
+            if stage.name in self._context.options.skip_stages:
+                self._leave_out(stage, bodies, f"the {stage.name} stage is switched off")
+                continue
+            try:
+                self._run_stage(stage, bodies)
+            except Invalid as fault:
+                if os.environ.get("CASTWISE_STRICT"):
+                    raise
+                reason = f"the {stage.name} stage wrote an invalid graph, so its work was dropped"
+                self._warnings.append(f"{reason}: {fault}. This is a fault of castwise's; please report it.")
+                self._leave_out(stage, bodies, reason)
+
+    def _run_stage(self, stage: Stage, bodies: Sequence[Body]) -> None:
+        """Changes every body, or none."""
+        outcomes = []
+        for body, changes in stage.decide(bodies, self._context).items():
+            entries = as_entries(changes, stage.name, body)
+            outcomes.append((body, entries, _applied(stage, body, entries, self._context.runs_here(body))))
+        for body, entries, graph in outcomes:
+            body.graph = graph
+            self._entries[body] += entries
+
+    def _leave_out(self, stage: Stage, bodies: Sequence[Body], reason: str) -> None:
+        for body, decisions in stage.idle(reason)(bodies, self._context).items() if stage.idle else ():
+            self._entries[body] += decisions
+
+    def _keep_lowered(self) -> list[Body]:
+        """The bodies that now differ, or that call one that does. Any other goes back to what it was."""
+        if precision.STAGE.name in self._context.options.skip_stages:
+            return self.program.bodies
+        lowered: dict[Body, None] = {}
+        for body in self.program.bodies:
+            callees = (callee for each in body.callees.values() for callee in each.values())
+            if body.graph is not body.analysed or any(callee in lowered for callee in callees):
+                lowered[body] = None
+            elif body.graph is not body.given:
+                body.graph = body.given
+                self._entries[body] = [entry for entry in self._entries[body] if isinstance(entry, Decision)]
+        return list(lowered)
+
+    def _plan(self, main: Body, name: str, casts: int) -> Plan:
+        program, options = self.program, self._context.options
+        # The main graph was analysed last, and is listed first.
+        entries = [entry for body in reversed(program.bodies) for entry in self._entries[body]]
+        decisions = tuple(entry for entry in entries if isinstance(entry, Decision))
+        bodies = sorted(program.bodies, key=lambda body: body.number)
+        unused = () if precision.STAGE.name in options.skip_stages else sorted(self._context.rules.unused)
+        return Plan(
+            name,
+            options.precision_mode,
+            self._context.machine.description(),
+            decisions,
+            tuple(entry for entry in entries if isinstance(entry, Edit)),
+            casts,
+            _why_unchanged(decisions),
+            tuple(program.inputs.assumed.items()),
+            options.skip_stages,
+            (
+                *self._warnings,
+                *program.inputs.mistakes(),
+                *(f"the rule for node {pattern!r} matches no node" for pattern in unused),
+            ),
+            _digest(main.given.protos, [body.name for body in bodies], program.library),
+            tuple(sorted(node.name for node in main.given.fed)),
+            tuple(sorted(node.name for node in main.given.fetched)),
+            tuple(map(_call, bodies)),
+        )
 
 
-def _named_by_content(clone: FunctionDef) -> FunctionDef:
-    # Grappler would swap a function with these attributes for another float32 implementation.
-    for key in ("api_implements", "api_preferred_device", "forward_function_name", "backward_function_name"):
-        if key in clone.attr:
-            del clone.attr[key]
-    digest = hashlib.sha256(clone.SerializeToString(deterministic=True)).hexdigest()
-    clone.signature.name += _CLONE + digest[:8]
-    return clone
+def _applied(stage: Stage, body: Body, entries: Entries, may_hold_own_ops: bool) -> Graph:
+    changes = [entry for entry in entries if isinstance(entry, Edit) or entry.is_change]
+    return verified(body, stage.apply(body.graph, changes), may_hold_own_ops) if changes else body.graph
 
 
-def original_name(clone_name: str) -> str:
-    return clone_name.rpartition(_CLONE)[0]
+def _body_of(
+    function: FunctionDef, signatures: Mapping[str, OpDef], shapes: Sequence[Shape] = (), number: int = 0
+) -> Body:
+    graph = Graph(functions.to_nodes(function, signatures), signatures)
+    return Body(graph, signatures, function, shapes, number=number)
+
+
+def _linked(main: Body, graph_def: GraphDef) -> GraphDef:
+    linked = Linked(main)
+    if linked.nodes is None:
+        return graph_def
+    rewritten = GraphDef(node=linked.nodes, library=graph_def.library, versions=graph_def.versions)
+    rewritten.library.function.extend(linked.clones)
+    return rewritten
+
+
+def _call(body: Body) -> Call:
+    callees = [(call.name, callee.number) for call, each in body.callees.items() for callee in each.values()]
+    return Call(body.name, body.path, tuple(callees))
+
+
+def _digest(nodes: Iterable[NodeDef], called: Iterable[str], library: Mapping[str, FunctionDef]) -> str:
+    digest = hashlib.sha256()
+    for proto in (*nodes, *(library[name] for name in dict.fromkeys(called) if name in library)):
+        digest.update(proto.SerializeToString(deterministic=True))
+    return digest.hexdigest()
+
+
+def _casts(graph: Graph) -> int:
+    return sum(node.op in ("Cast", "CastwiseRound") for node in graph)
+
+
+def _why_unchanged(decided: tuple[Decision, ...]) -> str:
+    if any(decision.lowered for decision in decided):
+        return ""
+    matrix_ops = [decision for decision in decided if decision.flops is not None]
+    if not matrix_ops:
+        return "the graph has no matrix ops"
+    reasons = collections.Counter(op.reason for op in matrix_ops if op.dtype == FLOAT32)
+    if not reasons:
+        return "none of its matrix ops is in float32"
+    reason, count = reasons.most_common(1)[0]
+    return reason if count == len(matrix_ops) else f"{reason} ({count} of {len(matrix_ops)} matrix ops)"

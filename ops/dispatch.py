@@ -7,7 +7,6 @@ from typing import Any, ContextManager, Iterator, Sequence
 
 import tensorflow as tf
 
-from castwise.base import notices
 from castwise.base.tf import tracing
 from castwise.ops import loader
 
@@ -37,10 +36,9 @@ def fused_ops(device: str) -> Any | None:
     # A parameter server builds no graph, so it never loads the kernels.
     if kind not in ("CPU", "GPU") or spec.job == "ps":
         return None
-    try:
-        module = loader.gpu_kernels() if kind == "GPU" else loader.kernels()
-    except loader.BuildError as error:
-        notices.warn_once(f"using TensorFlow's slower stock ops in place of the fused {kind} ops: {error}")
+    instead = f"using TensorFlow's slower stock ops in place of the fused {kind} ops"
+    module = loader.or_warn(loader.gpu_kernels if kind == "GPU" else loader.kernels, instead)
+    if module is None:
         return None
     tracing.forbid_export(
         "This concrete function holds castwise's fused ops, so the SavedModel would not load without them. "

@@ -47,6 +47,15 @@ def gpu_kernels() -> Any:
     return module
 
 
+def or_warn(load: Callable[[], T], instead: str) -> T | None:
+    """What `load` gives. If it cannot be built, says once what happens `instead`, and why."""
+    try:
+        return load()
+    except BuildError as error:
+        notices.warn_once(f"{instead}: {error}")
+        return None
+
+
 def gpus() -> list[Any]:
     """The GPUs that TensorFlow may use. Asking does not initialise them."""
     return tf.config.experimental.get_visible_devices("GPU")

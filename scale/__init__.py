@@ -1,6 +1,5 @@
 """Loss scaling and fused optimizers."""
 
-from castwise.base.keras import keras_compat
 from castwise.scale.adapters import families
 from castwise.scale.fused import FusedAdam, FusedSGD
 from castwise.scale.logger import LossScaleLogger
@@ -16,4 +15,4 @@ __all__ = [
     "LossScaleOptimizer",
 ]
 
-keras_compat.for_every_keras(families.register)
+families.install()

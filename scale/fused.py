@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Sequence
 
 import tensorflow as tf
@@ -14,9 +13,7 @@ from castwise.scale.adapters.fused_hooks import Keras2Hooks, Keras3Hooks, Legacy
 
 
 class _Fused:
-    """Becomes a subclass of the Keras optimizer named `_replaces`, whose state and config it keeps."""
-
-    _replaces: str
+    """Becomes a subclass of Keras's optimizer of its kind, whose state and config it keeps."""
 
     def __new__(cls, *args: Any, keras: Any = None, **kwargs: Any) -> Any:
         return object.__new__(cls if hasattr(cls, "_keras") else concrete_class(cls, keras or tf.keras))
@@ -35,8 +32,6 @@ class FusedAdam(_Fused):
 
     It is an optimizer of `tf.keras`, or of the library given as `keras`.
     """
-
-    _replaces = "Adam"
 
     def _fuses(self: Any, variable: Any) -> bool:
         return variable.dtype == tf.float32 and not self.amsgrad
@@ -64,8 +59,6 @@ class FusedSGD(_Fused):
 
     It is an optimizer of `tf.keras`, or of the library given as `keras`.
     """
-
-    _replaces = "SGD"
 
     def _fuses(self, variable: Any) -> bool:
         return variable.dtype == tf.float32
@@ -97,14 +90,9 @@ def _descend_rows(variable: Any, grad: Any, lr: Any, inv_scale: Any, finite: Any
     return tf.raw_ops.ResourceScatterSub(resource=variable.handle, indices=grad.indices, updates=step)
 
 
-@functools.lru_cache(maxsize=None)
-def _class_for(public: type, base: type, hooks: type) -> type:
-    name = f"Castwise{public.__name__}" if public in (FusedAdam, FusedSGD) else public.__name__
-    return type(base)(name, (public, hooks, base), {"__module__": "castwise", "_keras": True})
-
-
 def concrete_class(public: Any, keras: Any) -> type:
-    base = getattr(keras.optimizers, public._replaces)
-    if keras_compat.is_keras_3(keras):
-        return _class_for(public, base, Keras3Hooks)
-    return _class_for(public, base, Keras2Hooks if hasattr(base, "update_step") else LegacyHooks)
+    base = keras.optimizers.Adam if issubclass(public, FusedAdam) else keras.optimizers.SGD
+    hooks: type = Keras2Hooks if hasattr(base, "update_step") else LegacyHooks
+    hooks = Keras3Hooks if keras_compat.is_keras_3(keras) else hooks
+    name = f"Castwise{public.__name__}" if public in (FusedAdam, FusedSGD) else public.__name__
+    return keras_compat.joined(name, (public, hooks, base), _keras=True)

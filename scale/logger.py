@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import tensorflow as tf
@@ -62,10 +61,7 @@ class LossScaleLogger:
                 logs[key] = float(value if hasattr(value, "numpy") else self._keras.backend.get_value(value))
 
 
-@functools.lru_cache(maxsize=None)
 def _concrete_class(public: type, keras: Any) -> type:
-    # Keras 2's progress bar averages whatever is not a metric, unless it is one that was told otherwise.
-    bar = keras.callbacks.ProgbarLogger
-    is_progress_bar = not keras_compat.is_keras_3(keras) and hasattr(bar, "_maybe_init_progbar")
-    base = bar if is_progress_bar else keras.callbacks.Callback
-    return type(public.__name__, (public, base), {"_keras": keras, "_is_progress_bar": is_progress_bar})
+    is_bar = keras_compat.averages_logs(keras)
+    base = keras.callbacks.ProgbarLogger if is_bar else keras.callbacks.Callback
+    return keras_compat.joined(public.__name__, (public, base), _keras=keras, _is_progress_bar=is_bar)

@@ -161,8 +161,9 @@ class ExponentialUpdateLossScaleManager(LossScaleManager):
         return (self._state or self.bind(for_session=True)).read("loss_scale")
 
 
-def default_manager() -> LossScaleManager:
-    return ExponentialUpdateLossScaleManager(2**15, 2000, decr_every_n_nan_or_inf=1, decr_ratio=0.5)
+def default_manager(start: float | None = None, growth_steps: int | None = None) -> LossScaleManager:
+    start, growth_steps = 2**15 if start is None else start, 2000 if growth_steps is None else growth_steps
+    return ExponentialUpdateLossScaleManager(start, growth_steps, decr_every_n_nan_or_inf=1, decr_ratio=0.5)
 
 
 # The keys are stored in saved models.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
+from castwise.base.keras import keras_compat
 from castwise.base.tf import tf_compat
 from castwise.scale import gradients, managers, replicas
 from castwise.scale.managers import LossScaleManager
@@ -16,7 +16,7 @@ from castwise.scale.scaler import Scaler, Update
 STORED_NAME = "CastwiseLossScaleOptimizer"
 
 
-class LossScaleOptimizer:
+class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
     """Trains with a scaled loss, and skips each update whose gradients are not all finite.
 
     The result is an optimizer of the same family as `optimizer`: `tf.compat.v1.train`, Keras 2 or Keras 3.
@@ -31,15 +31,15 @@ class LossScaleOptimizer:
     """
 
     _for_session = False
+    # Set by adapters/families.py, since the adapters build on this class.
+    _bases_for: Callable[[Sequence[Any]], tuple[type, ...]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        from castwise.scale.adapters import families
-
         # A subclass may have other names for its arguments.
         candidates = [*args[:1], *kwargs.values()]
         if not candidates and "_family" in vars(cls):
             return object.__new__(cls)
-        return object.__new__(concrete_class(vars(cls).get("_public", cls), families.bases_for(candidates)))
+        return object.__new__(concrete_class(vars(cls).get("_public", cls), cls._bases_for(candidates)))
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class LossScaleOptimizer:
             with tf.init_scope():
                 vars(self).update(_scaler=scaler, _holder=tf.Module(name="loss_scaling"))
                 self._track(scaler.variables)
-                self._inner._track_trackable(self._holder, "loss_scaling", overwrite=True)
+                tf_compat.track(self._inner, self._holder, "loss_scaling")
         return self._scaler
 
     def _latest(self) -> Scaler:
@@ -215,7 +215,7 @@ class LossScaleOptimizer:
         return self._scaler.step(grads, update)
 
     def _strategy_scope(self) -> Any:
-        return replicas.scope_of(getattr(self._inner, "_distribution_strategy", None))
+        return replicas.scope_of(keras_compat.strategy_of(self._inner))
 
     # The wrapper never runs its base optimizer's constructor. Whatever the base's methods and
     # `tf.train.Checkpoint` look for, they find in the inner optimizer.
@@ -231,27 +231,17 @@ class LossScaleOptimizer:
         else:
             object.__setattr__(self, name, value)
 
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
-        return self._inner._trackable_children(*args, **kwargs)
-
-    def _lookup_dependency(self, *args: Any, **kwargs: Any) -> Any:
-        return self._inner._lookup_dependency(*args, **kwargs)
-
-    @property
-    def _checkpoint_dependencies(self) -> Any:
-        return self._inner._checkpoint_dependencies
-
 
 def _belongs_to(inner: Any, name: str) -> bool:
     return name.startswith("_self_") or hasattr(inner, name)
 
 
-@functools.lru_cache(maxsize=None)
 def concrete_class(public: type, bases: tuple[type, ...]) -> type:
     """Joins `LossScaleOptimizer`, or a subclass of it, to a family's adapter and base optimizer."""
     own = () if public is LossScaleOptimizer else (public,)
-    namespace = {"__module__": "castwise", "__doc__": public.__doc__, "_public": public, "_family": bases}
-    return type(bases[-1])(STORED_NAME, (*own, *bases), namespace)
+    return keras_compat.joined(
+        STORED_NAME, (*own, *bases), __doc__=public.__doc__, _public=public, _family=bases
+    )
 
 
 def forwarded(name: str) -> Any:

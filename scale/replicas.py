@@ -8,6 +8,8 @@ from typing import Any, Callable, ContextManager, Sequence
 
 import tensorflow as tf
 
+from castwise.base.tf import tf_compat
+
 
 def count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
@@ -51,9 +53,9 @@ def together(function: Callable[..., Any], *args: Any) -> Any:
 def _must_not_pause() -> bool:
     # A replica cannot pause inside a function of its own, such as one that XLA compiles. The strategies that
     # allow for that (GPUs with NCCL) accept a branch in each replica.
-    merges = getattr(tf.distribute.get_strategy().extended, "_use_merge_call", lambda: True)()
+    allows = tf_compat.allows_branches_in_replicas(tf.distribute.get_strategy())
     graph = tf.compat.v1.get_default_graph()
-    return not merges and getattr(threading.current_thread(), "graph", graph) is not graph
+    return allows and getattr(threading.current_thread(), "graph", graph) is not graph
 
 
 def each(function: Callable[..., Any], *args: Any) -> Any:

@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# A stage that writes an invalid graph raises, where a user would get a warning.
+os.environ["CASTWISE_STRICT"] = "1"
 
 import pytest
 

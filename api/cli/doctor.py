@@ -10,13 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite import history
+from castwise.entry.session import configured
 from castwise.graph_rewrite.devices import device
+from castwise.graph_rewrite.options.checked import Options
 from castwise.ops import loader, selfcheck
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The exit status is 1 if a check fails."
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,12 +37,11 @@ def _check_rewrite() -> Iterator[tuple[str, bool]]:
     almost_one = np.float32(1 + 2**-12)
     for mode in ("allow_mix_precision", "allow_mix_precision_bf16"):
         try:
-            config = castwise.session_config(mode)
+            config = configured(None, [Options(mode, quiet=True)])
         except loader.BuildError as error:
             yield f"the Grappler optimizer cannot be built: {error}", False
             return
         with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
             x = tf.compat.v1.placeholder(tf.float32, [8, 8])
-            with history.muted():
-                result = session.run(tf.matmul(x, tf.eye(8)), {x: np.full((8, 8), almost_one)})[0, 0]
+            result = session.run(tf.matmul(x, tf.eye(8)), {x: np.full((8, 8), almost_one)})[0, 0]
         yield f"{mode}: Grappler ran the rewrite, and {almost_one:.6f} x 1 gave {result:.6f}", result == 1

@@ -6,23 +6,12 @@ import argparse
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from castwise.base import amounts
 from castwise.cli import CommandError, models
 from castwise.graph_rewrite.analysis import inputs, peak_memory
 from castwise.model_files import Model
 
 _USUAL_BATCH = 32
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = models.LIMIT
-    models.add_arguments(parser)
-    parser.add_argument(
-        "--batch-size",
-        "--batch_size",
-        metavar="N",
-        type=int,
-        help="for the memory estimate, where the model leaves it open (default: as in --input-shapes, or 32)",
-    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     emulated = " (emulated ops still hold float32)" if any(op.emulated for op in plan.lowered) else ""
     print(
         f"Estimated peak memory of inference at batch size {batch_size}: "
-        f"{models.size(before)} in float32, {models.size(after)} mixed{emulated}"
+        f"{amounts.to_text(before)} in float32, {amounts.to_text(after)} mixed{emulated}"
     )
     if models.advice(plan, options):
         print(models.advice(plan, options))

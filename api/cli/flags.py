@@ -1,36 +1,102 @@
-"""The pass's options as flags, under the names that they have everywhere else."""
+"""Every command's arguments. It imports no TensorFlow, so `--help` is quick and compiles nothing."""
 
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
-from castwise.cli import CommandError
-from castwise.graph_rewrite.options import checked
+import castwise
+from castwise.graph_rewrite.options import table
 
-_HELP = {
-    "precision_mode": ("MODE", f"one of {', '.join(checked.MODES)}"),
-    "precision_mode_v2": ("MODE", f"one of {', '.join(checked.V2_MODES)}"),
-    "policy": ("FILE", "your own rules by node name and op type"),
-    "modify_mixlist": ("FILE", "changes to the op lists, in Ascend's format"),
-    "customize_dtypes": ("FILE", "types by node name and op type, in Ascend's format"),
-    "target": ("DEVICE", "plan for cpu, cpu-bf16, cpu-amx or a GPU such as gpu-8.0, not for this machine"),
-    "input_shapes": ("NAME:N,N;...", "the sizes to plan for, where the inputs leave them open"),
-}
+_LIMIT = "A model with its weights must fit in protobuf's limit of 2 GB."
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
-    for key in checked.KEYS:
-        metavar, text = _HELP[key]
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="castwise", description="Automatic mixed precision for TensorFlow.")
+    top.add_argument("--version", action="version", version=f"castwise {castwise.__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+
+    command(
+        "doctor",
+        "show versions and devices, and prove that the rewrite runs",
+        "The exit status is 1 if a check fails.",
+    )
+    command(
+        "build",
+        "compile the native libraries now, not on first need",
+        "CXX names the compiler, and CASTWISE_CACHE_DIR the folder for the libraries.",
+    )
+    _explain(command("explain", "show what would be lowered in a saved model, and why"))
+    _convert(command("convert", "write a mixed-precision copy of a saved model for inference"))
+    _run(command("run", "run a Python script in mixed precision, or one written for Ascend's adapter"))
+    return top
+
+
+def _explain(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _LIMIT
+    _model(parser)
+    parser.add_argument(
+        "--batch-size",
+        "--batch_size",
+        metavar="N",
+        type=int,
+        help="for the memory estimate, where the model leaves it open (default: as in --input-shapes, or 32)",
+    )
+
+
+def _convert(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"The result runs in plain TensorFlow. {_LIMIT}"
+    _model(parser)
+    parser.add_argument(
+        "output", type=Path, help="a new folder; for a frozen graph a new file, text if it ends in .pbtxt"
+    )
+    parser.add_argument(
+        "--weights",
+        choices=("float16", "bfloat16"),
+        help="store every weight that fits in this type, lowered or not",
+    )
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script.py | -m module) [args ...]"
+    parser.epilog = "Options come before the script. They override the script's own precision settings."
+    _options(parser)
+    parser.add_argument(
+        "--tf-api",
+        "--tf_api",
+        type=int,
+        choices=(1, 2),
+        help="the TensorFlow that the script is written for; 1 makes its `tf` tf.compat.v1 (default: detect)",
+    )
+    parser.add_argument("--report", metavar="FILE", help="write the largest graph's plan, as .html or JSON")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", type=Path, help="a SavedModel, a frozen graph (binary or text) or a .keras file"
+    )
+    parser.add_argument(
+        "--outputs",
+        metavar="NAME,...",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        help="a frozen graph's outputs (default: the nodes that nothing reads)",
+    )
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        type=Path,
+        help="save the plan: as a page if FILE ends in .html, else as JSON",
+    )
+    _options(parser)
+
+
+def _options(parser: argparse.ArgumentParser) -> None:
+    for key, (takes, text) in table.OPTIONS.items():
         parser.add_argument(
-            *dict.fromkeys((f"--{key.replace('_', '-')}", f"--{key}")), metavar=metavar, help=text
+            *dict.fromkeys((f"--{key.replace('_', '-')}", f"--{key}")), metavar=takes, help=text
         )
-
-
-def given(arguments: argparse.Namespace) -> dict[str, str]:
-    """The options that were set, checked, as keyword arguments for any entry point."""
-    keywords = {key: getattr(arguments, key) for key in checked.KEYS if getattr(arguments, key) is not None}
-    try:
-        checked.from_keywords(**keywords)
-    except (ValueError, TypeError, OSError) as error:
-        raise CommandError(error) from None
-    return keywords

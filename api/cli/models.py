@@ -1,42 +1,20 @@
-"""What `explain` and `convert` share: the arguments that name a model, and reading and planning it."""
+"""What `explain` and `convert` share: reading and planning a model."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import dataclasses
-import logging
-from pathlib import Path
 from typing import Iterator
 
 from castwise import model_files
-from castwise.cli import CommandError, flags
+from castwise.cli import CommandError, options_in
+from castwise.graph_rewrite import history
 from castwise.graph_rewrite.analysis.inputs import InputShapes
-from castwise.graph_rewrite.options.checked import Options, from_keywords
+from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
 from castwise.model_files import Model, ModelError
-
-LIMIT = "A model with its weights must fit in protobuf's limit of 2 GB."
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", type=Path, help="a SavedModel, a frozen graph (binary or text) or a .keras file"
-    )
-    parser.add_argument(
-        "--outputs",
-        metavar="NAME,...",
-        type=lambda text: [name.strip() for name in text.split(",")],
-        help="a frozen graph's outputs (default: the nodes that nothing reads)",
-    )
-    parser.add_argument(
-        "--report",
-        metavar="FILE",
-        type=Path,
-        help="save the plan: as a page if FILE ends in .html, else as JSON",
-    )
-    flags.add_to(parser)
 
 
 @contextlib.contextmanager
@@ -47,16 +25,16 @@ def one_line_errors() -> Iterator[None]:
         raise CommandError(error) from None
 
 
-def planned(arguments: argparse.Namespace) -> tuple[Model, Options, Rewritten]:
-    options = from_keywords(**flags.given(arguments))
+def planned(
+    arguments: argparse.Namespace, stored_weights: str | None = None
+) -> tuple[Model, Options, Rewritten]:
+    options = options_in(arguments)
     if arguments.report:
         model_files.check_destination(arguments.model, arguments.report, may_exist=True)
     model = model_files.read(arguments.model, arguments.outputs)
-    options = dataclasses.replace(options, input_shapes=_by_tensor(options.input_shapes, model))
-    # The commands print the plan, so its headline need not be logged too.
-    logger = logging.getLogger("castwise")
-    level = logger.level
-    logger.setLevel(max(level, logging.WARNING))
+    options = dataclasses.replace(
+        options, input_shapes=_by_tensor(options.input_shapes, model), stored_weights=stored_weights
+    )
     try:
         result = rewrite_graph(
             model.graph_def,
@@ -68,8 +46,7 @@ def planned(arguments: argparse.Namespace) -> tuple[Model, Options, Rewritten]:
         )
     except ValueError as error:
         raise CommandError(f"{arguments.model}: {error}") from None
-    finally:
-        logger.setLevel(level)
+    history.warn(result.plan)
     return model, options, result
 
 
@@ -91,8 +68,3 @@ def advice(plan: Plan, options: Options) -> str:
         "This plan is for this machine. For another, pass --target (cpu-bf16, cpu-amx, gpu-8.0, ...); "
         "to lower whatever the speed, pass --precision-mode."
     )
-
-
-def size(count: int) -> str:
-    unit, name = (10**9, "GB") if count >= 10**9 else (10**6, "MB") if count >= 10**6 else (10**3, "kB")
-    return f"{count / unit:.1f} {name}"

@@ -11,25 +11,9 @@ from pathlib import Path
 
 from castwise.base import notices
 from castwise.base.tf import TF1
-from castwise.cli import CommandError, flags
-from castwise.graph_rewrite.options import checked
+from castwise.cli import CommandError, options_in
+from castwise.graph_rewrite.options import table
 from castwise.launch import detection, startup
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (script.py | -m module) [args ...]"
-    parser.epilog = "Options come before the script. They override the script's own precision settings."
-    flags.add_to(parser)
-    parser.add_argument(
-        "--tf-api",
-        "--tf_api",
-        type=int,
-        choices=(1, 2),
-        help="the TensorFlow that the script is written for; 1 makes its `tf` tf.compat.v1 (default: detect)",
-    )
-    parser.add_argument("--report", metavar="FILE", help="write the largest graph's plan, as .html or JSON")
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -71,16 +55,14 @@ def _target(arguments: argparse.Namespace) -> list[str]:
 
 def _options(arguments: argparse.Namespace) -> dict[str, str]:
     """The flags, with absolute paths since the script may change directory."""
-    given = flags.given(arguments)
-    if not given:
-        return {}
-    chosen = checked.from_keywords(**given)
+    chosen = options_in(arguments)
+    given = {key: getattr(arguments, key) for key in table.KEYS if getattr(arguments, key) is not None}
     names_mode = "precision_mode" in given or "precision_mode_v2" in given
     keywords = {
+        **given,
         "precision_mode": chosen.precision_mode if names_mode else None,
-        "target": chosen.target,
-        "input_shapes": given.get("input_shapes"),
-        **{key: os.path.abspath(given[key]) for key in checked.FILE_KEYS if given.get(key)},
+        "precision_mode_v2": None,
+        **{key: os.path.abspath(given[key]) for key in table.FILE_KEYS if given.get(key)},
     }
     if given.get("policy", "").lstrip().startswith("{"):
         keywords["policy"] = given["policy"]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from castwise.graph_rewrite import history
 from castwise.graph_rewrite.devices.device import Machine
 from castwise.graph_rewrite.graph.precision import BFLOAT16
+from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
 from castwise.trials import subjects
 
@@ -16,6 +16,7 @@ from .bench import Bench
 from .results import Comparison
 
 
+@table.entry_point
 def compare(
     fn_or_model: Any,
     sample_inputs: Any,
@@ -24,7 +25,13 @@ def compare(
     targets: Any = None,
     tolerance: float = 0.03,
     gradient_tolerance: float = 0.25,
-    **options: Any,
+    precision_mode_v2: str | None = None,
+    policy: table.PolicyOption = None,
+    modify_mixlist: table.PathOption = None,
+    customize_dtypes: table.PathOption = None,
+    target: str | None = None,
+    input_shapes: table.ShapesOption = None,
+    skip_stages: table.StagesOption = None,
 ) -> Comparison:
     """Runs copies of a computation in float32 and in mixed precision; print the result for a report.
 
@@ -40,12 +47,13 @@ def compare(
     for name, value in (("tolerance", tolerance), ("gradient_tolerance", gradient_tolerance)):
         if not (isinstance(value, (int, float)) and 0 < value < float("inf")):
             raise ValueError(f"{name} must be a finite number above zero, not {value!r}")
-    chosen = _options(precision_mode, options)
-    with history.muted():
-        subject = subjects.of(fn_or_model, sample_inputs, targets)
-        bench = Bench(subject, chosen, tolerance, gradient_tolerance)
-        first = bench.first_trial()
-        policy, last = proposal.search(bench, first)
+    chosen = from_keywords(locals())
+    if not (precision_mode or precision_mode_v2):
+        chosen = _with_default_mode(chosen)
+    subject = subjects.of(fn_or_model, sample_inputs, targets)
+    bench = Bench(subject, chosen, tolerance, gradient_tolerance)
+    first = bench.first_trial()
+    policy, last = proposal.search(bench, first)
     return Comparison(
         **vars(first.measurement),
         loss=subject.loss,
@@ -55,10 +63,7 @@ def compare(
     )
 
 
-def _options(precision_mode: str | None, options: dict[str, Any]) -> Options:
-    chosen = from_keywords(precision_mode, **options)
-    if precision_mode or options.get("precision_mode_v2"):
-        return chosen
+def _with_default_mode(chosen: Options) -> Options:
     # `auto` would find a small sample not worth lowering, and on many CPUs lowers nothing at all.
     is_bfloat16 = chosen.dtype_on(Machine(chosen.target).device()) == BFLOAT16
     mode = "allow_mix_precision_bf16" if is_bfloat16 else "allow_mix_precision"

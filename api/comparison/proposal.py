@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Container, Iterable
 
+from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.policy import Matcher, Policy, Rule
@@ -15,7 +16,6 @@ from .bench import Bench, Trial
 # Each costs a rewrite and a run, and only makes a working policy smaller.
 _TRIALS_TO_SHRINK = 12
 _KEEP = Rule(FLOAT32, source="proposed by castwise.compare")
-_GRADIENT_SCOPE = re.compile(r"(?:^|.*/)(?:gradient_tape|gradients(?:_\d+)?)/(.*)")
 
 
 def search(bench: Bench, first: Trial) -> tuple[Policy, Trial]:
@@ -56,7 +56,7 @@ class _Rules:
         self._given = bench.options.policy
         self._is_model = bench.subject.is_model
         self._has_gradients = bool(bench.subject.ends.gradients)
-        self._forward = {d.name for d in plan.lowered if not _GRADIENT_SCOPE.match(d.name)}
+        self._forward = {d.name for d in plan.lowered if not GRADIENT.match(d.name)}
         self._matrix_ops = self._forward.intersection(d.name for d in plan.matrix_ops)
 
     def new_names(self, sites: Iterable[Site], kept: Container[str], gradients: bool) -> list[str]:
@@ -67,7 +67,7 @@ class _Rules:
 
     def _owner(self, name: str) -> str | None:
         """The lowered forward op that this op is, or is a gradient of."""
-        gradient = _GRADIENT_SCOPE.match(name)
+        gradient = GRADIENT.match(name)
         scope = gradient.group(1) if gradient else name
         while scope:
             candidate = re.sub(r"_grad(_\d+)?$", "", scope)

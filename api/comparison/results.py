@@ -54,11 +54,7 @@ class Measurement:
         return max(self.output_errors.values())
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} in {self.dtype or 'float32'}: {self._errors()}>"
-
-    def _errors(self) -> str:
-        gradients = "" if self.gradient_error is None else f", gradients {_percent(self.gradient_error)}"
-        return f"outputs {_percent(self.output_error)}{gradients}"
+        return f"<{type(self).__name__} in {self.dtype or 'float32'}: {_errors(self)}>"
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,7 +103,12 @@ class Comparison(Measurement):
         yield from (f"  {name}: {rule.compute}" for name, rule in self.policy.nodes.items())
         verdict = "within tolerance" if final.ok else "STILL NOT within tolerance"
         share = f"{final.plan.flops_lowered:.0%} of matrix FLOPs in 16 bits"
-        yield f"Run again with it: {final._errors()}, {share}; {verdict}."
+        yield f"Run again with it: {_errors(final)}, {share}; {verdict}."
+
+
+def _errors(run: Measurement) -> str:
+    gradients = "" if run.gradient_error is None else f", gradients {_percent(run.gradient_error)}"
+    return f"outputs {_percent(run.output_error)}{gradients}"
 
 
 def _percent(share: float) -> str:

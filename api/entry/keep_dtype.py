@@ -8,7 +8,7 @@ from typing import Any, Iterator
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from castwise.base import notices
-from castwise.base.tf import eager_context
+from castwise.base.tf import eager_context, internals
 from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
 
@@ -27,10 +27,10 @@ def keep_dtype_scope() -> Iterator[None]:
         # Creating a Keras layer's weights runs eager ops, but none that the scope is meant for.
         seen_ops = seen_ops or not is_eager or op_type in lists.ALLOW
         if outputs and not is_eager:
-            outputs[0].op._set_attr(KEEP_DTYPE, AttrValue(i=1))
+            internals.set_attribute(outputs[0].op, KEEP_DTYPE, AttrValue(i=1))
             # Under a hand-written config entry, the remapper would fuse the op and lose the stamp.
             if op_type in lists.ALLOW:
-                outputs[0].op._set_attr("_grappler_do_not_remove", AttrValue(b=True))
+                internals.set_attribute(outputs[0].op, "_grappler_do_not_remove", AttrValue(b=True))
 
     stop = eager_context.watch_ops(stamp)
     try:

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Callable
 
 import tensorflow as tf
 
 from castwise.base.tf import TF1, traced_functions
 from castwise.entry import trace_time
+from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import from_keywords
 
 _TF_FUNCTION = type(tf.function(lambda: None))
 _TF_FUNCTION_ARGUMENTS = ("input_signature", "autograph", "reduce_retracing", "experimental_relax_shapes")
 
 
+@table.entry_point
 def function(
     func: Callable[..., Any] | None = None,
     precision_mode: str | None = None,
     jit_compile: bool | None = None,
-    **options: Any,
+    *,
+    input_signature: Any = None,
+    autograph: bool | None = None,
+    reduce_retracing: bool | None = None,
+    experimental_relax_shapes: bool | None = None,
+    precision_mode_v2: str | None = None,
+    policy: table.PolicyOption = None,
+    modify_mixlist: table.PathOption = None,
+    customize_dtypes: table.PathOption = None,
+    target: str | None = None,
+    input_shapes: table.ShapesOption = None,
+    skip_stages: table.StagesOption = None,
 ) -> Any:
     """Like `tf.function`, and the traced graph and its gradient run in mixed precision.
 
@@ -27,17 +39,18 @@ def function(
     tf.function's `input_signature`, `autograph` and `reduce_retracing`. Given a tf.function, it keeps
     that one's signature and `jit_compile`. The mode defaults to "auto".
     """
-    settings = {key: options[key] for key in _TF_FUNCTION_ARGUMENTS if key in options}
-    chosen = from_keywords(precision_mode, **{k: v for k, v in options.items() if k not in settings})
+    given = dict(locals())
+    settings = {key: given[key] for key in _TF_FUNCTION_ARGUMENTS if given[key] is not None}
+    chosen = from_keywords(given)
     if func is None:
-        return functools.partial(function, precision_mode=precision_mode, jit_compile=jit_compile, **options)
+        return lambda func: function(**{**given, "func": func})
     if not callable(func):
         raise TypeError(f"expected a function, not {func!r}; a decorator takes precision_mode by keyword")
     # Nesting it would fail under tf.distribute, whose optimizers cannot synchronise from a nested function.
     if type(func) is _TF_FUNCTION:
         traced: Any = func
         settings.setdefault("input_signature", traced.input_signature)
-        jit_compile = getattr(traced, "_jit_compile", None) if jit_compile is None else jit_compile
+        jit_compile = traced_functions.jit_compile_of(traced) if jit_compile is None else jit_compile
         func = traced.python_function
     if jit_compile:
         if TF1:

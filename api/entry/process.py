@@ -11,20 +11,35 @@ from castwise.base.tf import eager_context
 from castwise.entry import keras_session, session, trace_time
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
 
 # Set while castwise is enabled.
 _stop_watching: Callable[[], None] | None = None
 
 
-def enable(precision_mode: str | None = None, **options: Any) -> None:
+@table.entry_point
+def enable(
+    precision_mode: str | None = None,
+    *,
+    precision_mode_v2: str | None = None,
+    policy: table.PolicyOption = None,
+    modify_mixlist: table.PathOption = None,
+    customize_dtypes: table.PathOption = None,
+    target: str | None = None,
+    input_shapes: table.ShapesOption = None,
+    skip_stages: table.StagesOption = None,
+) -> None:
     """Runs every tf.function, Keras step and session without a config in mixed precision.
 
     It also covers functions traced earlier, except those compiled with XLA, which it names. A
     float16 mode needs a `LossScaleOptimizer` too. The mode defaults to "auto".
     """
+    turn_on(from_keywords(locals()))
+
+
+def turn_on(chosen: Options) -> None:
     global _stop_watching
-    chosen = from_keywords(precision_mode, **options)
     bridge.register()
     if eager_context.config().graph_options.rewrite_options.disable_meta_optimizer:
         raise ValueError(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 from castwise.graph_rewrite import bridge
+from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
 
 # Grappler's passes that choose kernels and layouts for the types that they find, each with its switch.
@@ -16,8 +17,18 @@ LATE_PASSES = {"layout": "layout_optimizer", "remap": "remapping"}
 _SWITCH_WAS = "_castwise_switch_was"
 
 
+@table.entry_point
 def session_config(
-    precision_mode: str | None = None, base: ConfigProto | None = None, **options: Any
+    precision_mode: str | None = None,
+    base: ConfigProto | None = None,
+    *,
+    precision_mode_v2: str | None = None,
+    policy: table.PolicyOption = None,
+    modify_mixlist: table.PathOption = None,
+    customize_dtypes: table.PathOption = None,
+    target: str | None = None,
+    input_shapes: table.ShapesOption = None,
+    skip_stages: table.StagesOption = None,
 ) -> ConfigProto:
     """A copy of `base` that makes a session run in mixed precision. The mode defaults to "auto".
 
@@ -25,7 +36,7 @@ def session_config(
     """
     if base is not None and not isinstance(base, ConfigProto):
         raise TypeError(f"base must be a ConfigProto, not {type(base).__name__}")
-    return configured(base, [from_keywords(precision_mode, **options)])
+    return configured(base, [from_keywords(locals())])
 
 
 def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigProto:

@@ -10,10 +10,11 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from castwise.base import notices
-from castwise.base.tf import traced_functions
+from castwise.base.tf import traced_functions, tracing
 from castwise.base.tf.traced_functions import Traced
-from castwise.graph_rewrite import bridge
+from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.linking import original_name
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import rewrite_function
 
@@ -68,7 +69,7 @@ def compiled_functions(lowered_by_enable: bool) -> list[str]:
     def matches(function: FunctionDef) -> bool:
         if lowered_by_enable:
             return function.signature.name in _lowered_by_enable
-        compiled = "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
+        compiled = tracing.asks_for_xla(function.attr)
         may_multiply = any(
             n.op in lists.ALLOW or "f" in n.attr or "body" in n.attr for n in function.node_def
         )
@@ -90,7 +91,7 @@ def _requested(function_name: str) -> list[Options]:
 
 def _rewrite(traced: Traced) -> None:
     requests = _requested(traced.graph.name)
-    by_enable = not requests and traced.must_compile and not traced_functions.is_exporting()
+    by_enable = not requests and traced.must_compile and not tracing.is_exporting()
     if by_enable and _for_compiled:
         requests = [_for_compiled]
     if not requests:
@@ -99,14 +100,15 @@ def _rewrite(traced: Traced) -> None:
     library, shapes = traced.library(), traced.argument_shapes()
     clones: list[FunctionDef] = []
     name = original.signature.name
-    is_local = bridge.is_local(node for function in (original, *library) for node in function.node_def)
+    own_ops = bridge.own_ops(node for function in (original, *library) for node in function.node_def)
     for options in requests:
-        may_use_own_ops = functools.partial(bool, options.stays_in_process and is_local)
-        definition, new, _ = rewrite_function(
-            definition, library + clones, shapes, options, bridge.readable(name), may_use_own_ops
+        allowed = own_ops if options.stays_in_process else None
+        definition, new, plan = rewrite_function(
+            definition, library + clones, shapes, options, bridge.readable(name), allowed
         )
+        history.announce(plan)
         clones += new
     if definition is not original:
-        traced.replace(definition, clones)
+        traced.replace(definition, clones, original_name)
         if by_enable:
             _lowered_by_enable.add(name)

@@ -6,10 +6,12 @@ import dataclasses
 from typing import Any
 
 from castwise.base import amounts, notices
+from castwise.base.keras import keras_compat
 from castwise.base.tf import TF1
 from castwise.entry import keras_session
 from castwise.graph_rewrite.devices.device import Machine
 from castwise.graph_rewrite.graph.precision import FLOAT16
+from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
 from castwise.keras_models import half_weights, opt_levels, splitting
 from castwise.keras_models.one_model import lower
@@ -19,6 +21,7 @@ from castwise.scale import FixedLossScaleManager, LossScaleOptimizer
 _OMITTED: Any = object()
 
 
+@table.entry_point
 def initialize(
     model: Any,
     optimizer: Any = _OMITTED,
@@ -27,7 +30,13 @@ def initialize(
     opt_level: str | None = None,
     loss_scale: str | float | None = None,
     memory_limit: str | float | None = None,
-    **options: Any,
+    precision_mode_v2: str | None = None,
+    policy: table.PolicyOption = None,
+    modify_mixlist: table.PathOption = None,
+    customize_dtypes: table.PathOption = None,
+    target: str | None = None,
+    input_shapes: table.ShapesOption = None,
+    skip_stages: table.StagesOption = None,
 ) -> Any:
     """Makes a Keras model run in mixed precision, in its own steps and in any tf.function that calls it.
 
@@ -44,7 +53,7 @@ def initialize(
         memory_limit: Bytes, or like "300MB". `fit` and `evaluate` split a batch that would need more.
     """
     models, level = _listed(model), opt_levels.level_named(opt_level)
-    chosen = _options(opt_level, level, precision_mode, options)
+    chosen = _options(opt_level, level, locals())
     limit = None if memory_limit is None else amounts.to_bytes(memory_limit)
     chosen = dataclasses.replace(chosen, limits_memory=limit is not None)
     dtype = chosen.dtype_on(Machine(chosen.target).device())
@@ -80,9 +89,9 @@ def _listed(one_or_many: Any) -> list[Any]:
     return list(one_or_many) if isinstance(one_or_many, (list, tuple)) else [one_or_many]
 
 
-def _options(opt_level: str | None, level: Level, mode: str | None, options: dict[str, Any]) -> Options:
-    is_given = mode is not None or options.get("precision_mode_v2") is not None
-    chosen = from_keywords(mode if is_given else level.precision_mode, **options)
+def _options(opt_level: str | None, level: Level, given: dict[str, Any]) -> Options:
+    names_mode = given["precision_mode"] is not None or given["precision_mode_v2"] is not None
+    chosen = from_keywords(given if names_mode else {**given, "precision_mode": level.precision_mode})
     lowers = bool(chosen.mode.dtype or chosen.mode.automatic)
     if opt_level is not None and lowers == (opt_level == "O0"):
         raise ValueError(f"opt_level {opt_level!r} conflicts with precision_mode {chosen.precision_mode!r}")
@@ -121,7 +130,7 @@ def _check_optimizers_for_cast(models: list[Any], optimizers: list[Any], level: 
             "each model in the same order"
         )
     for optimizer in filter(None, optimizers):
-        if getattr(optimizer, "built", False) or getattr(optimizer, "_built", False) or _has_slots(optimizer):
+        if keras_compat.is_built(optimizer):
             raise ValueError("this optimizer is built for the float32 weights: pass a new one")
         if (
             isinstance(optimizer, LossScaleOptimizer)
@@ -130,10 +139,6 @@ def _check_optimizers_for_cast(models: list[Any], optimizers: list[Any], level: 
             raise ValueError(
                 f"this opt_level needs a LossScaleOptimizer with master_weights={not level.pure}"
             )
-
-
-def _has_slots(optimizer: Any) -> bool:
-    return bool(getattr(optimizer, "_slots", None))
 
 
 def _wrapped(optimizers: list[Any], loss_scale: Any, level: Level, insist: bool) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from castwise.base import notices
+from castwise.base.keras import keras_model
 from castwise.base.tf import TF1, traced_functions, tracing
 from castwise.entry import keras_session, trace_time
 from castwise.graph_rewrite.options.checked import Options
@@ -25,19 +26,11 @@ def lower(model: Any, options: Options) -> None:
         return
     if not hooked:
         _hook(model)
-    for cached in ("train_function", "test_function", "predict_function", "train_tf_function"):
-        if getattr(model, cached, None) is not None:
-            setattr(model, cached, None)
-    getattr(model, "_distributed_function_cache", {}).clear()
-    # Eager 1.15 has an older path, which replays the ops built with the model and traces nothing.
-    if TF1 and not model._experimental_run_tf_function:
-        if model.optimizer:
-            notices.warn(
-                f"fit, evaluate and predict of the model {model.name!r} stay in float32, because it was "
-                "compiled without experimental_run_tf_function; use castwise.enable"
-            )
-        else:
-            model._experimental_run_tf_function = True
+    if not keras_model.trace_steps_anew(model):
+        notices.warn(
+            f"fit, evaluate and predict of the model {model.name!r} stay in float32, because it was "
+            "compiled without experimental_run_tf_function; use castwise.enable"
+        )
 
 
 def _hook(model: Any) -> None:
@@ -45,7 +38,7 @@ def _hook(model: Any) -> None:
 
     def request(whole_function: bool) -> None:
         # An export should not depend on this machine; `castwise convert` lowers one for another.
-        if traced_functions.is_exporting():
+        if tracing.is_exporting():
             return
         # 1.15 gives a tape's gradient ops no scope to know them by.
         scope = "" if whole_function or TF1 or tf.executing_eagerly() else _name_scope()

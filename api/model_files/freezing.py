@@ -14,15 +14,13 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
-from tensorflow.python.grappler import tf_optimizer
 
-from castwise.graph_rewrite.analysis.program import arguments_of
+from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import functions, graph_state
-from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
+from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, copy, node_name
 
 _LOWERING = "_lower_using_switch_merge"
 _PASSING_ON = ("Identity", "Enter", "Switch", "_Retval")
-_CALLS = (*functions.PLAIN_CALLS, *functions.BRANCHES, *functions.LOOPS)
 # The op that does the same to a value, and its attribute for the value's type.
 _READERS = {
     "ReadVariableOp": ("Identity", "T"),
@@ -63,7 +61,7 @@ def _inlined(graph_def: GraphDef, needed: list[str]) -> GraphDef:
     if not graph_def.library.function:
         return graph_def
     meta_graph = MetaGraphDef(graph_def=graph_def)
-    meta_graph.collection_def["train_op"].node_list.value.extend(map(graph_state.node_name, needed))
+    meta_graph.collection_def["train_op"].node_list.value.extend(map(node_name, needed))
     _set_lowering(meta_graph.graph_def, False)
     # Grappler does not inline a function that has a cuDNN twin, as Keras 2's recurrent layers do.
     for function in meta_graph.graph_def.library.function:
@@ -71,7 +69,7 @@ def _inlined(graph_def: GraphDef, needed: list[str]) -> GraphDef:
     config = tf.compat.v1.ConfigProto()
     config.graph_options.rewrite_options.optimizers.extend(["function", "dependency"])
     config.graph_options.rewrite_options.min_graph_nodes = -1
-    inlined = tf_optimizer.OptimizeGraph(config, meta_graph)
+    inlined = internals.run_grappler(config, meta_graph)
     _set_lowering(inlined, True)
     # Python's loader rejects this mark.
     for function in inlined.library.function:
@@ -102,8 +100,7 @@ class _Freezer:
         names, nodes, returned = Names(graph.by_name), [], {}
         held: dict[Tensor, NodeDef] = {}
         for node in graph:
-            proto = NodeDef()
-            proto.CopyFrom(node.proto)
+            proto = copy(node.proto)
             _drop(proto, _STALE)
             nodes.append(proto)
             given = {index: held[tensor] for index, tensor in enumerate(node.inputs) if tensor in held}
@@ -120,14 +117,14 @@ class _Freezer:
                     returned[node.attr("index").i] = given[0]
             elif node.op in _READERS:
                 nodes += _read_value(proto, given[0].attr["dtype"].type, names)
-            elif node.op in _CALLS:
+            elif node.op in functions.CALLS:
                 held.update({node.outputs[i]: v for i, v in self._call(node, proto, given).items()})
             else:
                 self.written.update(variable.name for variable in given.values())
         return nodes, returned
 
     def _call(self, node: Node, proto: NodeDef, given: dict[int, NodeDef]) -> dict[int, NodeDef]:
-        skipped = len(node.inputs) - len(arguments_of(node))
+        skipped = len(node.inputs) - len(functions.arguments_of(node))
         passed = {index - skipped: variable for index, variable in given.items()}
         is_loop = node.op in functions.LOOPS
         results = []
@@ -186,9 +183,7 @@ def _read_value(reader: NodeDef, dtype: int, names: Names) -> list[NodeDef]:
     if reader.op != "GatherV2":
         return []
     # The control input keeps the constant in the reader's loop frame.
-    axis = NodeDef(
-        name=names.fresh(f"{reader.name}/axis"), input=[f"^{graph_state.node_name(reader.input[1])}"]
-    )
+    axis = NodeDef(name=names.fresh(f"{reader.name}/axis"), input=[f"^{node_name(reader.input[1])}"])
     make_constant(axis, reader.attr["batch_dims"].i if "batch_dims" in reader.attr else 0, types_pb2.DT_INT32)
     reader.attr["Taxis"].type = types_pb2.DT_INT32
     reader.input.insert(2, axis.name)

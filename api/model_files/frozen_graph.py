@@ -10,6 +10,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.base.spelling import suggestion
 from castwise.graph_rewrite.graph import graph_state
+from castwise.graph_rewrite.graph.view import node_name
 
 from .model import Model, ModelError, check_loads, check_ops, parse
 
@@ -27,7 +28,7 @@ def read(path: Path, outputs: list[str] | None) -> Model:
     if outputs:
         names = [node.name for node in graph_def.node]
         for output in outputs:
-            if graph_state.node_name(output) not in names:
+            if node_name(output) not in names:
                 raise ModelError(f"the graph has no output named {output!r}{suggestion(output, names)}")
         # Callers feed every input that the model had, also one that these outputs do not need.
         inputs = [node.name for node in graph_def.node if node.op == "Placeholder"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import json
 import tempfile
@@ -11,7 +10,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from castwise.base.tf import TF1
+from castwise.base.keras import keras_compat
 
 from . import saved_model
 from .model import Model, ModelError, failing_as
@@ -42,11 +41,9 @@ def _writer_version(path: Path) -> str:
 
 def _keras_for(version: str) -> Any:
     """Keras 2 and Keras 3 write the same kind of archive, but neither reads all of the other's."""
-    for name in () if TF1 else ("keras", "tf_keras"):
-        with contextlib.suppress(ImportError):
-            keras = importlib.import_module(name)
-            if keras.__version__.split(".")[0] == version.split(".")[0]:
-                return keras
-    raise ModelError(
-        f"Keras {version} wrote it, and no Keras of that generation is installed (tf_keras is Keras 2)"
-    )
+    keras = keras_compat.of_generation(version)
+    if keras is None:
+        raise ModelError(
+            f"Keras {version} wrote it, and no Keras of that generation is installed (tf_keras is Keras 2)"
+        )
+    return keras

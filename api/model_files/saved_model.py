@@ -19,7 +19,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from castwise.base import notices
 from castwise.graph_rewrite.graph import graph_state
-from castwise.graph_rewrite.graph.view import Names
+from castwise.graph_rewrite.graph.view import Names, node_name
 
 from . import freezing
 from .model import Model, ModelError, check_ops, check_size, failing_as, parse
@@ -153,7 +153,7 @@ def _add_init_op(graph_def: GraphDef, state: graph_state.State, setup: list[str]
         holder.attr["shared_name"].s = (holder.attr["shared_name"].s or holder.name.encode()) + suffix
         if holder.name in state:
             steps.append(_add_writer(graph_def, holder, state, names))
-    waits = [f"^{graph_state.node_name(step)}" for step in steps]
+    waits = [f"^{node_name(step)}" for step in steps]
     return str(graph_def.node.add(name=names.fresh("castwise/init"), op="NoOp", input=waits).name)
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import ConfigProto, GraphOptions, OptimizerOptions
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
+from castwise.base.keras import backend_session
 from castwise.graph_rewrite import bridge
 from castwise.npu import operations
 from castwise.npu.ranks import require_one_process
@@ -75,8 +76,7 @@ def _keras_backends() -> list[Any]:
         )
     if not hasattr(v1.keras.backend, "set_session"):
         raise RuntimeError("Keras 3 has no sessions: pip install tf_keras, and set TF_USE_LEGACY_KERAS=1.")
-    # TensorFlow 2 still holds an old copy of Keras, which scripts import by its private name.
-    return [v1.keras.backend, *filter(None, [sys.modules.get("tensorflow.python.keras.backend")])]
+    return [v1.keras.backend, *filter(None, [sys.modules.get(backend_session.BUNDLED)])]
 
 
 def init_resource(config: ConfigProto | None = None) -> tuple[tf.compat.v1.Session, tf.Operation]:

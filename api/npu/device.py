@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any, ContextManager, Iterator
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from castwise.base import notices
 from castwise.entry import process
-from castwise.graph_rewrite.options import checked
+from castwise.graph_rewrite.options import checked, table
 from castwise.npu import hardware
 from castwise.npu.ranks import require_one_process
 
@@ -24,22 +25,23 @@ class _Settings:
         return vars(self).setdefault(name, _Settings())
 
     def __bool__(self) -> bool:
-        return any(True for _ in self._assigned())
+        return any(True for _ in _assigned(self))
 
-    def _assigned(self, prefix: str = "") -> Iterator[str]:
-        for name, value in vars(self).items():
-            if isinstance(value, _Settings):
-                yield from value._assigned(f"{prefix}{name}.")
-            elif value is not None:
-                yield prefix + name
+
+def _assigned(settings: _Settings, prefix: str = "") -> Iterator[str]:
+    for name, value in vars(settings).items():
+        if isinstance(value, _Settings):
+            yield from _assigned(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield prefix + name
 
 
 class _GlobalOptions(_Settings):
     def __init__(self) -> None:
-        vars(self).update(dict.fromkeys(checked.KEYS))
+        vars(self).update(dict.fromkeys(table.KEYS))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if _opened and name in checked.KEYS and value != getattr(self, name):
+        if _opened and name in table.KEYS and value != getattr(self, name):
             notices.warn(f"global_options().{name} has no effect after npu_device.open(); set it before")
         vars(self)[name] = value
 
@@ -58,7 +60,7 @@ class Device:
             )
         if self._options.precision_mode or self._options.policy:
             mode = self._options.precision_mode or "must_keep_origin_dtype"
-            process.enable(mode, policy=self._options.policy, target=self._options.target)
+            process.turn_on(dataclasses.replace(self._options, precision_mode=mode))
         return self
 
     def name(self) -> str:
@@ -88,8 +90,8 @@ def open(device_id: int | None = None) -> Device:
     require_one_process("npu_device")
     if not _opened:
         settings = global_options()
-        hardware.ignore("global_options()", set(settings._assigned()) - set(checked.KEYS))
-        _opened.append(Device(checked.from_adapter({key: getattr(settings, key) for key in checked.KEYS})))
+        hardware.ignore("global_options()", set(_assigned(settings)) - set(table.KEYS))
+        _opened.append(Device(checked.from_adapter({key: getattr(settings, key) for key in table.KEYS})))
     return _opened[0]
 
 

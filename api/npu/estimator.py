@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
+from castwise.base.tf import sessions
 from castwise.entry import session
-from castwise.graph_rewrite.options import checked
+from castwise.graph_rewrite.options import checked, table
 from castwise.npu import hardware
 from castwise.npu.config import npu_config_proto
 from castwise.npu.loops import checked_count
@@ -56,8 +57,8 @@ class NPURunConfig(tf.compat.v1.estimator.RunConfig):
         )
         # An Estimator counts by the global step, so it takes the same steps one run at a time.
         self.iterations_per_loop = checked_count(iterations_per_loop)
-        precision = {key: others.pop(key, None) for key in checked.KEYS}
-        self._precision = checked.from_adapter(precision) if any(precision.values()) else None
+        precision = {key: others.pop(key, None) for key in table.KEYS}
+        self.castwise_options = checked.from_adapter(precision) if any(precision.values()) else None
         ignored = {**others, "profiling_config": profiling_config}
         hardware.ignore("NPURunConfig", [key for key, value in ignored.items() if value is not None])
         for key, value in others.items():
@@ -80,8 +81,8 @@ class NPUEstimator(tf.compat.v1.estimator.Estimator):
         require_one_process("NPUEstimator")
         proto = ConfigProto()
         proto.MergeFrom(config.session_config or ConfigProto())
-        if config._precision:
-            proto = session.configured(proto, [config._precision])
+        if config.castwise_options:
+            proto = session.configured(proto, [config.castwise_options])
         config = config.replace(session_config=npu_config_proto(proto))
         super().__init__(model_fn, model_dir, config, params or {}, warm_start_from)
 
@@ -117,5 +118,5 @@ class _HostCall(tf.compat.v1.train.SessionRunHook):
 def npu_run_config_init(run_config: Any = None) -> Any:
     """Gives the run config's sessions an `NpuOptimizer` entry."""
     config = v1.estimator.RunConfig() if run_config is None else run_config
-    config._session_config = npu_config_proto(config.session_config)
+    sessions.set_config_of(config, npu_config_proto(config.session_config))
     return config

@@ -11,6 +11,8 @@ from typing import Any, Callable, Iterator, Mapping
 
 import tensorflow as tf
 
+from castwise.base.tf import sessions
+
 
 def set_iteration_per_loop(sess: Any, train_op: tf.Operation, iterations_per_loop: int = 1) -> tf.Operation:
     """An op that makes `sess` take this many steps in each run that needs it. Fetches are the last step's."""
@@ -42,12 +44,7 @@ class IterationPerLoop:
         if not self._ops:
             raise RuntimeError("call create_iteration_per_loop_var before load_iteration_per_loop_var")
         # Below a monitored session's wrappers, so that its hooks see one run, as they do on an NPU.
-        while not isinstance(sess, tf.compat.v1.Session.__base__):
-            if getattr(sess, "_sess", None) is None:
-                raise TypeError(
-                    f"sess must be an open Session or MonitoredSession, not {type(sess).__name__}"
-                )
-            sess = sess._sess
+        sess = sessions.innermost(sess)
         if not isinstance(sess.run, _RepeatedRun):
             sess.run = _RepeatedRun(sess)
             sess.make_callable = sess.run.make_callable

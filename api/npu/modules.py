@@ -11,10 +11,9 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
-from tensorflow.python.client import session
-from tensorflow.python.training import session_run_hook
 
 from castwise.base.spelling import suggestion
+from castwise.base.tf import TF1, sessions
 from castwise.entry.keep_dtype import keep_dtype_scope
 from castwise.npu import config, device, loops, operations, optimizers, ranks
 from castwise.npu.hardware import HardwareConfig
@@ -114,13 +113,12 @@ def _npu_bridge() -> dict[str, dict[str, Any]]:
         "get_npu_rank_id": ranks.get_rank_id,
         "get_npu_local_rank_id": ranks.get_rank_id,
         # The adapter's own imports, on which scripts have come to rely.
-        "tf": tf if tf.__version__.startswith("1.") else tf.compat.v1,
+        "tf": tf if TF1 else tf.compat.v1,
         "os": os,
         "config_pb2": config_pb2,
         "rewriter_config_pb2": rewriter_config_pb2,
         "RewriterConfig": rewriter_config_pb2.RewriterConfig,
-        "session": session,
-        "session_run_hook": session_run_hook,
+        **sessions.MODULES,
     }
     # The adapter's module holds an object of the same name.
     whole["npu_bridge.estimator.npu_unary_ops"]["npu_unary_ops"] = npu_init["npu_unary_ops"]

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from castwise.base.tf import tf_compat
 from castwise.npu.ranks import require_one_process
-from castwise.scale import ExponentialUpdateLossScaleManager, FixedLossScaleManager, LossScaleOptimizer
-from castwise.scale.managers import LossScaleManager
+from castwise.scale import FixedLossScaleManager, LossScaleOptimizer
+from castwise.scale.managers import LossScaleManager, default_manager
 
 
 class NPULossScaleOptimizer(LossScaleOptimizer):
@@ -44,11 +44,7 @@ class NpuLossScaleOptimizer(LossScaleOptimizer):
             )
         manager: LossScaleManager
         if dynamic:
-            initial_scale = 2**15 if initial_scale is None else initial_scale
-            dynamic_growth_steps = 2000 if dynamic_growth_steps is None else dynamic_growth_steps
-            manager = ExponentialUpdateLossScaleManager(
-                initial_scale, dynamic_growth_steps, decr_every_n_nan_or_inf=1, decr_ratio=0.5
-            )
+            manager = default_manager(initial_scale, dynamic_growth_steps)
         elif initial_scale is None or dynamic_growth_steps is not None:
             raise ValueError("With dynamic=False, give `initial_scale` and no `dynamic_growth_steps`.")
         else:

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.python.ops import resource_variable_ops
 
+from castwise.base.tf import internals, sessions
 from castwise.graph_rewrite.graph import graph_state
 
 
@@ -36,14 +36,8 @@ def state_of(graph_def: GraphDef, graph: tf.Graph) -> graph_state.State:
     session = tf.compat.v1.get_default_session()
     session = _required(session if session and session.graph is graph else None)
     # Reading adds ops, even if harmless ones.
-    was_finalized = graph.finalized
-    graph._unsafe_unfinalize()
-    try:
-        with graph.as_default(), tf.name_scope("castwise_compare"):
-            readers = graph_state.readers(graph, holders)
-    finally:
-        if was_finalized:
-            graph.finalize()
+    with sessions.unfinalized(graph), graph.as_default(), tf.name_scope("castwise_compare"):
+        readers = graph_state.readers(graph, holders)
     return dict(_evaluated(readers, session))
 
 
@@ -52,7 +46,7 @@ def _replace_handle(
 ) -> tuple[Any, ...]:
     node.ClearField("attr")
     node.attr["shared_name"].s = node.name.encode()
-    held = resource_variable_ops.get_resource_handle_data(inner).shape_and_type
+    held = internals.held_by(inner)
     if len(held) == 1:
         node.op = "VarHandleOp"
         node.attr["dtype"].type = held[0].dtype
@@ -78,7 +72,7 @@ def _replace_handle(
 
 
 def _evaluated(tensors: Any, session: Any) -> Any:
-    if all(hasattr(tensor, "_numpy") for tensor in tf.nest.flatten(tensors)):
+    if all(map(internals.is_eager, tf.nest.flatten(tensors))):
         return tf.nest.map_structure(lambda tensor: tensor.numpy(), tensors)
     try:
         return _required(session).run(tensors)

@@ -10,12 +10,11 @@ from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph import functions, lists, precision
+from castwise.graph_rewrite.graph import functions, lists, precision, view
+from castwise.graph_rewrite.graph.linking import original_name
 from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
-from castwise.graph_rewrite.pipeline import original_name
 
-_CALLS = (*functions.PLAIN_CALLS, *functions.BRANCHES, *functions.LOOPS)
 _OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
 
 
@@ -66,17 +65,16 @@ class Probed:
         graph = Graph(protos, self._signatures)
         names, nodes = Names(graph.by_name), []
         for node in graph:
-            proto = NodeDef()
-            proto.CopyFrom(node.proto)
+            proto = view.copy(node.proto)
             nodes.append(proto)
             if node.op in self._library:
                 proto.op = self._callee(node.op, f"{path}{node.name}/", stack)
-            elif node.op in _CALLS:
+            elif node.op in functions.CALLS:
                 for reference in functions.references(proto):
                     reference.name = self._callee(reference.name, f"{path}{node.name}/", stack)
             elif _shown_results(node):
                 function = stack[-1] if stack else ""
-                site = Site(path, original_name(function) or function, node.name, node.op)
+                site = Site(path, original_name(function), node.name, node.op)
                 nodes += self._probe(node, proto, site, names)
         return nodes
 

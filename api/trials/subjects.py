@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from castwise.base.keras import keras_model
+from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import graph_state
 from castwise.graph_rewrite.graph.marks import SETTLED
 
@@ -74,7 +76,7 @@ def of(given: Any, sample_inputs: Any, targets: Any) -> Subject:
 
 
 def _is_graph_tensor(value: Any) -> bool:
-    return isinstance(value, tf.Tensor) and not hasattr(value, "_numpy")
+    return isinstance(value, tf.Tensor) and not internals.is_eager(value)
 
 
 def _of_model(model: Any, inputs: Any, targets: Any) -> Subject:
@@ -83,7 +85,7 @@ def _of_model(model: Any, inputs: Any, targets: Any) -> Subject:
 
     def step(x: Any, y: Any) -> Any:
         predictions = model(x, training=True)
-        return _Trained(_compiled_loss(model, x, y, predictions), predictions)
+        return _Trained(keras_model.compiled_loss(model, x, y, predictions), predictions)
 
     if targets is None:
         subject = _traced(lambda x: model(x, training=False), (inputs,), model.name, model)
@@ -96,14 +98,6 @@ def _of_model(model: Any, inputs: Any, targets: Any) -> Subject:
 class _Trained(NamedTuple):
     loss: Any
     output: Any
-
-
-def _compiled_loss(model: Any, x: Any, y: Any, predictions: Any) -> tf.Tensor:
-    if hasattr(model, "compute_loss"):
-        return model.compute_loss(x, y, predictions)
-    y = [y[name] for name in model.output_names] if isinstance(y, dict) else tf.nest.flatten(y)
-    parts = zip(model._loss_weights_list, model.loss_functions, y, tf.nest.flatten(predictions))
-    return tf.add_n([*(weight * loss(a, b) for weight, loss, a, b in parts), *model.get_losses_for(None)])
 
 
 def _traced(function: Callable[..., Any], arguments: tuple, name: str, model: Any) -> Subject:

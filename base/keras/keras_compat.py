@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
-import importlib.abc
-import importlib.util
+import contextlib
+import functools
+import importlib
 import sys
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 import tensorflow as tf
 
-_PACKAGES = ("keras", "tf_keras")
-_BUNDLED = tuple(int(part) for part in tf.__version__.split(".")[:2]) < (2, 6)
+from castwise.base import import_hooks
+from castwise.base.tf import VERSION
+
+PACKAGES = ("keras", "tf_keras")
+_BUNDLED = VERSION < (2, 6)
 
 
 def loaded() -> list[Any]:
     """The Keras libraries that have been imported. Without one, none of its optimizers can exist."""
     if _BUNDLED:
         return [tf.keras]
-    modules = [sys.modules.get(name) for name in _PACKAGES]
+    modules = [sys.modules.get(name) for name in PACKAGES]
     return [module for module in modules if hasattr(module, "optimizers")]
+
+
+def library_of(model: Any) -> Any:
+    return next((keras for keras in loaded() if isinstance(model, keras.Model)), tf.keras)
+
+
+def of_generation(version: str) -> Any | None:
+    """Imports the library that has the same major version, if one is installed."""
+    for name in () if _BUNDLED else PACKAGES:
+        with contextlib.suppress(ImportError):
+            keras = importlib.import_module(name)
+            if keras.__version__.split(".")[0] == version.split(".")[0]:
+                return keras
+    return None
 
 
 def is_keras_3(keras: Any) -> bool:
@@ -44,6 +62,29 @@ def own_wrapper(keras: Any) -> type:
         return keras.optimizers.LossScaleOptimizer
     module = keras.mixed_precision
     return getattr(module, "LossScaleOptimizer", None) or module.experimental.LossScaleOptimizer
+
+
+def is_built(optimizer: Any) -> bool:
+    return any(getattr(optimizer, name, None) for name in ("built", "_built", "_slots"))
+
+
+def strategy_of(optimizer: Any) -> Any:
+    return getattr(optimizer, "_distribution_strategy", None)
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    return optimizer._trainable_variables
+
+
+def averages_logs(keras: Any) -> bool:
+    """Whether its progress bar averages whatever is not a metric, unless it was told otherwise."""
+    return not is_keras_3(keras) and hasattr(keras.callbacks.ProgbarLogger, "_maybe_init_progbar")
+
+
+@functools.lru_cache(maxsize=None)
+def joined(name: str, bases: tuple[type, ...], **attributes: Any) -> type:
+    """The one class that joins a public class of ours to those of a Keras, which come last."""
+    return type(bases[-1])(name, bases, {"__module__": "castwise", "__doc__": bases[0].__doc__, **attributes})
 
 
 def tf_variable(variable: Any) -> Any:
@@ -74,29 +115,7 @@ def share_decay_exclusion(optimizer: Any, variable: Any, master: Any) -> None:
 
 def for_every_keras(action: Callable[[Any], None]) -> None:
     """Calls `action` on each Keras library, now or when it is imported. Importing one takes seconds."""
-    for keras in loaded():
-        action(keras)
-    if not _BUNDLED:
-        sys.meta_path.insert(0, _ImportWatcher(action))
-
-
-class _ImportWatcher(importlib.abc.MetaPathFinder):
-    def __init__(self, action: Callable[[Any], None]) -> None:
-        self._action = action
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if name not in _PACKAGES:
-            return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _ImportWatcher))
-        specs = (finder.find_spec(name, path, target) for finder in others if hasattr(finder, "find_spec"))
-        spec: Any = next(filter(None, specs), None)
-        if spec is not None and isinstance(spec.loader, importlib.abc.FileLoader):
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_act(module: Any) -> None:
-                execute(module)
-                self._action(module)
-
-            loader.exec_module = execute_and_act
-        return spec
+    if _BUNDLED:
+        action(tf.keras)
+    for name in () if _BUNDLED else PACKAGES:
+        import_hooks.when_imported(name, lambda keras: action(keras) if keras in loaded() else None)

@@ -1,4 +1,4 @@
-"""The private parts of a compiled Keras 2 or Keras 3 model that splitting reads, or stands in for."""
+"""The private parts of a compiled Keras 2 or Keras 3 model that castwise reads, or stands in for."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import functools
 from typing import Any, Callable, Iterable, Iterator
 
 import tensorflow as tf
+
+from castwise.base.keras import keras_compat
+from castwise.base.tf import TF1
 
 
 @contextlib.contextmanager
@@ -23,12 +26,37 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def is_keras_3(model: Any) -> bool:
-    return hasattr(model, "stateless_call")
+    return keras_compat.is_keras_3(keras_compat.library_of(model))
 
 
 def overrides(model: Any, method: str) -> bool:
     module = getattr(type(model), method).__module__
-    return module.split(".")[0] not in ("keras", "tf_keras")
+    return module.split(".")[0] not in keras_compat.PACKAGES
+
+
+def layers_of(model: Any) -> list[Any]:
+    """At every depth."""
+    return list(model._flatten_layers())
+
+
+def trace_steps_anew(model: Any) -> bool:
+    """Makes `fit`, `evaluate` and `predict` trace their steps again. False if they trace nothing."""
+    for cached in ("train_function", "test_function", "predict_function", "train_tf_function"):
+        if getattr(model, cached, None) is not None:
+            setattr(model, cached, None)
+    getattr(model, "_distributed_function_cache", {}).clear()
+    # Eager 1.15 has an older path, which replays the ops built with the model.
+    if TF1 and not model.optimizer:
+        model._experimental_run_tf_function = True
+    return not TF1 or model._experimental_run_tf_function
+
+
+def compiled_loss(model: Any, x: Any, y: Any, predictions: Any) -> tf.Tensor:
+    if hasattr(model, "compute_loss"):
+        return model.compute_loss(x, y, predictions)
+    y = [y[name] for name in model.output_names] if isinstance(y, dict) else tf.nest.flatten(y)
+    parts = zip(model._loss_weights_list, model.loss_functions, y, tf.nest.flatten(predictions))
+    return tf.add_n([*(weight * loss(a, b) for weight, loss, a, b in parts), *model.get_losses_for(None)])
 
 
 def inference_loss(model: Any, data: Any) -> tf.Tensor:

@@ -59,6 +59,18 @@ def adjust_config(adjust: Callable[[ConfigProto], ConfigProto] | None) -> None:
                 cached.config_proto_serialized = updated
 
 
+def before_start(action: Callable[[], None]) -> None:
+    """Calls `action` once, just before the eager runtime starts."""
+    start = context.Context.ensure_initialized
+
+    def act_and_start(runtime: Any) -> None:
+        context.Context.ensure_initialized = start
+        action()
+        start(runtime)
+
+    context.Context.ensure_initialized = act_and_start
+
+
 def watch_ops(listener: Listener) -> Callable[[], None]:
     """Calls `listener(type, outputs, is_eager)` for this thread's ops; returns what stops that."""
     listeners, owner = _thread.listeners, threading.current_thread()

@@ -1,14 +1,15 @@
-"""What the pass asks of TensorFlow's private modules: op definitions, kernels, shapes and oneDNN."""
+"""What only TensorFlow's private modules know of ops, kernels, tensors and Grappler."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2, op_def_pb2
 from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow.python.framework import kernels, smart_cond
+from tensorflow.python.ops import resource_variable_ops
 
 from castwise.base.tf import Shape
 
@@ -73,3 +74,22 @@ def infer_shapes(graph_def: graph_pb2.GraphDef) -> dict[str, list[Shape]]:
     except (tf.errors.OpError, ValueError, RuntimeError, AttributeError):
         return {}
     return {name: [shape_of(p.shape) for p in outputs] for name, outputs in properties.items()}
+
+
+def run_grappler(config: Any, meta_graph: meta_graph_pb2.MetaGraphDef) -> graph_pb2.GraphDef:
+    from tensorflow.python.grappler import tf_optimizer
+
+    return tf_optimizer.OptimizeGraph(config, meta_graph)
+
+
+def held_by(handle: tf.Tensor) -> Sequence[Any]:
+    """The `shape` and `dtype` of each tensor behind a resource's handle, as far as they are known."""
+    return resource_variable_ops.get_resource_handle_data(handle).shape_and_type
+
+
+def is_eager(tensor: Any) -> bool:
+    return hasattr(tensor, "_numpy")
+
+
+def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
+    op._set_attr(name, value)

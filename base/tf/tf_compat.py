@@ -105,3 +105,28 @@ def _inline_branches() -> Iterator[None]:
 def also_run(operation: tf.Operation, addition: tf.Operation) -> None:
     """Makes an op that is already in the graph run `addition` too."""
     operation._add_control_input(addition)
+
+
+def track(owner: Any, child: Any, name: str) -> None:
+    """Has checkpoints hold `child` below `owner`."""
+    owner._track_trackable(child, name, overwrite=True)
+
+
+class CheckpointedAsInner:
+    """A wrapper whose keys in a checkpoint are those of its `_inner`."""
+
+    _inner: Any
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
+        return self._inner._trackable_children(*args, **kwargs)
+
+    def _lookup_dependency(self, *args: Any, **kwargs: Any) -> Any:
+        return self._inner._lookup_dependency(*args, **kwargs)
+
+    @property
+    def _checkpoint_dependencies(self) -> Any:
+        return self._inner._checkpoint_dependencies
+
+
+def allows_branches_in_replicas(strategy: tf.distribute.Strategy) -> bool:
+    return not getattr(strategy.extended, "_use_merge_call", lambda: True)()

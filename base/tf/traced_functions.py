@@ -9,20 +9,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.framework import func_graph
 from tensorflow.python.util import tf_decorator
 
-from castwise.base.tf import Shape
-from castwise.base.tf.internals import shape_of
-from castwise.graph_rewrite.pipeline import original_name
+from castwise.base.tf import Shape, tracing
+from castwise.base.tf.internals import held_by, shape_of
 
 try:
     from tensorflow.python.eager.polymorphic_function import atomic_function
@@ -44,8 +42,7 @@ class Traced:
 
     @property
     def must_compile(self) -> bool:
-        value = self._attributes.get("_XlaMustCompile")
-        return bool(value.b if isinstance(value, AttrValue) else value)
+        return tracing.asks_for_xla(self._attributes)
 
     def library(self) -> list[FunctionDef]:
         return list(self.graph.as_graph_def().library.function) if self.graph._functions else []
@@ -53,9 +50,14 @@ class Traced:
     def argument_shapes(self) -> list[Shape]:
         return [_shape(tensor) for tensor in self.graph.inputs]
 
-    def replace(self, definition: FunctionDef, clones: Sequence[FunctionDef]) -> None:
-        """Gives the function another body, which may call `clones`."""
-        (self._replace_atomic if atomic_function else self._replace_legacy)(definition, clones)
+    def replace(
+        self, definition: FunctionDef, clones: Sequence[FunctionDef], origin: Callable[[str], str]
+    ) -> None:
+        """Gives the function another body, which may call `clones`. `origin` names a clone's original."""
+        if atomic_function:
+            self._replace_atomic(definition, clones, origin)
+        else:
+            self._replace_legacy(definition, clones)
 
     def _callees(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -68,13 +70,15 @@ class Traced:
                 ]
         return found
 
-    def _replace_atomic(self, definition: FunctionDef, clones: Sequence[FunctionDef]) -> None:
+    def _replace_atomic(
+        self, definition: FunctionDef, clones: Sequence[FunctionDef], origin: Callable[[str], str]
+    ) -> None:
         runtime, callees = context.context(), self._callees()
         for clone in clones:
             name = clone.signature.name
             if not runtime.has_function(name):
                 runtime.add_function_def(clone)
-            original = callees[original_name(name)]
+            original = callees[origin(name)]
             callees[name] = atomic_function.AtomicFunction(
                 name, runtime, original.function_type, original.children, cached_graph=original._cached_graph
             )
@@ -104,7 +108,7 @@ class Traced:
 def _shape(tensor: tf.Tensor) -> Shape:
     if tensor.dtype != tf.resource:
         return shape_of(tensor.shape.as_proto())
-    held = resource_variable_ops.get_resource_handle_data(tensor).shape_and_type
+    held = held_by(tensor)
     return shape_of(held[0].shape) if held else None
 
 
@@ -161,12 +165,18 @@ def function_being_traced() -> tf.Graph | None:
     return graph if graph.building_function else None
 
 
-def is_exporting() -> bool:
-    try:
-        from tensorflow.python.saved_model import save_context
-    except ImportError:
-        return False
-    return bool(save_context.in_save_context())
+def jit_compile_of(function: Any) -> bool | None:
+    return getattr(function, "_jit_compile", None)
+
+
+def unnamed_trace() -> ContextManager[tf.Graph]:
+    """Builds ops in a function's graph that is never defined, and that captures what it reads."""
+    return func_graph.FuncGraph("castwise_trial").as_default()
+
+
+def autograph_status() -> ContextManager[Any]:
+    """Brings back whether AutoGraph is converting code now."""
+    return ag_ctx.control_status_ctx()
 
 
 def live_functions() -> Iterator[FunctionDef]:

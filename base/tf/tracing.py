@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
 from tensorflow.python.framework import ops as framework_ops
@@ -11,15 +11,27 @@ from tensorflow.python.ops import control_flow_util
 try:
     from tensorflow.python.saved_model.save_context import in_save_context
 except ImportError:
-    # Early releases give no sign of an export, so any function traced from eager code may be part of one.
-    in_save_context = framework_ops.executing_eagerly_outside_functions
+    in_save_context = None
+
+
+def is_exporting(if_in_doubt: bool = False) -> bool:
+    """Early releases give no sign of an export, so any function traced from eager code may be part of one."""
+    if in_save_context:
+        return bool(in_save_context())
+    return if_in_doubt and framework_ops.executing_eagerly_outside_functions()
+
+
+def asks_for_xla(attributes: Mapping[str, Any]) -> bool:
+    """Takes the attributes of a function or of a call, as protos or as Python's values."""
+    values = (attributes[key] for key in ("_XlaMustCompile", "_XlaCompile") if key in attributes)
+    return any(getattr(value, "b", value) for value in values)
 
 
 def needs_stock_ops() -> bool:
     """Whether the ops built now may be compiled by XLA or exported, which custom ops cannot be."""
     if tf.executing_eagerly():
         return False
-    return in_save_context() or any(
+    return is_exporting(if_in_doubt=True) or any(
         # A function's gradient is traced outside its XLA context, yet is compiled if the function is.
         control_flow_util.InXlaContext(graph) or getattr(graph, "name", "").startswith("__backward_")
         for graph in _enclosing_graphs()

@@ -11,10 +11,6 @@ from tensorflow.core.framework import types_pb2
 from castwise.graph_rewrite.graph import lists, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
-# Their result is their first input's buffer under another name or shape.
-VIEWS = frozenset(
-    {"Identity", "StopGradient", "PreventGradient", "EnsureShape", "Reshape", "Squeeze", "ExpandDims"}
-)
 # Each element of the result comes from the same position of the inputs, and always comes out the same.
 ELEMENTWISE = frozenset(
     """Add AddV2 Sub BiasAdd Mul MulNoNan RealDiv DivNoNan Neg Abs Square SquaredDifference Maximum Minimum
@@ -22,7 +18,7 @@ ELEMENTWISE = frozenset(
     Select SelectV2 _UnaryOpsComposition""".split()  # noqa: SIM905
 )
 IN_PLACE = ELEMENTWISE | {"AddN", "Softmax", "ReluGrad", "Relu6Grad", "SqrtGrad", "RsqrtGrad", *lists.SMOOTH}
-_CHEAP = VIEWS | ELEMENTWISE | {"Cast", "CastwiseRound"}
+_CHEAP = lists.VIEWS | ELEMENTWISE | {"Cast", "CastwiseRound"}
 _CHEAP |= {"Softmax", "LogSoftmax", "Transpose", "Tile", "BroadcastTo", "Fill"}
 
 # These hold their memory whether or not the graph is running.
@@ -33,7 +29,7 @@ _OPAQUE = (types_pb2.DT_INVALID, types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT, ty
 
 
 def shares_input(node: Node) -> bool:
-    if node.op in VIEWS or node.op in lists.CONTROL_FLOW:
+    if node.op in lists.VIEWS or node.op in lists.CONTROL_FLOW:
         return True
     return bool(node.inputs and node.outputs and node.outputs[0].slot.is_ref)
 

@@ -1,5 +1,4 @@
-"""The conditions under which each node runs. An op with one dead input does not run at all, so only nodes
-with the same conditions may share one."""
+"""The conditions under which each node runs. An op with one dead input does not run at all."""
 
 from __future__ import annotations
 
@@ -7,26 +6,38 @@ from typing import FrozenSet, Tuple, Union
 
 from tensorflow.core.framework.types_pb2 import DT_BOOL
 
-from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
+from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge, producers
 
 # A predicate and the port that it must choose, a loop's frame, or a Merge that we cannot see through.
 Condition = Union[Tuple[Tensor, int], bytes, Node]
 Conditions = FrozenSet[Condition]
 
-SWITCHES = ("Switch", "RefSwitch", "_SwitchN")
 _ALWAYS: Conditions = frozenset()
 
 
-def conditions(graph: Graph) -> dict[Node, Conditions]:
+def frames(graph: Graph) -> dict[Node, tuple[bytes, ...]]:
+    """The names of the lowered loops that each node's results are in, outermost first."""
+    found: dict[Node, tuple[bytes, ...]] = {}
+    for node in graph:
+        before = producers(node)
+        frame = found[before[0]] if before else ()
+        if node.op in ("Enter", "RefEnter"):
+            frame = (*frame, node.attr("frame_name").s)
+        found[node] = frame[:-1] if node.op in ("Exit", "RefExit") else frame
+    return found
+
+
+def of_nodes(graph: Graph) -> dict[Node, Conditions]:
     of: dict[Node, Conditions] = {}
 
     def of_tensor(tensor: Tensor) -> Conditions:
         node = tensor.node
-        return of[node] | {(_predicate(node), tensor.port)} if node.op in SWITCHES else of[node]
+        return of[node] | {(_predicate(node), tensor.port)} if node.op in lists.SWITCHES else of[node]
 
     for node in graph:
         given = [of_tensor(tensor) for tensor in node.inputs if not is_back_edge(tensor.node)]
-        if node.op in ("Merge", "RefMerge"):
+        if node.op in lists.MERGES:
             given = [_either(node, given)]
         needed = _ALWAYS
         for more in (*given, *(of[control] for control in node.controls)):

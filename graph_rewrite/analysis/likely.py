@@ -20,7 +20,7 @@ from castwise.base.tf import Shape, internals
 from castwise.graph_rewrite.graph import functions, lists, shapes, sizes
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
 
-from . import waits
+from . import conditions
 from .inputs import Inputs
 
 _INTEGERS = (types_pb2.DT_INT32, types_pb2.DT_INT64)
@@ -90,9 +90,9 @@ class Likely:
 
     def count_runs(self, graph: Graph) -> None:
         """Once all nodes are added."""
-        conditions = [node for node in graph if node.op == "LoopCond"]
-        frames = waits.frames(graph) if conditions else {}
-        trips = {frames[node]: self._trips_of_frame(node) for node in conditions}
+        tests = [node for node in graph if node.op == "LoopCond"]
+        frames = conditions.frames(graph) if tests else {}
+        trips = {frames[node]: self._trips_of_frame(node) for node in tests}
         for node, frame in frames.items():
             node.runs = sizes.product([trips.get(frame[: depth + 1], 1) for depth in range(len(frame))])
 
@@ -122,7 +122,7 @@ class Likely:
 
     def _results(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
         op = node.op
-        if op in ("Merge", "RefMerge"):
+        if op in lists.MERGES:
             return [next((fact for fact in inputs if fact.shape is not None), inputs[0])]
         if op in ("Exit", "RefExit"):
             return [self._leaving_loop(node)]

@@ -9,11 +9,11 @@ from castwise.graph_rewrite.graph.view import Graph, Node
 _ALL = -1
 
 
-def feeds_at_hand(graph: Graph, fed: Iterable[Node], fetched: Iterable[Node]) -> dict[Node, int]:
+def feeds_at_hand(graph: Graph, fetched: Iterable[Node]) -> dict[Node, int]:
     """For each node, a bit for each feed that is sure to have been given by the time that it runs."""
     at_hand = dict.fromkeys(graph, _ALL)
     # A function gets all its arguments at once.
-    feeds = [node for node in fed if node.op != "_Arg"]
+    feeds = [node for node in graph.fed if node.op != "_Arg"]
     if len(feeds) < 2:
         return at_hand
     edges = [(source, node) for node in graph for source in (*(t.node for t in node.inputs), *node.controls)]

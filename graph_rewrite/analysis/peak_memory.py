@@ -12,12 +12,13 @@ from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.graph_rewrite.graph import functions
-from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
 from . import buffers
 from .inputs import Inputs, InputShapes
 from .likely import ADDS_ITEM
-from .program import Body, Program, arguments_of
+from .program import Program
 
 
 def estimate(
@@ -31,10 +32,10 @@ def estimate(
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}")
     program = Program(graph_def.library.function, Inputs(input_shapes, batch_size))
-    body = program.add_graph(graph_def.node, (), outputs)
+    body = program.analyse(Body(Graph(graph_def.node, program.signatures, (), outputs), program.signatures))
     usage: dict[Body, _Usage] = {}
     for each in program.bodies:
-        usage[each] = _Run(each, usage).usage()
+        usage[each] = _Run(each, usage, program.likely[each].trips).usage()
     return usage[body].peak
 
 
@@ -56,7 +57,8 @@ class _Buffer:
 class _Run:
     """Gives each tensor of a body a buffer, which lives from its first writer to its last reader."""
 
-    def __init__(self, body: Body, usage: dict[Body, _Usage]) -> None:
+    def __init__(self, body: Body, usage: dict[Body, _Usage], trips: dict[Node, int]) -> None:
+        self._trips = trips
         self._body = body
         self._usage = usage
         self._order = _needed(body)
@@ -86,7 +88,7 @@ class _Run:
         return _Usage(peak, self._stored, results)
 
     def _end(self, tensor: Tensor) -> int:
-        end = self._never if tensor.node in self._body.fetched else self._time[tensor.node]
+        end = self._never if tensor.node in self._body.graph.fetched else self._time[tensor.node]
         for user, _ in tensor.uses:
             if user.op == "_Retval":
                 return self._never
@@ -116,9 +118,9 @@ class _Run:
         is_loop = node.op in functions.LOOPS
         candidates = [callees[node.attr("body").func.name]] if is_loop else callees.values()
         usage = max((self._usage[callee] for callee in candidates), key=lambda each: each.peak)
-        stored = usage.stored * self._body.likely.trips.get(node, 1)
+        stored = usage.stored * self._trips.get(node, 1)
         self._stored += stored
-        lists = [self._new(stored, now), *self._lists(arguments_of(node))]
+        lists = [self._new(stored, now), *self._lists(functions.arguments_of(node))]
         returned = usage.stored
         for tensor, size in zip(node.outputs, usage.results):
             if _is_list(tensor):
@@ -184,7 +186,7 @@ def _needed(body: Body) -> list[Node]:
     """The nodes that run. A function also runs those with side effects, so all of its nodes count."""
     if body.caller:
         return body.graph.nodes
-    pending, needed = list(body.fetched), set(body.fetched)
+    pending, needed = list(body.graph.fetched), set(body.graph.fetched)
     for node in pending:
         for producer in (*(tensor.node for tensor in node.inputs), *node.controls):
             if producer not in needed:

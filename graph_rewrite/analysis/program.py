@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Sequence
+from typing import Callable, Iterable, Sequence
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.function_pb2 import FunctionDef
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.base.spelling import suggestion
-from castwise.base.tf import Shape
+from castwise.base.tf import Shape, tracing
 from castwise.graph_rewrite.graph import functions, shapes
-from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, split_name
-from castwise.graph_rewrite.stages.unfuse import parts
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
 from . import values
 from .inputs import Inputs
@@ -20,86 +18,55 @@ from .likely import Contents, Fact, Likely
 from .ranges import Ranges
 from .values import Value
 
-_CALLS = frozenset(functions.PLAIN_CALLS + functions.BRANCHES + functions.LOOPS)
-
-
-class Body:
-    """The main graph, or one function as one caller uses it."""
-
-    def __init__(
-        self,
-        program: Program,
-        protos: Iterable[NodeDef],
-        argument_shapes: Sequence[Shape] = (),
-        function: FunctionDef | None = None,
-        caller: tuple[Body, Node] | None = None,
-    ) -> None:
-        self.graph = Graph(protos, program.signatures)
-        if any(node.op in parts.MATRIX_OP for node in self.graph):
-            shapes.annotate(self.graph, argument_shapes, (), program.library)
-            self.graph = Graph(parts.split(self.graph), program.signatures)
-        self.function = function
-        self.caller = caller
-        self.callees: dict[Node, dict[str, Body]] = {}
-        self.fed: set[Node] = set()
-        self.fetched: set[Node] = set()
-        self.argument_shapes = argument_shapes
-        self.ranges: Ranges
-        self.likely: Likely
-        self.compiled: bool = bool(function and _must_compile(function)) or bool(
-            caller and (caller[0].compiled or _must_compile(caller[1].proto))
-        )
-        # What the names of this body's nodes would begin with if it were inlined.
-        self.path: str = f"{caller[0].path}{caller[1].name}/" if caller else ""
-
-    @property
-    def name(self) -> str:
-        return self.function.signature.name if self.function and self.caller else ""
-
-    def placement(self, node: Node) -> str:
-        """The node's device, or else that of the nearest call that has one; empty if none has."""
-        body, placement = self, node.proto.device
-        while not placement and body.caller:
-            body, call = body.caller
-            placement = call.proto.device
-        return str(placement)
-
-    def results(self) -> list[Tensor]:
-        returns = sorted((n for n in self.graph if n.op == "_Retval"), key=lambda n: n.attr("index").i)
-        return [node.inputs[0] for node in returns]
+# The analysis recurses, and this much stays within Python's limit.
+DEEPEST_NESTING = 150
+# Shape inference goes through all the calls below a body, for each body. That is cheap up to this depth.
+_SHALLOW = 4
 
 
 class Program:
-    """`bodies` lists callees before their callers, and so the main graph last."""
+    """`bodies` lists callees before their callers. `prepare` gets each body just before it is analysed."""
 
     def __init__(
-        self, library: Iterable[FunctionDef], inputs: Inputs | None = None, keep_alternatives: bool = False
+        self,
+        library: Iterable[FunctionDef],
+        inputs: Inputs,
+        keep_alternatives: bool = False,
+        prepare: Callable[[Body], None] = lambda body: None,
     ) -> None:
-        self.inputs = inputs or Inputs()
-        self._contents = Contents()
+        self.inputs = inputs
         self.library = {function.signature.name: function for function in library}
         self.signatures = {name: function.signature for name, function in self.library.items()}
         self.bodies: list[Body] = []
+        self.ranges: dict[Body, Ranges] = {}
+        self.likely: dict[Body, Likely] = {}
+        self._contents = Contents()
         self._keep_alternatives = keep_alternatives
+        self._prepare = prepare
         self._analysed: dict[tuple, Body] = {}
+        self._heights: dict[str, int] = {}
         self._open: list[str] = []
 
-    def add_graph(
-        self, protos: Iterable[NodeDef], feeds: Iterable[str], fetches: Iterable[str] | None
-    ) -> Body:
-        """Without `fetches`, every node that nothing reads is taken to be fetched."""
-        body = Body(self, protos)
-        body.fed = _find(body.graph, feeds, "input")
-        if fetches is None:
-            body.fetched = {node for node in body.graph if not any(t.uses for t in node.outputs)}
-        else:
-            body.fetched = _find(body.graph, fetches, "output")
-        return self._analyse(body)
-
-    def add_function(self, function: FunctionDef, argument_shapes: Sequence[Shape]) -> Body:
-        return self._analyse(
-            Body(self, functions.to_nodes(function, self.signatures), argument_shapes, function)
-        )
+    def analyse(self, body: Body, arguments: Sequence[Value] = (), facts: Sequence[Fact] = ()) -> Body:
+        """Takes the main body, and finds the others."""
+        self._prepare(body)
+        graph = body.analysed = body.graph
+        deep_call = self._deep_call(graph)
+        shapes.annotate(graph, body.argument_shapes, self.library, deep_call)
+        ranges = self.ranges[body] = Ranges(arguments)
+        likely = self.likely[body] = Likely(facts, self.inputs, self._contents, body.path)
+        for node in graph:
+            callees = self._follow_call(body, node)
+            if node is deep_call:
+                for callee in callees.values():
+                    for tensor, result in zip(node.outputs, callee.results()):
+                        tensor.shape = result.shape
+                shapes.annotate(graph, body.argument_shapes, self.library, node if callees else None)
+            ranges.add(node, self._values_returned(node, callees), node in graph.fed)
+            likely.add(node, self._facts_returned(body, node, callees), node in graph.fed)
+        likely.count_runs(graph)
+        self.bodies.append(body)
+        return body
 
     def runs(self) -> dict[Body, int]:
         """How often each body is likely to run in one run of the main graph."""
@@ -108,20 +75,28 @@ class Program:
         for body in reversed(self.bodies):
             for call, callees in body.callees.items():
                 for callee in callees.values():
-                    runs[callee] += runs[body] * call.runs * body.likely.trips.get(call, 1)
+                    runs[callee] += runs[body] * call.runs * self.likely[body].trips.get(call, 1)
         return runs
 
-    def _analyse(self, body: Body, arguments: Sequence[Value] = (), facts: Sequence[Fact] = ()) -> Body:
-        shapes.annotate(body.graph, body.argument_shapes, body.fed, self.library)
-        body.ranges = Ranges(arguments)
-        body.likely = Likely(facts, self.inputs, self._contents, body.path)
-        for node in body.graph:
-            callees = self._follow_call(body, node)
-            body.ranges.add(node, _values_returned(node, callees), node in body.fed)
-            body.likely.add(node, _facts_returned(body, node, callees), node in body.fed)
-        body.likely.count_runs(body.graph)
-        self.bodies.append(body)
-        return body
+    def _deep_call(self, graph: Graph) -> Node | None:
+        """The plain call with the most levels below it, if those are many. Its callee tells its shapes."""
+        if not self.library:
+            return None
+        heights = {
+            node: self._height(*functions.plainly_called(node.proto), 0) for node in graph if node.outputs
+        }
+        deepest = max(heights, key=heights.__getitem__, default=None)
+        return deepest if deepest and heights[deepest] > _SHALLOW else None
+
+    def _height(self, name: str, depth: int) -> int:
+        if name in self.library and name not in self._heights:
+            _check_nesting(name, depth)
+            self._heights[name] = 1
+            callees = [
+                callee for proto in self.library[name].node_def for callee in functions.plainly_called(proto)
+            ]
+            self._heights[name] += max([self._height(callee, depth + 1) for callee in callees], default=0)
+        return self._heights.get(name, 0)
 
     def _follow_call(self, body: Body, node: Node) -> dict[str, Body]:
         """Analyses the functions that `node` calls, and returns them unless one has to stay as it is.
@@ -130,15 +105,15 @@ class Program:
         """
         if node.op in self.library:
             names = [node.op]
-        elif node.op in _CALLS:
+        elif node.op in functions.CALLS:
             names = [reference.name for reference in functions.references(node.proto)]
         else:
             return {}
-        passed = arguments_of(node)
-        inputs = body.ranges.inputs(node)[len(node.inputs) - len(passed) :]
+        passed = functions.arguments_of(node)
+        inputs = self.ranges[body].inputs(node)[len(node.inputs) - len(passed) :]
         if node.op in functions.LOOPS:
             inputs = self._loop_arguments(node, inputs)
-        facts = tuple(body.likely.facts[tensor] for tensor in passed)
+        facts = tuple(self.likely[body].facts[tensor] for tensor in passed)
         for name in names:
             callee = self._callee(
                 name, (body, node), tuple(_argument_shapes(node, passed)), tuple(inputs), facts
@@ -164,11 +139,14 @@ class Program:
         # the cuDNN one.
         if "api_implements" in function.attr and self._keep_alternatives:
             return None
-        key = (name, shapes, arguments, facts, caller[0].compiled, _must_compile(caller[1].proto))
+        key = (name, shapes, arguments, facts, caller[0].compiled, tracing.asks_for_xla(caller[1].proto.attr))
         if key not in self._analysed:
+            _check_nesting(name, len(self._open))
+            graph = Graph(functions.to_nodes(function, self.signatures), self.signatures)
+            body = Body(graph, self.signatures, function, shapes, caller, len(self._analysed) + 1)
+            self._analysed[key] = body
             self._open.append(name)
-            body = Body(self, functions.to_nodes(function, self.signatures), shapes, function, caller)
-            self._analysed[key] = self._analyse(body, arguments, facts)
+            self.analyse(body, arguments, facts)
             self._open.pop()
         return self._analysed[key]
 
@@ -177,31 +155,35 @@ class Program:
         unchanged = functions.unchanged_arguments(function) if function else set()
         return [x if i in unchanged else values.hull(x, values.ORDINARY) for i, x in enumerate(inputs)]
 
+    def _values_returned(self, call: Node, callees: dict[str, Body]) -> list[Value]:
+        if not callees:
+            return []
+        results = [
+            [self.ranges[each][tensor] for tensor in each.results()] for each in _returning(call, callees)
+        ]
+        return [values.hull(*alternatives) for alternatives in zip(*results)]
+
+    def _facts_returned(self, body: Body, call: Node, callees: dict[str, Body]) -> list[Fact]:
+        if not callees:
+            return []
+        callee = _returning(call, callees)[0]
+        facts = [self.likely[callee].facts[tensor] for tensor in callee.results()]
+        if call.op not in functions.LOOPS:
+            return facts
+        condition = callees[call.attr("cond").func.name]
+        return self.likely[body].loop_results(call, (self.likely[condition], condition.results()[0]), facts)
+
+
+def _check_nesting(name: str, depth: int) -> None:
+    if depth >= DEEPEST_NESTING:
+        raise ValueError(
+            f"function {name!r} is nested more than {DEEPEST_NESTING} calls deep, which is the limit"
+        )
+
 
 def _returning(call: Node, callees: dict[str, Body]) -> list[Body]:
     """The functions whose results may be the call's."""
-    is_loop = callees and call.op in functions.LOOPS
-    return [callees[call.attr("body").func.name]] if is_loop else list(callees.values())
-
-
-def _values_returned(call: Node, callees: dict[str, Body]) -> list[Value]:
-    results = [[callee.ranges[tensor] for tensor in callee.results()] for callee in _returning(call, callees)]
-    return [values.hull(*alternatives) for alternatives in zip(*results)]
-
-
-def _facts_returned(body: Body, call: Node, callees: dict[str, Body]) -> list[Fact]:
-    if not callees:
-        return []
-    callee = _returning(call, callees)[0]
-    facts = [callee.likely.facts[tensor] for tensor in callee.results()]
-    if call.op not in functions.LOOPS:
-        return facts
-    condition = callees[call.attr("cond").func.name]
-    return body.likely.loop_results(call, (condition.likely, condition.results()[0]), facts)
-
-
-def arguments_of(call: Node) -> list[Tensor]:
-    return call.inputs[1:] if call.op in functions.BRANCHES else call.inputs
+    return [callees[call.attr("body").func.name]] if call.op in functions.LOOPS else list(callees.values())
 
 
 def _argument_shapes(call: Node, passed: list[Tensor]) -> Iterable[Shape]:
@@ -210,18 +192,3 @@ def _argument_shapes(call: Node, passed: list[Tensor]) -> Iterable[Shape]:
         changing = call.op in functions.LOOPS and tensor.slot.dtype != types_pb2.DT_RESOURCE
         shape = call.outputs[index].shape if changing else tensor.shape
         yield shape and tuple(max(size, -1) for size in shape)
-
-
-def _must_compile(proto: NodeDef | FunctionDef) -> bool:
-    return any(key in proto.attr and proto.attr[key].b for key in ("_XlaMustCompile", "_XlaCompile"))
-
-
-def _find(graph: Graph, names: Iterable[str], role: str) -> set[Node]:
-    nodes = set()
-    for text in names:
-        name, port = split_name(text.lstrip("^"))
-        node = graph.by_name.get(name)
-        if node is None or (port and node.definition and port >= len(node.outputs)):
-            raise ValueError(f"the graph has no {role} named {text!r}{suggestion(name, graph.by_name)}")
-        nodes.add(node)
-    return nodes

@@ -152,7 +152,7 @@ class Ranges:
             return [v.hull(inputs[_PASSES_ON[op]], ZERO)]
         if op == "Sum":
             return [_sum(node, inputs[0])]
-        if op in ("Merge", "RefMerge") and any(is_back_edge(tensor.node) for tensor in node.inputs):
+        if op in lists.MERGES and any(is_back_edge(tensor.node) for tensor in node.inputs):
             return [_loop_state(node, inputs)]
         # Indices and sizes have another type than the data that they arrange.
         dtype = node.outputs[0].slot.dtype

@@ -9,17 +9,13 @@ from __future__ import annotations
 from typing import Iterator
 
 from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.functions import arguments_of
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
-from .program import Body, arguments_of
-
-REPLACING = ("Assign", "AssignVariableOp")
-_ADJUSTING = ("AssignSub", "AssignAdd", "AssignSubVariableOp", "AssignAddVariableOp")
 _BETWEEN = (
-    lists.SUMS
-    | lists.PRODUCTS
-    | {"Identity", "Reshape", "Squeeze", "StopGradient", "Cast", "Switch", "Merge"}
-) | {"RealDiv", "Maximum", "Relu"}
+    lists.SUMS | lists.PRODUCTS | lists.VIEWS | {"Cast", "Switch", "Merge", "RealDiv", "Maximum", "Relu"}
+)
 _BATCH_NORMS = lists.NORMS | {"FusedBatchNorm"}
 # A moving average is a few ops away from its statistic; a weight's update is not worth a long walk.
 _LONGEST_WALK = 48
@@ -27,7 +23,7 @@ _LONGEST_WALK = 48
 
 def moving_averages(body: Body) -> Iterator[Node]:
     for node in body.graph:
-        is_write = node.op in REPLACING or node.op in _ADJUSTING
+        is_write = node.op in lists.ASSIGNMENTS or node.op in lists.ADJUSTMENTS
         # Scalars are metrics, which should show an overflow.
         if is_write and node.inputs[1].shape != () and _is_statistic(body, node.inputs[1]):
             yield node

@@ -8,10 +8,7 @@ from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
 
 # These hand on their input's buffer or handle, not a copy.
-_ALIASING = lists.CONTROL_FLOW | {
-    *("Identity", "RefIdentity", "StopGradient", "PreventGradient", "EnsureShape"),
-    *("Reshape", "Squeeze", "ExpandDims"),
-}
+_ALIASING = lists.CONTROL_FLOW | lists.VIEWS | {"RefIdentity"}
 _READING = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Iterator, Mapping
+from typing import Callable, Iterable, Iterator, Mapping
 
 from tensorflow.core.framework.attr_value_pb2 import NameAttrList
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
-from .view import Names, Node, split_name
+from .view import Names, Node, Tensor, copy, split_name
 
 PLAIN_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile")
+CALLS = frozenset(PLAIN_CALLS + BRANCHES + LOOPS)
 
 
 def to_nodes(function: FunctionDef, signatures: Mapping[str, OpDef]) -> list[NodeDef]:
@@ -35,8 +36,7 @@ def to_nodes(function: FunctionDef, signatures: Mapping[str, OpDef]) -> list[Nod
 
     nodes = [_boundary("_Arg", arg.name, arg.type, i) for i, arg in enumerate(signature.input_arg)]
     for proto in function.node_def:
-        node = NodeDef()
-        node.CopyFrom(proto)
+        node = copy(proto)
         node.input[:] = [name for reference in proto.input for name in flat(reference)]
         nodes.append(node)
     names = Names(node.name for node in nodes)
@@ -66,9 +66,8 @@ def from_nodes(nodes: Iterable[NodeDef], like: FunctionDef, signatures: Mapping[
         if node.op == "_Retval":
             function.ret[like.signature.output_arg[node.attr["index"].i].name] = nested(node.input[0])
         elif node.op != "_Arg":
-            copy = function.node_def.add()
-            copy.CopyFrom(node)
-            copy.input[:] = [nested(reference) for reference in node.input]
+            function.node_def.append(node)
+            function.node_def[-1].input[:] = [nested(reference) for reference in node.input]
     return function
 
 
@@ -102,13 +101,30 @@ def references(proto: NodeDef) -> Iterator[NameAttrList]:
             yield from value.list.func
 
 
-def reachable(nodes: Iterable[NodeDef], library: Mapping[str, FunctionDef]) -> list[FunctionDef]:
+def named_by(proto: NodeDef) -> list[str]:
+    """The names that may be those of functions."""
+    return [proto.op, *(reference.name for reference in references(proto))]
+
+
+def plainly_called(proto: NodeDef) -> list[str]:
+    """Like `named_by`, without branches, loops and the like."""
+    return [proto.attr["f"].func.name if proto.op in PLAIN_CALLS else proto.op]
+
+
+def arguments_of(call: Node) -> list[Tensor]:
+    return call.inputs[1:] if call.op in BRANCHES else call.inputs
+
+
+def reachable(
+    nodes: Iterable[NodeDef],
+    library: Mapping[str, FunctionDef],
+    callees: Callable[[NodeDef], list[str]] = named_by,
+) -> list[FunctionDef]:
     """Every function that the nodes call, directly or not."""
     found: dict[str, FunctionDef] = {}
     pending = list(nodes) if library else []
     while pending:
-        proto = pending.pop()
-        for name in (proto.op, *(reference.name for reference in references(proto))):
+        for name in callees(pending.pop()):
             if name in library and name not in found:
                 found[name] = library[name]
                 pending.extend(library[name].node_def)

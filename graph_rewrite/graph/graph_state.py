@@ -9,7 +9,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from . import functions
-from .view import split_name
+from .view import keep_colocation, node_name
 
 VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 MUTABLE_TABLES = ("MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
@@ -23,10 +23,6 @@ def all_nodes(graph_def: GraphDef) -> Iterator[NodeDef]:
     yield from graph_def.node
     for function in graph_def.library.function:
         yield from function.node_def
-
-
-def node_name(reference: str) -> str:
-    return split_name(reference.lstrip("^"))[0]
 
 
 def pruned(graph_def: GraphDef, needed: Iterable[str]) -> GraphDef:
@@ -44,10 +40,7 @@ def pruned(graph_def: GraphDef, needed: Iterable[str]) -> GraphDef:
         node=[node for node in graph_def.node if node.name in kept], versions=graph_def.versions
     )
     for node in result.node:
-        # Importing fails on a colocation with a node that is gone.
-        if "_class" in node.attr:
-            groups = node.attr["_class"].list.s
-            groups[:] = [group for group in groups if group.decode()[len("loc:@") :] in kept]
+        keep_colocation(node, kept)
     library = {function.signature.name: function for function in graph_def.library.function}
     result.library.function.extend(functions.reachable(result.node, library))
     return result

@@ -8,7 +8,7 @@ def _ops(names: str) -> frozenset[str]:
 
 
 # Allow: matrix ops, which are where 16 bits pay. Where the remapper has run first, its fused forms
-# are split into these and their followers before planning (see fused.py).
+# are split into these and their followers before planning (see stages/unfuse).
 ALLOW = _ops("""
     MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum
     Conv Conv2D Conv2DBackpropInput Conv2DBackpropFilter Conv2DBackpropInputV2 Conv2DBackpropFilterV2
@@ -16,11 +16,22 @@ ALLOW = _ops("""
     DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput DepthwiseConv2dNativeBackpropFilter
 """)
 
+# The remapper's forms, each with the matrix op in it.
+REMAPPED = {
+    "_FusedMatMul": "MatMul",
+    "_FusedConv2D": "Conv2D",
+    "_FusedConv3D": "Conv3D",
+    "_FusedDepthwiseConv2dNative": "DepthwiseConv2dNative",
+    "_MklFusedBatchMatMulV2": "BatchMatMulV2",
+}
+
+# Their result is their first input's buffer under another name or shape.
+VIEWS = _ops("Identity StopGradient PreventGradient EnsureShape Reshape Squeeze ExpandDims")
+
 # Follow the input, exactly: each result is one of the inputs' elements, or zero.
 # Those that keep every element of one input can as well run after a cast as before it.
-REARRANGE = _ops("""
-    Identity Snapshot StopGradient PreventGradient EnsureShape DeepCopy
-    Reshape Squeeze ExpandDims Transpose ConjugateTranspose Reverse ReverseV2 ReverseSequence Roll
+REARRANGE = VIEWS | _ops("""
+    Snapshot DeepCopy Transpose ConjugateTranspose Reverse ReverseV2 ReverseSequence Roll
     Split SplitV Unpack Tile BroadcastTo Pad MirrorPad
     DepthToSpace SpaceToDepth SpaceToBatch SpaceToBatchND
     Relu Relu6 Neg Abs
@@ -89,6 +100,10 @@ STEERING_INPUTS = {"ReluGrad": (1,), "LeakyReluGrad": (1,), "MaxPoolGrad": (0, 1
 # The attributes that carry an op's data type. Others, such as batch norm's U, stay as they are.
 TYPE_ATTRIBUTES = _ops("T Tparams Ta Tb Tout element_dtype")
 
-CONTROL_FLOW = _ops("""
-    Enter RefEnter Exit RefExit Switch RefSwitch _SwitchN Merge RefMerge NextIteration RefNextIteration
-""")
+SWITCHES = _ops("Switch RefSwitch _SwitchN")
+MERGES = _ops("Merge RefMerge")
+CONTROL_FLOW = SWITCHES | MERGES | _ops("Enter RefEnter Exit RefExit NextIteration RefNextIteration")
+
+# Writes that replace a variable's value, and those that add to it.
+ASSIGNMENTS = _ops("Assign AssignVariableOp")
+ADJUSTMENTS = _ops("AssignSub AssignAdd AssignSubVariableOp AssignAddVariableOp")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Container, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 from tensorflow.core.framework import graph_pb2, types_pb2
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -11,25 +11,32 @@ from castwise.base import notices
 from castwise.base.tf import Shape, internals
 
 from . import functions, lists
-from .view import Graph, Node, is_back_edge
+from .view import Graph, Names, Node, Tensor, is_back_edge
 
 # Larger constants are weights: their values say nothing about shapes, and are slow to copy.
 _LARGEST_USEFUL_CONSTANT = 4096
 
 
 def annotate(
-    graph: Graph, arguments: Sequence[Shape], fed: Container[Node], library: Mapping[str, FunctionDef]
+    graph: Graph, arguments: Sequence[Shape], library: Mapping[str, FunctionDef], opaque: Node | None = None
 ) -> None:
+    """TensorFlow looks into every plain call but `opaque`, whose results keep the shapes that they have."""
     if not graph.nodes:
         return
     sketch = empty_sketch()
     for node in graph:
         if _is_source(node):
-            node.output(0).shape = _declared_shape(node, arguments, node in fed)
-            _add_stand_in(sketch, node)
+            node.output(0).shape = _declared_shape(node, arguments, node in graph.fed)
+            _add_stand_in(sketch, node.name, node.outputs[0])
+        elif node is opaque:
+            names = Names(graph.by_name)
+            inputs = [_add_stand_in(sketch, names.fresh(f"{node.name}/result"), t) for t in node.outputs]
+            results = sketch.node.add(name=node.name, op="IdentityN", input=inputs)
+            results.attr["T"].list.type.extend(tensor.slot.dtype for tensor in node.outputs)
         else:
-            sketch.node.add().CopyFrom(node.proto)
-    sketch.library.function.extend(functions.reachable((node.proto for node in graph), library))
+            sketch.node.append(node.proto)
+    calls = (node.proto for node in graph if node is not opaque)
+    sketch.library.function.extend(functions.reachable(calls, library, functions.plainly_called))
     inferred = internals.infer_shapes(sketch)
     if not inferred:
         notices.warn_once(
@@ -70,18 +77,18 @@ def _declared_shape(node: Node, arguments: Sequence[Shape], fed: bool) -> Shape:
     return internals.shape_of(recorded.list.shape[0]) if recorded and recorded.list.shape else None
 
 
-def _add_stand_in(sketch: graph_pb2.GraphDef, node: Node) -> None:
+def _add_stand_in(sketch: graph_pb2.GraphDef, name: str, output: Tensor) -> str:
     # Grappler forgets the shape of a placeholder or an argument, but believes a variable's.
-    output = node.outputs[0]
     is_handle = output.slot.dtype == types_pb2.DT_RESOURCE
-    stand_in = sketch.node.add(name=node.name, op="VarHandleOp" if is_handle else "VariableV2")
-    stand_in.attr["dtype"].type = _handle_dtype(node) if is_handle else output.slot.dtype
+    stand_in = sketch.node.add(name=name, op="VarHandleOp" if is_handle else "VariableV2")
+    stand_in.attr["dtype"].type = _handle_dtype(output) if is_handle else output.slot.dtype
     write(stand_in.attr["shape"].shape, output.shape)
+    return name
 
 
-def _handle_dtype(handle: Node) -> int:
+def _handle_dtype(handle: Tensor) -> int:
     """Shape inference rejects a read whose type is not the handle's, so ask the readers."""
-    pending, seen = [handle.outputs[0]], set()
+    pending, seen = [handle], set()
     while pending:
         for user, _ in pending.pop().uses:
             if user.op in ("ReadVariableOp", "ResourceGather", "AssignVariableOp", "AssignAddVariableOp"):

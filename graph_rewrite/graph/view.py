@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Container, Iterable, Iterator, Mapping, NamedTuple
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
+from castwise.base.spelling import suggestion
 from castwise.base.tf import Shape, internals
 
 from . import lists
@@ -144,24 +145,69 @@ def split_name(tensor_name: str) -> tuple[str, int]:
     return name, int(port) if port.isdigit() else 0
 
 
+def node_name(reference: str) -> str:
+    """The node behind a tensor's name or a control input."""
+    return reference.lstrip("^").partition(":")[0]
+
+
+def colocated_with(proto: NodeDef) -> list[str]:
+    """The nodes that this one asks for a place beside. A graph that lacks one of them does not load."""
+    groups = proto.attr["_class"].list.s if "_class" in proto.attr else ()
+    return [group.decode().partition("@")[2] for group in groups]
+
+
+def keep_colocation(proto: NodeDef, present: Container[str]) -> None:
+    if "_class" in proto.attr:
+        groups = proto.attr["_class"].list.s
+        groups[:] = [group for group, name in zip(groups, colocated_with(proto)) if name in present]
+
+
+def copy(proto: NodeDef) -> NodeDef:
+    duplicate = NodeDef()
+    duplicate.CopyFrom(proto)
+    return duplicate
+
+
 class Graph:
     """Iterates producers before consumers; only a NextIteration comes after its Merge.
 
-    A loop's Exit comes as late as it can, and so after the loop's body.
+    A loop's Exit comes as late as it can, and so after the loop's body. With None for `fetches`, every node
+    that nothing reads is taken to be fetched.
     """
 
-    def __init__(self, protos: Iterable[NodeDef], functions: Mapping[str, OpDef]) -> None:
+    def __init__(
+        self,
+        protos: Iterable[NodeDef],
+        functions: Mapping[str, OpDef],
+        feeds: Iterable[str] = (),
+        fetches: Iterable[str] | None = (),
+    ) -> None:
+        self.protos = list(protos)
         self.by_name: dict[str, Node] = {}
-        for proto in protos:
+        for proto in self.protos:
             if proto.name in self.by_name:
                 raise ValueError(f"the graph has two nodes named {proto.name!r}")
             self.by_name[proto.name] = Node(proto, functions)
         for node in self.by_name.values():
             self._connect(node)
         self.nodes = _sorted(list(self.by_name.values()))
+        self.fed = self._find(feeds, "input")
+        if fetches is None:
+            fetches = (node.name for node in self if not any(tensor.uses for tensor in node.outputs))
+        self.fetched = self._find(fetches, "output")
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)
+
+    def _find(self, names: Iterable[str], role: str) -> set[Node]:
+        nodes = set()
+        for text in names:
+            name, port = split_name(text.lstrip("^"))
+            node = self.by_name.get(name)
+            if node is None or (port and node.definition and port >= len(node.outputs)):
+                raise ValueError(f"the graph has no {role} named {text!r}{suggestion(name, self.by_name)}")
+            nodes.add(node)
+        return nodes
 
     def _connect(self, node: Node) -> None:
         for text in node.proto.input:
@@ -182,13 +228,18 @@ def is_back_edge(producer: Node) -> bool:
     return producer.op in ("NextIteration", "RefNextIteration")
 
 
+def producers(node: Node) -> list[Node]:
+    """What a node waits for in one iteration."""
+    return [tensor.node for tensor in node.inputs if not is_back_edge(tensor.node)] + node.controls
+
+
 def _sorted(nodes: list[Node]) -> list[Node]:
     waiting: dict[Node, int] = {}
     followers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
-        producers = [t.node for t in node.inputs if not is_back_edge(t.node)] + node.controls
-        waiting[node] = len(producers)
-        for producer in producers:
+        before = producers(node)
+        waiting[node] = len(before)
+        for producer in before:
             followers[producer].append(node)
     order = [node for node in nodes if not waiting[node]]
     exits: list[Node] = []

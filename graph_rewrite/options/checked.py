@@ -5,60 +5,18 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, field
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Iterable, Mapping
 
 from castwise.base import files, notices
 from castwise.base.spelling import nearest, suggestion
 from castwise.graph_rewrite.analysis import inputs
 from castwise.graph_rewrite.devices import device
-from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
 from castwise.graph_rewrite.policy import Policy, ascend_files, op_names
 
+from .table import KEYS, MODES, STAGES, V2_MODES, Mode
 
-class Mode(NamedTuple):
-    # None leaves the graph as it is, unless the device is to choose.
-    dtype: str | None = None
-    # The device chooses the type, and the cost model where to use it.
-    automatic: bool = False
-    followers: bool = True
-    # Every listed op is lowered, safe or not.
-    forced: bool = False
-
-    @property
-    def uses_lists(self) -> bool:
-        return self.automatic or bool(self.dtype and self.followers and not self.forced)
-
-
-MODES = {
-    "auto": Mode(automatic=True),
-    "allow_mix_precision": Mode(FLOAT16),
-    "allow_mix_precision_fp16": Mode(FLOAT16),
-    "allow_mix_precision_bf16": Mode(BFLOAT16),
-    "allow_fp32_to_fp16": Mode(FLOAT16, followers=False),
-    "cube_fp16in_fp32out": Mode(FLOAT16, followers=False),
-    "force_fp16": Mode(FLOAT16, forced=True),
-    "must_keep_origin_dtype": Mode(),
-    "force_fp32": Mode(),
-    "allow_fp32_to_bf16": Mode(),
-}
-V2_MODES = {
-    "mixed_float16": "allow_mix_precision",
-    "mixed_bfloat16": "allow_mix_precision_bf16",
-    "cube_fp16in_fp32out": "cube_fp16in_fp32out",
-    "fp16": "force_fp16",
-    "origin": "must_keep_origin_dtype",
-}
-KEYS = (
-    "precision_mode",
-    "precision_mode_v2",
-    "policy",
-    "modify_mixlist",
-    "customize_dtypes",
-    "target",
-    "input_shapes",
-)
-FILE_KEYS = ("policy", "modify_mixlist", "customize_dtypes")
-_SCOPES_KEY = "_scopes"
+# Keys of a config entry that only castwise writes.
+_SCOPES_KEY, _QUIET_KEY = "_scopes", "_quiet"
 
 
 @dataclass(frozen=True)
@@ -74,6 +32,11 @@ class Options:
     input_shapes: inputs.InputShapes = ()
     # Whether the user has set a memory limit, and so wants memory saved even at the cost of speed.
     limits_memory: bool = False
+    skip_stages: tuple[str, ...] = ()
+    # For a graph that is written to a file, the type that its weights are stored in.
+    stored_weights: str | None = None
+    # Whether a config entry's plans go unannounced.
+    quiet: bool = False
 
     @property
     def mode(self) -> Mode:
@@ -89,24 +52,20 @@ class Options:
             "policy": self.policy and self.policy.to_json(),
             "target": self.target,
             "input_shapes": self.input_shapes and json.dumps(dict(self.input_shapes)),
+            "skip_stages": self.skip_stages and ",".join(self.skip_stages),
             _SCOPES_KEY: self.scopes and json.dumps(self.scopes),
+            _QUIET_KEY: self.quiet and "yes",
         }
         for key, text in texts.items():
             if isinstance(text, str):
                 parameter_map[key].s = text.encode()
 
 
-def from_keywords(precision_mode: str | None = None, **options: Any) -> Options:
-    """Options as the Python API takes them. The mode is `auto` unless one is given."""
-    for key in options:
-        if key not in KEYS:
-            raise TypeError(f"unknown option {key!r}{suggestion(key, KEYS) or '; use ' + ', '.join(KEYS)}")
-    given = {
-        key: value
-        for key, value in {"precision_mode": precision_mode, **options}.items()
-        if value is not None
-    }
-    return _checked(given, default_mode="auto")
+def from_keywords(keywords: Mapping[str, Any]) -> Options:
+    """The options among an entry point's arguments. The mode is `auto` unless one is given."""
+    return _checked(
+        {key: keywords[key] for key in KEYS if keywords.get(key) is not None}, default_mode="auto"
+    )
 
 
 def from_adapter(settings: Mapping[str, Any]) -> Options:
@@ -120,7 +79,7 @@ def from_parameter_map(parameter_map: Mapping[str, Any]) -> Options:
     foreign = []
     for key in sorted(parameter_map):
         value = parameter_map[key]
-        if key in (*KEYS, _SCOPES_KEY):
+        if key in (*KEYS, _SCOPES_KEY, _QUIET_KEY):
             if value.WhichOneof("value") not in ("s", None):
                 raise TypeError(
                     f"parameter_map[{key!r}] must be a string, set with `.s = b'...'`, "
@@ -151,9 +110,26 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
     if "target" in given:
         device.describe(given["target"])
     mode = _mode(given) or default_mode
-    scopes = tuple(json.loads(given.get(_SCOPES_KEY, "[]")))
-    shapes = inputs.checked(given.get("input_shapes", {}))
-    return Options(mode, _policy(given, mode), given.get("target"), scopes, input_shapes=shapes)
+    return Options(
+        mode,
+        _policy(given, mode),
+        given.get("target"),
+        tuple(json.loads(given.get(_SCOPES_KEY, "[]"))),
+        input_shapes=inputs.checked(given.get("input_shapes", {})),
+        skip_stages=_stages(given.get("skip_stages", ())),
+        quiet=_QUIET_KEY in given,
+    )
+
+
+def _stages(option: Any) -> tuple[str, ...]:
+    names = option.replace(",", " ").split() if isinstance(option, str) else option
+    if isinstance(names, (bytes, Mapping)) or not isinstance(names, Iterable):
+        raise TypeError(f"skip_stages must list names of stages, not {option!r}")
+    names = list(names)
+    for name in (name for name in names if name not in STAGES):
+        hint = suggestion(str(name), STAGES)
+        raise ValueError(f"unknown stage {name!r} in skip_stages. Stages: {', '.join(STAGES)}{hint}")
+    return tuple(name for name in STAGES if name in names)
 
 
 def _mode(given: Mapping[str, Any]) -> str | None:

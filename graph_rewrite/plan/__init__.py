@@ -1,13 +1,13 @@
-"""The Plan: what the pass decided for each op and why, as plain data."""
+"""The Plan: what the pass decided and why, as plain data. A change that is not in it is not made."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import json
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from castwise.base import files
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
@@ -15,7 +15,7 @@ from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 from . import report
 
 _FORMAT = "castwise-plan"
-_VERSION = 1
+_VERSION = 2
 _SHAPES_SHOWN = 6
 
 
@@ -38,6 +38,16 @@ class Decision(NamedTuple):
     # The library function that holds it; empty in the main graph.
     function: str = ""
     inputs: tuple[str, ...] = ()
+    # Which use of that function it is in: an index into the plan's `calls`.
+    call: int = 0
+    # A 16-bit type that the results of a float32 op are rounded to.
+    results: str = ""
+    # True if it gets a mark that keeps it in float32 in a later pass.
+    settled: bool = False
+
+    @property
+    def is_change(self) -> bool:
+        return self.lowered or self.settled or bool(self.results)
 
 
 class Edit(NamedTuple):
@@ -47,9 +57,23 @@ class Edit(NamedTuple):
     name: str
     reason: str
     function: str = ""
+    call: int = 0
+    # The stage that makes it, and all that this needs to know, as names and values. See the stage's edits.py.
+    stage: str = ""
+    change: tuple[tuple[str, Any], ...] = ()
 
 
-@dataclass(frozen=True, repr=False)
+class Call(NamedTuple):
+    """The main graph, or one use of a function. Each use is planned for what it is passed."""
+
+    function: str
+    # The names of the calls that lead to it, the first way that was found.
+    path: str
+    # For each call that it makes, the node's name and an index into the plan's `calls`.
+    callees: tuple[tuple[str, int], ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
     """`print(plan)` gives a summary; `plan["dense/MatMul"]` one op's decision."""
 
@@ -63,6 +87,14 @@ class Plan:
     why_unchanged: str = ""
     # The shape that was planned for, for each tensor whose size the graph leaves open.
     assumed_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    skipped_stages: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    # What applying it takes, which version 1 lacks: the graph's hash, the nodes that are fed and fetched,
+    # and the main graph followed by the functions that it calls.
+    digest: str = ""
+    feeds: tuple[str, ...] = ()
+    fetches: tuple[str, ...] = ()
+    calls: tuple[Call, ...] = ()
 
     def __getitem__(self, name: str) -> Decision:
         for decision in self.decisions:
@@ -119,15 +151,19 @@ class Plan:
             lines.append("Other changes:")
         for reason, count in collections.Counter(edit.reason for edit in self.edits).most_common():
             lines.append(f"{count:7}  {reason}")
-        return "\n".join(lines)
+        if self.skipped_stages:
+            lines.append(f"Stages switched off: {', '.join(self.skipped_stages)}")
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
     def __repr__(self) -> str:
         return f"<Plan {self.headline()}>"
 
     def to_json(self) -> str:
-        document = {"format": _FORMAT, "version": _VERSION, **vars(self)}
+        document: dict[str, Any] = {"format": _FORMAT, "version": _VERSION}
+        document.update({field.name: getattr(self, field.name) for field in dataclasses.fields(self)})
         document["decisions"] = [decision._asdict() for decision in self.decisions]
-        document["edits"] = [edit._asdict() for edit in self.edits]
+        document["edits"] = [{**edit._asdict(), "change": dict(edit.change)} for edit in self.edits]
+        document["calls"] = [call._asdict() for call in self.calls]
         return json.dumps(document)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -142,11 +178,16 @@ class Plan:
         """Reads a plan that was saved as JSON."""
         try:
             fields = files.without_header(json.loads(Path(path).read_bytes()), _FORMAT, _VERSION)
-            decisions = tuple(
-                Decision(**{**d, "inputs": tuple(d["inputs"])}) for d in fields.pop("decisions")
-            )
-            edits = tuple(Edit(**edit) for edit in fields.pop("edits"))
-            assumed = tuple((name, tuple(shape)) for name, shape in fields.pop("assumed_shapes", ()))
-            return cls(decisions=decisions, edits=edits, assumed_shapes=assumed, **fields)
-        except (ValueError, TypeError, KeyError) as error:
+            for key, kind in (("decisions", Decision), ("edits", Edit), ("calls", Call)):
+                if key in fields:
+                    fields[key] = [kind(**dict(_frozen(dict(entry)))) for entry in fields[key]]
+            return cls(**dict(_frozen(fields)))
+        except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"{os.fspath(path)} is not a castwise plan: {error}") from None
+
+
+def _frozen(value: Any) -> Any:
+    """JSON's lists as tuples, and its objects as tuples of pairs."""
+    if isinstance(value, dict):
+        return tuple([(key, _frozen(each)) for key, each in value.items()])
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,1 +1,69 @@
-"""A stage of the pass."""
+"""What every stage is. Each has a folder, with `decide`, the `edits` that this gives, and `apply`."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Optional, Sequence
+
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from castwise.graph_rewrite.analysis.program import Program
+from castwise.graph_rewrite.devices.device import Device, Machine
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.view import Graph, Node
+from castwise.graph_rewrite.options.checked import Options
+from castwise.graph_rewrite.plan.changes import Entries
+from castwise.graph_rewrite.policy import Matcher
+
+# Loads the op of ours that it is given the name of, and says whether that worked.
+# None for a graph that may be exported, or run in another process.
+OwnOps = Optional[Callable[[str], bool]]
+
+
+class Context(NamedTuple):
+    """All that a `decide` may know beside its bodies."""
+
+    program: Program
+    options: Options
+    machine: Machine
+    rules: Matcher
+    own_ops: OwnOps
+
+    def device(self, body: Body, node: Node) -> Device:
+        return self.machine.device(body.placement(node))
+
+    def runs_here(self, body: Body) -> bool:
+        """Whether the body will run only in this process, and not under XLA."""
+        return self.own_ops is not None and not body.compiled
+
+    def may_hold(self, body: Body, own_op: str) -> bool:
+        return self.own_ops is not None and not body.compiled and self.own_ops(own_op)
+
+
+class Reach(enum.Enum):
+    """The bodies that a stage gets."""
+
+    # Each as it is found, before the analysis.
+    UNANALYSED = enum.auto()
+    ALL = enum.auto()
+    # Those that the precision stage has changed, and their callers.
+    LOWERED = enum.auto()
+    MAIN = enum.auto()
+
+
+Decide = Callable[[Sequence[Body], Context], Mapping[Body, Iterable[Any]]]
+
+
+class Stage(NamedTuple):
+    name: str
+    reach: Reach
+    # Changes nothing, and gives each body's edits.
+    decide: Decide
+    # Decides nothing, and gives a body's new nodes. It may not read shapes, which only the analysis fills in.
+    apply: Callable[[Graph, Entries], list[NodeDef]]
+    # Given why the stage does nothing, it says so in the plan in `decide`'s place.
+    idle: Callable[[str], Decide] | None = None
+
+
+def each_body(decide: Callable[[Body, Context], Iterable[Any]]) -> Decide:
+    return lambda bodies, context: {body: decide(body, context) for body in bodies}

@@ -43,7 +43,12 @@ def _keras_families(keras: Any) -> dict[type, tuple[type, ...]]:
     return families
 
 
-def register(keras: Any) -> None:
+def install() -> None:
+    LossScaleOptimizer._bases_for = bases_for
+    keras_compat.for_every_keras(_register)
+
+
+def _register(keras: Any) -> None:
     bases = next(iter(_keras_families(keras).values()))
     classes = [fused.concrete_class(public, keras) for public in (fused.FusedAdam, fused.FusedSGD)]
     for cls in (concrete_class(LossScaleOptimizer, bases), *classes):

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from tensorflow.python.ops import control_flow_util
 
 import castwise
-from castwise.graph_rewrite import history
 from support import TF1, graphs, v1
 
 SHAPE = (4, 4)
@@ -117,7 +116,7 @@ def test_random_graphs(case):
     before = control_flow_util.ENABLE_CONTROL_FLOW_V2
     control_flow_util.ENABLE_CONTROL_FLOW_V2 = case["functional"]
     try:
-        with tf.Graph().as_default() as graph, history.muted():
+        with tf.Graph().as_default() as graph:
             check(graph, **case)
     finally:
         control_flow_util.ENABLE_CONTROL_FLOW_V2 = before

@@ -92,7 +92,8 @@ def test_the_gpu_library_compiles_links_and_registers_its_kernels(real_nvcc):
         import sys
         import tensorflow as tf
         from tensorflow.python.framework.kernels import get_registered_kernels_for_op
-        from castwise.ops import loader, nvcc
+        from castwise.ops import loader
+        from castwise.ops.native import nvcc
 
         loader.kernels()
         library = loader.gpu_library(nvcc.Nvcc.at(sys.argv[1]), [90])

@@ -5,11 +5,10 @@ import collections
 import numpy as np
 import tensorflow as tf
 
-from castwise.graph_rewrite.analysis.program import Program
-from castwise.graph_rewrite.devices.device import Machine
-from castwise.graph_rewrite.draft import Draft
+from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.options.checked import Options
-from castwise.graph_rewrite.stages.fusion import decide
+from castwise.graph_rewrite.options.table import STAGES
+from castwise.graph_rewrite.pipeline import rewrite_graph
 from support import v1
 
 Fused = collections.namedtuple("Fused", "graph_def edits")
@@ -21,14 +20,11 @@ def names(items):
 
 def fuse(fetches, feeds=(), may_use_own_ops=True, target=None):
     original = v1.get_default_graph().as_graph_def()
-    program = Program(original.library.function)
     kept = names(fetches) + [node.name for node in original.node if node.name == "init"]
-    body = program.add_graph(original.node, names(feeds), kept)
-    draft = Draft(list(original.node), body, program, Options(), Machine(target), lambda: may_use_own_ops)
-    decide.apply(draft)
-    return Fused(
-        v1.GraphDef(node=draft.nodes, library=original.library, versions=original.versions), draft.edits
-    )
+    options = Options(target=target, skip_stages=tuple(name for name in STAGES if name != "fusion"))
+    own_ops = bridge.own_ops(()) if may_use_own_ops else None
+    graph_def, plan = rewrite_graph(original, options, names(feeds), kept, own_ops=own_ops)
+    return Fused(graph_def, plan.edits)
 
 
 def run(graph_def, fetches, feeds, threads=3):

@@ -6,6 +6,7 @@ from typing import Any, Iterable, Sequence
 
 import tensorflow as tf
 
+from castwise.base.keras import keras_compat
 from castwise.scale import LossScaleOptimizer
 
 
@@ -64,7 +65,7 @@ class Collector:
         self.apply_gradients(self.compute_gradients(loss, var_list, tape))
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
-        self.apply_gradients(zip(grads, trainable_variables or self._optimizer._trainable_variables))
+        self.apply_gradients(zip(grads, trainable_variables or keras_compat.trained_by(self._optimizer)))
 
     def apply_gradients(self, grads_and_vars: Iterable[Any]) -> None:
         pairs = [(grad, variable) for grad, variable in grads_and_vars if grad is not None]

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from castwise.base.keras import keras_model
-from castwise.graph_rewrite import history
 from castwise.keras_models.splitting import losses
 from castwise.keras_models.splitting.batches import Batch
 
@@ -19,7 +18,9 @@ _UNKNOWN_LENGTH = 32
 def reasons(model: Any, batch: Batch, has_divisors: bool) -> list[str]:
     found = []
     norms = [
-        layer.name for layer in model._flatten_layers() if hasattr(layer, "moving_mean") and layer.trainable
+        layer.name
+        for layer in keras_model.layers_of(model)
+        if hasattr(layer, "moving_mean") and layer.trainable
     ]
     if norms:
         names = ", ".join(norms[:3]) + ", ..." * (len(norms) > 3)
@@ -47,7 +48,7 @@ def _loss_couples_examples(model: Any, like: Batch, has_divisors: bool) -> bool:
 
     if not all(t.dtype.is_floating or t.dtype.is_integer or t.dtype.is_bool for t in like.tensors):
         return False
-    with tf.init_scope(), history.muted(), keras_model.metrics_watched(model, None):
+    with tf.init_scope(), keras_model.metrics_watched(model, None):
         try:
             traced, rows = tf.function(compare, autograph=False), _made_up(like)
             (whole, *parts), (again, *_) = (map(float, traced(rows)) for _ in range(2))

@@ -7,10 +7,9 @@ from typing import Any, Callable, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops import resource_variable_ops
 
 from castwise.base.amounts import to_text
-from castwise.graph_rewrite import history
+from castwise.base.tf import internals, traced_functions
 from castwise.graph_rewrite.analysis import peak_memory
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import rewrite_graph
@@ -30,7 +29,7 @@ Shapes = Tuple[Tuple[int, ...], ...]
 
 def trace(run: Callable[[Any], Any], batch: Batch, shapes: Sequence[Sequence[int | None]]) -> tuple[Any, Any]:
     """The graph and the results of `run` on a batch of the given shapes."""
-    with tf.__internal__.FuncGraph("castwise_trial").as_default() as graph:
+    with traced_functions.unnamed_trace() as graph:
         rows = [tf.compat.v1.placeholder(tensor.dtype, shape) for tensor, shape in zip(batch.tensors, shapes)]
         return graph, run(batch.holding(rows))
 
@@ -107,10 +106,7 @@ class Sizer:
         if (example, count) not in self._peaks:
             shapes = [(count, *shape) for shape in example]
             graph, done = trace(lambda part: tf.group(self._run(part)), self._batch, shapes)
-            with history.muted():
-                lowered = rewrite_graph(
-                    _with_variable_shapes(graph), self._options, fetches=[done.name]
-                ).graph_def
+            lowered, _ = rewrite_graph(_with_variable_shapes(graph), self._options, fetches=[done.name])
             self._peaks[example, count] = peak_memory.estimate(lowered, [done.name], count)
         return self._peaks[example, count]
 
@@ -121,7 +117,7 @@ def _with_variable_shapes(graph: tf.Graph) -> tf.compat.v1.GraphDef:
     for node in graph_def.node:
         if node.op == "Placeholder" and node.attr["dtype"].type == tf.resource.as_datatype_enum:
             handle = graph.get_operation_by_name(node.name).outputs[0]
-            held = resource_variable_ops.get_resource_handle_data(handle).shape_and_type
+            held = internals.held_by(handle)
             node.attr["shape"].shape.CopyFrom(held[0].shape if held else tf.TensorShape(None).as_proto())
     return graph_def
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from castwise.base import notices
 from castwise.base.amounts import to_text
 from castwise.base.keras import keras_model
-from castwise.base.tf import TF1
+from castwise.base.tf import TF1, traced_functions
 from castwise.entry import keras_session
 from castwise.graph_rewrite.options.checked import Options
 from castwise.keras_models.splitting import allocator, collector, coupling, losses, sizing
@@ -24,7 +24,7 @@ def check_can_split(model: Any) -> None:
             "memory_limit needs TensorFlow 2 with eager execution, where Keras has a train_step. Here, use "
             "smaller batches with LossScaleOptimizer(accumulation_steps=...)."
         )
-    for layer in model._flatten_layers():
+    for layer in keras_model.layers_of(model):
         if hasattr(layer, "cell") and getattr(layer, "stateful", False):
             raise ValueError(
                 f"memory_limit cannot split batches: {layer.name} keeps a state for each example"
@@ -64,7 +64,7 @@ class _SplitStep:
 
     def __call__(self, data: Any) -> Any:
         # AutoGraph is to leave our code alone, and still treat the model's as its caller wanted.
-        wanted = tf.__internal__.autograph.control_status_ctx()
+        wanted = traced_functions.autograph_status()
         return tf.autograph.experimental.do_not_convert(self._run)(data, wanted)
 
     def _run(self, data: Any, autograph_status: Any) -> Any:

@@ -1,5 +1,7 @@
-"""Fuses chains of cheap ops on the CPU. Start at stage.py."""
+"""Replaces chains of cheap ops on large CPU tensors by ops that run each chain in one pass over memory."""
 
-from .decide import apply
+from castwise.graph_rewrite.stages import Reach, Stage, each_body
 
-__all__ = ["apply"]
+from . import apply, decide
+
+STAGE = Stage("fusion", Reach.LOWERED, each_body(decide.decide), apply.apply)

@@ -1,48 +1,51 @@
-"""Writes a group as one CastwiseFused node, and keeps the names that others refer to. It decides nothing."""
+"""Writes each group as one op, and keeps the names that others refer to."""
 
 from __future__ import annotations
 
-from typing import Container, Iterable, Iterator
-
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph.marks import SETTLED
-from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph import view
+from castwise.graph_rewrite.graph.output import new_node
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.plan.changes import Entries, of_kind
 
 from . import steps
-from .decide.grouping import Group
+from .edits import Fuse
 
 
-def fused(group: Group, name: str, stored: list[Node]) -> Iterator[NodeDef]:
-    """The fused node, then each of its outputs under the name of the root that it replaces."""
-    device = group.roots[0].proto.device
-    yield _program(group, name, device, stored)
-    for port, root in enumerate(stored):
-        alias = NodeDef(name=root.name, op="Identity", input=[f"{name}:{port}"], device=device)
-        alias.attr["T"].type = root.outputs[0].slot.dtype
-        alias.attr[SETTLED].b = True
-        yield alias
+def apply(graph: Graph, entries: Entries) -> list[NodeDef]:
+    fusions = of_kind(Fuse, entries)
+    gone = {name for fuse in fusions for name in fuse.nodes}
+    nodes = [node.proto for node in graph if node.name not in gone]
+    for fuse in fusions:
+        stored = [graph.by_name[name] for name in fuse.stored]
+        nodes.append(_program(fuse, [graph.by_name[name] for name in fuse.nodes], stored))
+        for port, root in enumerate(stored):
+            nodes.append(
+                new_node(
+                    root.name, "Identity", [f"{fuse.name}:{port}"], fuse.device, T=root.outputs[0].slot.dtype
+                )
+            )
+        for name, waits in fuse.stand_ins:
+            controls = [f"^{other}" for other in waits]
+            nodes.append(
+                NodeDef(name=name, op="NoOp", input=controls, device=graph.by_name[name].proto.device)
+            )
+    present = {proto.name for proto in nodes}
+    for index, proto in enumerate(nodes):
+        if not present.issuperset(view.colocated_with(proto)):
+            nodes[index] = view.copy(proto)
+            view.keep_colocation(nodes[index], present)
+    return nodes
 
 
-def stand_in(node: Node, waits: Iterable[str]) -> NodeDef:
-    """For those that only wait for `node`."""
-    return NodeDef(name=node.name, op="NoOp", input=[f"^{name}" for name in waits], device=node.proto.device)
-
-
-def forget_colocation(proto: NodeDef, removed: Container[str]) -> None:
-    """A graph that asks for a place beside a missing node does not load."""
-    if "_class" in proto.attr:
-        groups = proto.attr["_class"].list.s
-        groups[:] = [group for group in groups if group.decode().partition("@")[2] not in removed]
-
-
-def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDef:
-    inside = set(group.nodes)
-    inputs = list(dict.fromkeys(t for node in group.nodes for t in node.inputs if t.node not in inside))
-    controls = [f"^{node.name}" for node in group.waits]
+def _program(fuse: Fuse, nodes: list[Node], stored: list[Node]) -> NodeDef:
+    inside = set(nodes)
+    inputs = list(dict.fromkeys(t for node in nodes for t in node.inputs if t.node not in inside))
+    controls = [f"^{name}" for name in fuse.waits]
     values: dict[Tensor, int] = {tensor: number for number, tensor in enumerate(inputs)}
     program: list[steps.Step] = []
-    for node in group.nodes:
+    for node in nodes:
         operands = [values[tensor] for tensor in node.inputs]
         values.update(dict.fromkeys(node.outputs, steps.Speller(node, program, len(inputs)).spell(operands)))
 
@@ -52,12 +55,8 @@ def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDe
         # Storing 16 bits rounds anyway.
         return last.operands[0] if last and last.kind == steps.ROUNDING.get(tensor.slot.dtype) else value
 
-    op = (
-        "CastwiseFusedUpdate"
-        if any(node.op in steps.ON_VARIABLES for node in group.nodes)
-        else "CastwiseFused"
-    )
-    proto = NodeDef(name=name, op=op, input=[*(t.name for t in inputs), *controls], device=device)
+    op = "CastwiseFusedUpdate" if any(node.op in steps.ON_VARIABLES for node in nodes) else "CastwiseFused"
+    proto = new_node(fuse.name, op, [*(t.name for t in inputs), *controls], fuse.device)
     attr = proto.attr
     attr["Tin"].list.type.extend(tensor.slot.dtype for tensor in inputs)
     attr["Tout"].list.type.extend(root.outputs[0].slot.dtype for root in stored)
@@ -68,5 +67,4 @@ def _program(group: Group, name: str, device: str, stored: list[Node]) -> NodeDe
     attr["results"].list.i.extend(result(root.outputs[0]) for root in stored)
     for key in ("Tout", "steps", "origins", "operands", "constants", "results"):
         attr[key].list.SetInParent()
-    attr[SETTLED].b = True
     return proto

@@ -1,47 +1,39 @@
-"""Splits the remapper's fused matrix ops into their parts, where it ran before us.
-
-That happens only under a config entry written by hand, or in a graph that was saved optimised. Each part
-gets a decision of its own, and Grappler's second round fuses again whatever this machine can run fused.
-An op is split only if its parts account for all its attributes and operands. Any other stays whole.
-"""
+"""Spells one of the remapper's ops in stock ops."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
+from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.view import Names, Node, Tensor
 
-MATRIX_OP = {
-    "_FusedMatMul": "MatMul",
-    "_FusedConv2D": "Conv2D",
-    "_FusedConv3D": "Conv3D",
-    "_FusedDepthwiseConv2dNative": "DepthwiseConv2dNative",
-    "_MklFusedBatchMatMulV2": "BatchMatMulV2",
-}
 # These describe the fused op's list of operands and steps, and not what any of them computes.
 _BOOKKEEPING = frozenset(("fused_ops", "num_args", "TArgs"))
 
 
-class _Unaccounted(Exception):
+class Unaccounted(Exception):
     """The parts might not compute what the fused op does."""
 
 
-class _Parts:
-    def __init__(self, fused: Node, names: Names) -> None:
+class Parts:
+    def __init__(self, fused: Node, names: Names, bias_is_vector: bool) -> None:
         self.fused = fused
+        self.bias_is_vector = bias_is_vector
         self.nodes: list[NodeDef] = []
+        # The operands that stock ops will broadcast.
+        self.broadcast: list[Tensor] = []
         self._names = names
         self._unread = list(fused.inputs)
         self._accounted = set(_BOOKKEEPING)
 
     def operand(self) -> Tensor:
         if not self._unread:
-            raise _Unaccounted
+            raise Unaccounted
         return self._unread.pop(0)
 
     def attr(self, name: str) -> Any:
@@ -70,16 +62,11 @@ class _Parts:
         # The remapper writes an epsilon whether or not there is a norm to use it.
         unused = {key for key in self.fused.proto.attr if key[0] != "_"} - self._accounted - {"epsilon"}
         if self._unread or any(self.fused.proto.attr[key] != defaults.get(key) for key in unused):
-            raise _Unaccounted
+            raise Unaccounted
 
     def broadcast_operand(self) -> str:
-        """One that stock ops would broadcast to the product's shape, and not beyond it."""
-        operand, result = self.operand(), self.fused.outputs[0].shape
-        if operand.shape is None or result is None or len(operand.shape) > len(result):
-            raise _Unaccounted
-        if any(size not in (1, full) or size == -1 for size, full in zip(operand.shape[::-1], result[::-1])):
-            raise _Unaccounted
-        return operand.name
+        self.broadcast.append(self.operand())
+        return self.broadcast[-1].name
 
     def constant(self, value: float, after: str) -> str:
         # The control input keeps the constant in the fused op's loop frame.
@@ -90,33 +77,32 @@ class _Parts:
         return name
 
 
-def _bias_add(parts: _Parts, x: str) -> str:
+def _bias_add(parts: Parts, x: str) -> str:
     layout = parts.attr("data_format")
     channels_first = bool(layout) and layout.s.startswith(b"NC")
-    # With oneDNN, the remapper also calls it a bias when an Add has an operand like [1, n].
-    if len(parts.fused.inputs[2].shape or ()) != 1:
+    if not parts.bias_is_vector:
         if channels_first:
-            raise _Unaccounted
+            raise Unaccounted
         return parts.add("AddV2", x, parts.broadcast_operand())
     name = parts.add("BiasAdd", x, parts.operand().name)
     parts.nodes[-1].attr["data_format"].s = b"NCHW" if channels_first else b"NHWC"
     return name
 
 
-def _batch_norm(parts: _Parts, x: str) -> str:
+def _batch_norm(parts: Parts, x: str) -> str:
     name = parts.add("FusedBatchNormV3", x, *[parts.operand().name for _ in range(4)])
     parts.nodes[-1].attr["U"].type = types_pb2.DT_FLOAT
     parts.nodes[-1].attr["is_training"].b = False
     return name
 
 
-def _leaky_relu(parts: _Parts, x: str) -> str:
+def _leaky_relu(parts: Parts, x: str) -> str:
     name = parts.add("LeakyRelu", x)
     parts.nodes[-1].attr["alpha"].CopyFrom(parts.attr("leakyrelu_alpha"))
     return name
 
 
-def _gelu(parts: _Parts, x: str, exact: bool) -> str:
+def _gelu(parts: Parts, x: str, exact: bool) -> str:
     def times(factor: float, y: str) -> str:
         return parts.add("Mul", parts.constant(factor, x), y)
 
@@ -128,11 +114,11 @@ def _gelu(parts: _Parts, x: str, exact: bool) -> str:
     return parts.add("Mul", times(0.5, x), parts.add("AddV2", parts.constant(1.0, x), step))
 
 
-def _unary(op: str) -> Callable[[_Parts, str], str]:
+def _unary(op: str) -> Callable[[Parts, str], str]:
     return lambda parts, x: parts.add(op, x)
 
 
-_STEPS: dict[str, Callable[[_Parts, str], str]] = {
+_STEPS: dict[str, Callable[[Parts, str], str]] = {
     **{op: _unary(op) for op in ("Relu", "Relu6", "Elu", "Tanh", "Sigmoid")},
     "BiasAdd": _bias_add,
     "FusedBatchNorm": _batch_norm,
@@ -146,26 +132,17 @@ _STEPS: dict[str, Callable[[_Parts, str], str]] = {
 }
 
 
-def split(graph: Graph) -> Iterator[NodeDef]:
-    """The nodes of a graph whose shapes are known, with each fused op that we understand in parts."""
-    names = Names(graph.by_name)
-    for node in graph:
-        try:
-            yield from _parts_of(node, names) if node.op in MATRIX_OP else [node.proto]
-        except _Unaccounted:
-            yield node.proto
-
-
-def _parts_of(fused: Node, names: Names) -> list[NodeDef]:
+def of(fused: Node, names: Names, bias_is_vector: bool) -> Parts:
+    """Raises `Unaccounted` unless the parts take all of the op's attributes and operands."""
     if fused.definition is None or fused.attr("T").type != types_pb2.DT_FLOAT or len(fused.inputs) < 3:
-        raise _Unaccounted
-    parts = _Parts(fused, names)
-    x = parts.add(MATRIX_OP[fused.op], parts.operand().name, parts.operand().name)
+        raise Unaccounted
+    parts = Parts(fused, names, bias_is_vector)
+    x = parts.add(lists.REMAPPED[fused.op], parts.operand().name, parts.operand().name)
     parts.nodes[0].input.extend(f"^{control.name}" for control in fused.controls)
     for step in (step.decode() for step in fused.attr("fused_ops").list.s):
         if step not in _STEPS:
-            raise _Unaccounted
+            raise Unaccounted
         x = _STEPS[step](parts, x)
     parts.check_complete()
     parts.nodes[-1].name = fused.name
-    return parts.nodes
+    return parts

@@ -1,6 +1,5 @@
 """`castwise run`. Most tests start the script's process directly, which saves importing TensorFlow twice."""
 
-import argparse
 import json
 import os
 import re
@@ -13,7 +12,7 @@ import pytest
 
 import castwise
 from castwise import cli
-from castwise.cli import run
+from castwise.cli import flags, run
 from castwise.launch import detection
 from support import ROOT, TF1, needs_tf1, needs_tf2, run_python, run_script
 
@@ -31,9 +30,7 @@ def write(tmp_path, monkeypatch):
 
 
 def command_for(*words):
-    parser = argparse.ArgumentParser()
-    run.add_arguments(parser)
-    return run.python_command(parser.parse_args(words))
+    return run.python_command(flags.parser().parse_args(["run", *map(str, words)]))
 
 
 def castwise_run(*words, check=True):

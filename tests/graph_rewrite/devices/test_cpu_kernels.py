@@ -80,8 +80,8 @@ def restated(outputs, operands, shapes):
     feeds = {x.name: random.randn(*shape) / 4 for x, shape in zip(operands, shapes)}
     names = [tf.identity(y).name for y in outputs]
     original = v1.get_default_graph().as_graph_def()
-    options = from_keywords(MODE, target="cpu-bf16")
-    result = rewrite_graph(original, options, fetches=names, may_use_own_ops=lambda: True).graph_def
+    options = from_keywords({"precision_mode": MODE, "target": "cpu-bf16"})
+    result = rewrite_graph(original, options, fetches=names, own_ops=lambda op: True).graph_def
     for got, wanted in zip(*(graphs.run_graph_def(each, names, feeds) for each in (result, original))):
         assert got.shape == wanted.shape
         assert np.linalg.norm(got - wanted) <= 0.02 * np.linalg.norm(wanted)

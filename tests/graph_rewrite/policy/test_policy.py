@@ -69,13 +69,13 @@ def test_the_option_takes_a_policy_a_dict_json_or_a_path(tmp_path):
     policy, path = Policy(ops={"Exp": "allow"}), tmp_path / "policy.json"
     policy.save(path)
     for form in (policy, {"ops": {"Exp": "allow"}}, policy.to_json(), path, str(path)):
-        assert from_keywords(policy=form).policy == policy
+        assert from_keywords({"policy": form}).policy == policy
     with pytest.raises(TypeError, match="policy must be"):
-        from_keywords(policy=["Exp"])
+        from_keywords({"policy": ["Exp"]})
 
 
 def test_an_unknown_op_type_is_a_warning(caplog):
-    from_keywords(policy={"ops": {"MatMulV2": "float32", "MatMul": "allow"}})
+    from_keywords({"policy": {"ops": {"MatMulV2": "float32", "MatMul": "allow"}}})
     (message,) = caplog.messages
     assert "no op type 'MatMulV2'" in message
     assert "did you mean 'MatMul'" in message

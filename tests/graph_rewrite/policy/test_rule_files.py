@@ -50,7 +50,7 @@ def write(tmp_path):
 
 
 def read(option, path):
-    return from_keywords("allow_mix_precision", **{option: path}).policy
+    return from_keywords({"precision_mode": "allow_mix_precision", option: path}).policy
 
 
 def entry(**parameters):

@@ -13,13 +13,12 @@ from castwise.ops.native import cache
 from castwise.ops.native.errors import BuildError
 from support import ROOT
 
-# Bare stand-ins for the packages spare each process the import of TensorFlow.
+# A bare stand-in for the package spares each process the import of TensorFlow.
 PROCESS = f"""
 import os, sys, time, types
-for name in ("castwise", "castwise.ops"):
-    sys.modules[name] = types.ModuleType(name)
-    sys.modules[name].__path__ = [{str(ROOT / "ops")!r}]
-from castwise.ops import cache
+sys.modules["castwise.ops"] = types.ModuleType("castwise.ops")
+sys.modules["castwise.ops"].__path__ = [{str(ROOT / "ops")!r}]
+from castwise.ops.native import cache
 
 def build(path):
     path.write_text("half")

@@ -1,15 +1,15 @@
-"""Replaces chains of cheap ops on large CPU tensors by ops that run each chain in one pass over memory."""
+"""Finds the groups to fuse, and what must be left of each for the rest of the graph."""
 
 from __future__ import annotations
 
-from castwise.base import notices
-from castwise.graph_rewrite.draft import Draft
+from typing import Iterator
+
 from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Names, Node
-from castwise.graph_rewrite.plan import Edit
-from castwise.graph_rewrite.stages.fusion import apply as writing
+from castwise.graph_rewrite.stages import Context
 from castwise.graph_rewrite.stages.fusion import steps
-from castwise.ops import loader
+from castwise.graph_rewrite.stages.fusion.edits import Fuse
 
 from . import candidates, extents, updates
 from .grouping import Group, Grouping
@@ -18,25 +18,25 @@ _REASON = "a chain of cheap ops on large tensors runs as one op, in one pass ove
 _UPDATE = "a variable's update runs as one op, in place and in one pass over memory"
 
 
-def apply(draft: Draft) -> None:
-    if not extents.has_large(draft.body.graph):
+def decide(body: Body, context: Context) -> Iterator[Fuse]:
+    if not context.runs_here(body) or not extents.has_large(body.analysed):
         return
-    graph = draft.view()
-    fed, fetched = ({graph.by_name[n.name] for n in nodes} for nodes in (draft.body.fed, draft.body.fetched))
+    graph = body.sized()
     # A function returns its values through _Retval nodes. Whatever else it names only has to run.
-    targets = set()
-    if any(node.op in ("_Arg", "_Retval") for node in graph):
-        named = draft.body.function.control_ret.values() if draft.body.function else ()
-        targets, fetched = fetched.union(map(graph.by_name.__getitem__, named)), set()
-    targets |= {node for node in fetched if not node.outputs}
-    setting = candidates.settings(graph, draft, fed, fetched)
+    fetched = set() if body.is_function else graph.fetched
+    targets = {
+        node
+        for node in map(graph.by_name.__getitem__, body.must_run())
+        if body.is_function or not node.outputs
+    }
+    setting = candidates.settings(body, context, fetched)
     groups = updates.groups(graph, setting, fetched)
     taken = {node for group in groups for node in group.nodes}
     in_chains = candidates.for_chains(node for node in setting if node not in taken)
     grouping = Grouping(graph, in_chains, setting, fetched | targets, groups)
     groups += [group for group in grouping.groups() if _gains(group)]
-    if groups and draft.may_use_own_ops() and _op_loads():
-        _replace(draft, graph, grouping, groups, fetched, targets)
+    if groups and context.may_hold(body, "CastwiseFused"):
+        yield from _edits(graph, grouping, groups, fetched, targets)
 
 
 def _gains(group: Group) -> bool:
@@ -47,59 +47,42 @@ def _gains(group: Group) -> bool:
     return first.op in lists.ARITHMETIC and first.outputs[0].slot.dtype in steps.ROUNDING
 
 
-def _op_loads() -> bool:
-    try:
-        loader.fusion()
-    except loader.BuildError as error:
-        notices.warn_once(f"leaving chains of cheap ops unfused, which is slower: {error}")
-        return False
-    return True
-
-
-def _replace(
-    draft: Draft,
-    graph: Graph,
-    grouping: Grouping,
-    groups: list[Group],
-    fetched: set[Node],
-    targets: set[Node],
-) -> None:
+def _edits(
+    graph: Graph, grouping: Grouping, groups: list[Group], fetched: set[Node], targets: set[Node]
+) -> Iterator[Fuse]:
     gone = {node for group in groups for node in group.nodes}
     kept = [node for node in graph if node not in gone]
     read = fetched | {tensor.node for node in kept for tensor in node.inputs}
     for group in groups:
         read |= {tensor.node for node in group.nodes for tensor in node.inputs}.difference(group.nodes)
+    roots = {root for group in groups for root in group.roots}
+    stored = {root for root in roots if root.outputs and (root in read or not root.outputs[0].uses)}
+
+    pending = [*targets, *(control for node in kept for control in node.controls)]
+    pending += [node for group in groups for node in group.waits]
+    awaited: dict[Node, list[Node]] = {}
+    for node in pending:
+        if node in gone and node not in stored and node not in awaited:
+            awaited[node] = [] if node in roots else grouping.instead_of(node)
+            pending += awaited[node]
 
     names = Names(graph.by_name)
-    draft.nodes = [node.proto for node in kept]
-    fused_into: dict[Node, str] = {}
     for group in groups:
         name = names.fresh(f"{group.roots[-1].name}/castwise_fused")
-        stored = [root for root in group.roots if root.outputs and (root in read or not root.outputs[0].uses)]
-        draft.nodes += writing.fused(group, name, stored)
-        draft.edits.append(
-            Edit(
-                "fuse",
-                name,
-                _UPDATE if any(node.op in steps.WRITES for node in group.nodes) else _REASON,
-                draft.body.name,
-            )
+        # An inlined node may be in several groups, and the first of them leaves its stand-in.
+        stand_ins = [
+            (node.name, _names(awaited.pop(node)) or (name,)) for node in group.nodes if node in awaited
+        ]
+        yield Fuse(
+            name,
+            _UPDATE if any(node.op in steps.WRITES for node in group.nodes) else _REASON,
+            _names(group.nodes),
+            group.roots[0].proto.device,
+            _names([root for root in group.roots if root in stored]),
+            _names(group.waits),
+            tuple(stand_ins),
         )
-        fused_into.update(dict.fromkeys(group.roots, name))
-        gone.difference_update(stored)
 
-    awaited = [control for node in kept for control in node.controls]
-    awaited += [node for node in graph if node in targets]
-    awaited += [node for group in groups for node in group.waits]
-    for node in awaited:
-        if node in gone:
-            gone.remove(node)
-            instead = [] if node in fused_into else grouping.instead_of(node)
-            draft.nodes.append(
-                writing.stand_in(node, [other.name for other in instead] or [fused_into[node]])
-            )
-            awaited += instead
 
-    missing = {node.name for node in gone}
-    for node in kept:
-        writing.forget_colocation(node.proto, missing)
+def _names(nodes: list[Node]) -> tuple[str, ...]:
+    return tuple(node.name for node in nodes)

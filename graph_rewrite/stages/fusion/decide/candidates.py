@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from castwise.base.tf import internals
 from castwise.graph_rewrite.analysis import conditions, partial_runs
-from castwise.graph_rewrite.draft import Draft
+from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
-from castwise.graph_rewrite.graph.view import Graph, Node
+from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.stages import Context
 from castwise.graph_rewrite.stages.fusion import steps
 
 from . import extents
@@ -24,16 +25,17 @@ _TAKE_A_BIAS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
 
 
-def settings(graph: Graph, draft: Draft, fed: set[Node], fetched: set[Node]) -> dict[Node, Hashable]:
+def settings(body: Body, context: Context, fetched: set[Node]) -> dict[Node, Hashable]:
     """Each node that a program can hold, with where and when it runs, which a group must have in common."""
-    when, feeds = conditions.conditions(graph), partial_runs.feeds_at_hand(graph, fed, fetched)
+    graph = body.graph
+    when, feeds = conditions.of_nodes(graph), partial_runs.feeds_at_hand(graph, fetched)
     return {
         node: (node.proto.device, when[node], feeds[node])
         for node in graph
         if steps.is_known(node)
-        and node not in fed
+        and node not in graph.fed
         and _PINNING_ATTRIBUTES.isdisjoint(node.proto.attr)
-        and _is_on_cpu(node, draft)
+        and _is_on_cpu(node, body, context)
     }
 
 
@@ -74,16 +76,16 @@ def _ends_matrix_op(node: Node) -> bool:
     return node.op == "BiasAdd" and node.inputs[0].node.op in _TAKE_A_BIAS and len(node.inputs[0].uses) == 1
 
 
-def _is_on_cpu(node: Node, draft: Draft) -> bool:
-    placement = draft.body.placement(node)
+def _is_on_cpu(node: Node, body: Body, context: Context) -> bool:
+    placement = body.placement(node)
     if node.op in steps.ON_VARIABLES:
         # It runs where its variable is, whatever it asks for. A trace does not say where that is.
         placement = node.inputs[0].node.proto.device
-        if not placement and not (draft.options.stays_in_process and _has_one_device()):
+        if not placement and not (context.options.stays_in_process and _has_one_device()):
             return False
     # The machine may be a described one, so both it and the placement have to agree.
     # A trace has no devices yet; the machine says where TensorFlow will put its ops.
-    return _device_type(placement) in ("CPU", "") and draft.machine.device(placement).kind == "CPU"
+    return _device_type(placement) in ("CPU", "") and context.machine.device(placement).kind == "CPU"
 
 
 def _has_one_device() -> bool:

@@ -11,9 +11,9 @@ from __future__ import annotations
 from typing import Hashable, Iterable, Mapping, NamedTuple
 
 from castwise.base.tf import Shape
-from castwise.graph_rewrite.analysis import conditions
 from castwise.graph_rewrite.analysis.variables import Variables
-from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
+from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, producers
 from castwise.graph_rewrite.stages.fusion import steps
 
 from . import extents
@@ -74,8 +74,9 @@ class Grouping:
     def groups(self) -> list[Group]:
         for node in self._graph:
             if node not in self._candidates:
-                producers = [t.node for t in node.inputs if not is_back_edge(t.node)] + node.controls
-                self._depth[node] = 1 + max((self._depth[producer] for producer in producers), default=0)
+                self._depth[node] = 1 + max(
+                    (self._depth[producer] for producer in producers(node)), default=0
+                )
                 self._depth.update(dict.fromkeys(self._ending_with.get(node, ()), self._depth[node]))
                 continue
             expression = self._expression(node)
@@ -127,7 +128,7 @@ class Grouping:
         if len(expression.nodes) > _MAX_INLINED_NODES or len(expression.waits) > _MAX_WAITS:
             return False
         # Its waiters would wait for the Switch instead, and so run on either branch.
-        if node in self._awaited and any(t.node.op in conditions.SWITCHES for t in expression.reads):
+        if node in self._awaited and any(t.node.op in lists.SWITCHES for t in expression.reads):
             return False
         if not users or not all(self._can_read_step(user, node) for user in users):
             return False

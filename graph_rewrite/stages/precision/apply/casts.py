@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.graph_rewrite.graph import constants, lists, precision
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.output import new_node
 from castwise.graph_rewrite.graph.precision import FLOAT32
-from castwise.graph_rewrite.graph.view import Names, Node, Tensor
-from castwise.graph_rewrite.stages.precision.decide.choice import Choices, Hoist
+from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
+from castwise.graph_rewrite.plan import Decision
+from castwise.graph_rewrite.stages.precision.edits import Hoist
 
 
 class Form(NamedTuple):
@@ -25,33 +26,30 @@ class Form(NamedTuple):
 
 
 PLAIN = Form()
+# For the nodes that change.
+Types = Mapping[Node, Decision]
 
 
 class Casts:
-    def __init__(self, choices: Choices, names: Names, fed: set[Node], fused_rounding: bool) -> None:
+    def __init__(self, graph: Graph, types: Types, hoists: Iterable[Hoist], fused_rounding: bool) -> None:
         self.nodes: list[NodeDef] = []
-        self.count = 0
+        self.names = Names(graph.by_name)
         # Where a node had to give up its name, the name of what it computes.
         self.renamed: dict[Node, str] = {}
         self.constant_copies: dict[Node, str] = {}
-        self._choices = choices
-        self._names = names
-        self._fed = fed
+        self._graph = graph
+        self._types = types
+        self._hoists = {hoist.name: hoist for hoist in hoists}
         self._fused_rounding = fused_rounding
         self._made: dict[tuple[Tensor, Form], str] = {}
 
     def add(self, wish: str, op: str, inputs: Sequence[str], device: str, **types: int) -> NodeDef:
-        node = NodeDef(name=self._names.fresh(wish), op=op, input=inputs, device=device)
-        for key, dtype in types.items():
-            node.attr[key].type = dtype
-        node.attr[SETTLED].b = True
-        self.nodes.append(node)
-        return node
+        self.nodes.append(new_node(self.names.fresh(wish), op, inputs, device, **types))
+        return self.nodes[-1]
 
     def supply(self, tensor: Tensor, wanted: Form) -> str:
         """The name of a tensor that holds `tensor`'s values in the wanted form."""
-        choice = self._choices.of[tensor.node]
-        if wanted == PLAIN and not (tensor.slot.lowerable and (choice.lowered or choice.round_results)):
+        if wanted == PLAIN and self._computed_as(tensor) == FLOAT32:
             return tensor.name
         if (tensor, wanted) not in self._made:
             self._made[tensor, wanted] = self._make(tensor, wanted)
@@ -71,18 +69,23 @@ class Casts:
             ).name
         )
 
+    def _computed_as(self, tensor: Tensor) -> str:
+        decision = self._types.get(tensor.node) if tensor.slot.lowerable else None
+        if decision is None:
+            return FLOAT32
+        return decision.dtype if decision.lowered else decision.results or FLOAT32
+
     def _make(self, tensor: Tensor, wanted: Form) -> str:
-        node = tensor.node
-        choice = self._choices.of[node]
+        node, dtype = tensor.node, self._computed_as(tensor)
         name = self.renamed.get(node, tensor.name)
-        dtype = choice.round_results or choice.dtype if tensor.slot.lowerable else FLOAT32
         if dtype == FLOAT32:
             return self._from_float32(tensor, wanted)
-        native = choice.lowered and not choice.emulated
+        decision = self._types[node]
+        native = decision.lowered and not decision.emulated
         if wanted == Form(dtype):
             return name if native else self._narrow([name], _stem(tensor), node.proto.device, wanted)
         if wanted == Form(dtype, emulated=True):
-            if choice.emulated and node.op in lists.EXACT:
+            if decision.emulated and node.op in lists.EXACT:
                 return name
             return self._widen(tensor, dtype) if native else self._round(tensor, name, dtype)
         wide = self.supply(tensor, Form(dtype, emulated=True))
@@ -90,7 +93,7 @@ class Casts:
 
     def _from_float32(self, tensor: Tensor, wanted: Form) -> str:
         node = tensor.node
-        if node not in self._fed:
+        if node not in self._graph.fed:
             if node.op == "Const":
                 return self._constant(node, wanted)
             if (
@@ -99,8 +102,8 @@ class Casts:
                 and not node.controls
             ):
                 return tensor.name if wanted.emulated else node.inputs[0].name
-            if tensor in self._choices.hoisted:
-                return self._hoist(tensor, self._choices.hoisted[tensor], wanted)
+            if tensor.name in self._hoists:
+                return self._hoist(tensor, self._hoists[tensor.name], wanted)
         if wanted.emulated:
             return self._round(tensor, tensor.name, wanted.dtype)
         return self._narrow([tensor.name], _stem(tensor), node.proto.device, wanted)
@@ -116,14 +119,12 @@ class Casts:
 
     def _narrow(self, inputs: list[str], stem: str, device: str, wanted: Form) -> str:
         if wanted.emulated and self._fused_rounding and "GPU" not in device:
-            self.count += 1
             wish = f"{stem}/castwise_round_{wanted.dtype}"
             return str(self.add(wish, "CastwiseRound", inputs, device, to=precision.ENUM[wanted.dtype]).name)
         narrow = self._cast(inputs, stem, device, FLOAT32, wanted.dtype)
         return self._cast([narrow], stem, device, wanted.dtype, FLOAT32) if wanted.emulated else narrow
 
     def _cast(self, inputs: list[str], stem: str, device: str, source: str, target: str) -> str:
-        self.count += 1
         types = {"SrcT": precision.ENUM[source], "DstT": precision.ENUM[target]}
         node = self.add(f"{stem}/castwise_{target}", "Cast", inputs, device, **types)
         node.attr["Truncate"].b = False
@@ -138,7 +139,8 @@ class Casts:
         return str(copy.name)
 
     def _hoist(self, tensor: Tensor, hoist: Hoist, wanted: Form) -> str:
-        enter, stem, device = hoist.enter, _stem(tensor), hoist.enter.proto.device
+        enter = self._graph.by_name[hoist.enter]
+        stem, device = _stem(tensor), enter.proto.device
         controls = [f"^{node.name}" for node in enter.controls]
         if hoist.is_read:
             inputs = [enter.inputs[0].name, *controls]

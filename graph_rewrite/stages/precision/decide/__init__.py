@@ -1,1 +1,107 @@
-"""A stage of the pass."""
+"""Plans every body, and gives the choices as the Plan's decisions and edits."""
+
+from __future__ import annotations
+
+from typing import Any, Container, Iterator, Mapping, Sequence
+
+from tensorflow.core.framework import types_pb2
+
+from castwise.base.tf import TF1
+from castwise.graph_rewrite.analysis import statistics
+from castwise.graph_rewrite.graph import lists, precision, sizes
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.plan import Decision
+from castwise.graph_rewrite.stages import Context, Decide
+from castwise.graph_rewrite.stages.precision.edits import Guard, Hoist, Narrow, Order, Round
+
+from .choice import Choice, Choices
+from .planner import Planner
+
+_FLOAT_NAMES = {**precision.NAME, types_pb2.DT_DOUBLE: "float64"}
+
+
+def decide(bodies: Sequence[Body], context: Context) -> dict[Body, list[Any]]:
+    planned = {body: Planner(body, context).decide() for body in bodies}
+    chosen = [choice for choices in planned.values() for choice in choices.of.values()]
+    lowers = any(choice.lowered or choice.round_results for choice in chosen)
+    may_overflow = any(choice.dtype == precision.FLOAT16 for choice in chosen)
+    runs = context.program.runs()
+    return {
+        body: [
+            *_decisions(body, choices.of, choices.settled if lowers else (), runs[body]),
+            *_edits(body, choices, context, may_overflow),
+        ]
+        for body, choices in planned.items()
+    }
+
+
+def idle(reason: str) -> Decide:
+    def describe(bodies: Sequence[Body], context: Context) -> dict[Body, Iterator[Decision]]:
+        runs = context.program.runs()
+        return {
+            body: _decisions(body, dict.fromkeys(body.graph, Choice(reason)), (), runs[body])
+            for body in bodies
+        }
+
+    return describe
+
+
+def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -> Iterator[Any]:
+    for node in statistics.moving_averages(body) if may_overflow else ():
+        yield Guard(node.name, "moving statistics ignore an overflowing step")
+    for node, inputs in choices.ordered.items():
+        if choices.of[node].lowered:
+            reason = "a variable is cast only after the writes that its reader waits for"
+            yield Order(node.name, reason, tuple(inputs))
+    for tensor, (enter, is_read) in choices.hoisted.items():
+        if any(choices.of[user].lowered for user, _ in tensor.uses):
+            reason = "a value that a loop never changes is cast once, before the loop"
+            yield Hoist(tensor.name, reason, enter.name, is_read)
+    for node, dtype in choices.narrowed_lists.items():
+        yield Narrow(node.name, "a loop's list of tensors for its gradient holds 16 bits", dtype)
+    # Only in 1.15 are casts slow enough to be worth a rounding op of our own.
+    rounds = TF1 and any(choice.emulated or choice.round_results for choice in choices.of.values())
+    if rounds and context.may_hold(body, "CastwiseRound"):
+        yield Round("", "values are rounded by one op of castwise's, in place of two casts")
+
+
+def _decisions(
+    body: Body, choices: Mapping[Node, Choice], settled: Container[Node], runs: int
+) -> Iterator[Decision]:
+    for node in body.graph:
+        choice = choices[node]
+        lowered = choice.lowered
+        dtype = choice.dtype if lowered else _written_type(node)
+        is_matrix_op = dtype and (node.op in lists.ALLOW or node.op in lists.REMAPPED)
+        once = (node.op in lists.ALLOW and sizes.flops(node)) or 0
+        if node.op == "Const" and dtype == precision.FLOAT32:
+            dtype = _type_of_readers(node, choices)
+        yield Decision(
+            node.name,
+            node.op,
+            dtype,
+            choice.reason,
+            choice.detail,
+            lowered,
+            choice.emulated,
+            once * node.runs * runs if is_matrix_op else None,
+            body.name,
+            tuple([tensor.node.name for tensor in node.inputs]),
+            body.number,
+            choice.round_results or "",
+            not lowered and node in settled,
+        )
+
+
+def _written_type(node: Node) -> str:
+    emulated = node.proto.attr[SETTLED].s if SETTLED in node.proto.attr else b""
+    slots = (*(tensor.slot for tensor in node.outputs), *node.slots)
+    return emulated.decode() or next((_FLOAT_NAMES[s.dtype] for s in slots if s.dtype in _FLOAT_NAMES), "")
+
+
+def _type_of_readers(constant: Node, choices: Mapping[Node, Choice]) -> str:
+    uses = constant.outputs[0].uses
+    types = {choices[user].dtype if user.slots[i].lowerable else precision.FLOAT32 for user, i in uses}
+    return types.pop() if len(types) == 1 else precision.FLOAT32

@@ -1,4 +1,4 @@
-"""What the planner hands to the writer: a choice for each node of a body, and its other edits."""
+"""The planner's working state: a choice for each node of a body, and where its casts go."""
 
 from __future__ import annotations
 
@@ -26,10 +26,9 @@ class Choice(NamedTuple):
         return self.dtype != FLOAT32
 
 
-class Hoist(NamedTuple):
-    """A tensor that is the same in every iteration of a loop."""
+class Entry(NamedTuple):
+    """Where a tensor that is the same in every iteration comes into its loop, as in `edits.Hoist`."""
 
-    # The Enter that brings it in, or else the handle of the variable that it is read from.
     enter: Node
     is_read: bool
 
@@ -39,13 +38,11 @@ class Choices:
     of: dict[Node, Choice] = field(default_factory=dict)
     # Nodes that a second pass could decide otherwise, once their surroundings have changed.
     settled: set[Node] = field(default_factory=set)
-    # Inputs, as (node, index), whose cast must wait until the node could have run.
-    ordered: set[tuple[Node, int]] = field(default_factory=set)
-    hoisted: dict[Tensor, Hoist] = field(default_factory=dict)
+    # The inputs, by index, whose cast must wait until the node could have run.
+    ordered: dict[Node, list[int]] = field(default_factory=dict)
+    hoisted: dict[Tensor, Entry] = field(default_factory=dict)
     # For the Enter of an empty list that is to hold 16 bits, their type.
     narrowed_lists: dict[Node, str] = field(default_factory=dict)
-    # Variable writes that are to ignore non-finite values.
-    guarded: set[Node] = field(default_factory=set)
 
     def dtype(self, tensor: Tensor) -> str:
         """The type that the tensor's consumers are offered."""
@@ -53,7 +50,3 @@ class Choices:
         if choice is None or choice.float32_results or not tensor.slot.lowerable:
             return FLOAT32
         return choice.round_results or choice.dtype
-
-    @property
-    def change_numbers(self) -> bool:
-        return any(choice.lowered or choice.round_results for choice in self.of.values())

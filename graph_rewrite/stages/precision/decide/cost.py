@@ -6,9 +6,9 @@ import collections
 from typing import Callable, Container, Mapping
 
 from castwise.graph_rewrite.analysis import buffers
-from castwise.graph_rewrite.analysis.program import Body
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 from .choice import Choice, Choices

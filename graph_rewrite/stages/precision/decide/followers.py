@@ -10,10 +10,10 @@ from __future__ import annotations
 import enum
 from typing import Mapping
 
-from castwise.graph_rewrite.analysis.program import Body
+from castwise.graph_rewrite.analysis.ranges import Ranges
 from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.graph.precision import FLOAT16
-from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
 from .choice import Choice, Choices
 
@@ -36,8 +36,11 @@ class Need(enum.IntEnum):
 class Followers:
     """`candidates` holds the choice that each would get if lowered; all other nodes have theirs."""
 
-    def __init__(self, body: Body, choices: Choices, candidates: Mapping[Node, Choice]) -> None:
-        self._body = body
+    def __init__(
+        self, graph: Graph, ranges: Ranges, choices: Choices, candidates: Mapping[Node, Choice]
+    ) -> None:
+        self._graph = graph
+        self._ranges = ranges
         self._choices = choices
         self._candidates = candidates
         self._need: dict[Node, tuple[Need, Node | None]] = {}
@@ -46,16 +49,16 @@ class Followers:
         self._chain: dict[Node, int] = {}
 
     def decide(self) -> None:
-        for node in reversed(self._body.graph.nodes):
+        for node in reversed(self._graph.nodes):
             if node in self._candidates:
                 self._gather_needs(node)
-        for node in self._body.graph:
+        for node in self._graph:
             if node in self._candidates:
                 self._trace_rounding(node)
                 self._choices.of[node] = self._objection(node) or self._candidates[node]
 
     def _gather_needs(self, node: Node) -> None:
-        need, needy = Need.FLOAT32 if node in self._body.fetched else Need.NOTHING, None
+        need, needy = Need.FLOAT32 if node in self._graph.fetched else Need.NOTHING, None
         for tensor in node.results():
             for user, index in tensor.uses:
                 asked = self._asked_by(user, index)
@@ -101,7 +104,7 @@ class Followers:
 
     def _may_add_offset(self, node: Node, tensor: Tensor) -> bool:
         # A known factor, such as a dropout mask, only scales what it is given.
-        return node.op not in lists.PRODUCTS or not self._body.ranges[tensor].proven
+        return node.op not in lists.PRODUCTS or not self._ranges[tensor].proven
 
     def _carried(self, node: Node) -> list[Tensor]:
         """The inputs whose values reach the result."""
@@ -110,7 +113,7 @@ class Followers:
 
     def _unrounded(self, node: Node) -> list[Tensor]:
         """The inputs that lowering this node would round for the first time."""
-        dtype, ranges = self._candidates[node].dtype, self._body.ranges
+        dtype, ranges = self._candidates[node].dtype, self._ranges
         return [t for t in self._carried(node) if self._choices.dtype(t) != dtype and ranges[t].size > 0]
 
     def _objection(self, node: Node) -> Choice | None:
@@ -138,7 +141,7 @@ class Followers:
         if self._chain[node] > _LONGEST_CHAIN:
             return Choice("it accumulates, and would add up its rounding errors")
         for tensor in unrounded:
-            if dtype == FLOAT16 and not self._body.ranges[tensor].proven and not _is_bias(node, tensor, need):
+            if dtype == FLOAT16 and not self._ranges[tensor].proven and not _is_bias(node, tensor, need):
                 return Choice("a float32 input of unknown size might not fit float16", tensor.name)
         return None
 

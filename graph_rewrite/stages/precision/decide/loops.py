@@ -6,10 +6,10 @@ from castwise.graph_rewrite.analysis.ranges import is_invariant
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.graph.view import Node, Tensor, is_back_edge
 
-from .choice import Hoist
+from .choice import Entry
 
 
-def hoist(tensor: Tensor, user: Node, variables: Variables) -> Hoist | None:
+def hoist(tensor: Tensor, user: Node, variables: Variables) -> Entry | None:
     """Where the value of `tensor` enters its loop, if it can be cast before that."""
     # An op that waits for a Switch would run whichever way the Switch goes.
     if tensor.node.op == "Switch" or variables.written_before(tensor, user):
@@ -17,10 +17,10 @@ def hoist(tensor: Tensor, user: Node, variables: Variables) -> Hoist | None:
     source = _through_identities(tensor).node
     if source.op != "ReadVariableOp":
         enter = _entry(tensor)
-        return Hoist(enter, is_read=False) if enter else None
+        return Entry(enter, is_read=False) if enter else None
     enter = _entry(source.inputs[0])
     unwritten = not variables.written_before(source.inputs[0], source)
-    return Hoist(enter, is_read=True) if enter and unwritten else None
+    return Entry(enter, is_read=True) if enter and unwritten else None
 
 
 def _through_identities(tensor: Tensor) -> Tensor:

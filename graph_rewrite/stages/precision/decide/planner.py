@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import re
-
 from tensorflow.core.framework import types_pb2
 
+from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
-from castwise.graph_rewrite.analysis.program import Body
 from castwise.graph_rewrite.analysis.variables import Variables
-from castwise.graph_rewrite.devices.device import Device, Machine
+from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import lists, precision
-from castwise.graph_rewrite.graph.marks import KEEP_DTYPE, SETTLED
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.marks import GRADIENT, KEEP_DTYPE, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
-from castwise.graph_rewrite.options.checked import Options
+from castwise.graph_rewrite.stages import Context
 
 from . import cost, loops, rules, tapes
 from .choice import Choice, Choices
@@ -27,31 +26,30 @@ _STORAGE_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "_Arg"
 _CONTROL_FLOW = Choice("branches and loops carry their values in float32")
 _OUT_OF_SCOPE = Choice("it is outside the initialized model")
 _UNLISTED = Choice("it is on no list")
-_GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
 
 
 class Planner:
-    def __init__(self, body: Body, options: Options, machine: Machine, matcher: policy.Matcher) -> None:
+    def __init__(self, body: Body, context: Context) -> None:
         self._body = body
-        self._options = options
-        self._machine = machine
-        self._matcher = matcher
+        self._context = context
+        self._options = context.options
+        self._ranges = context.program.ranges[body]
         self._variables = Variables(body.graph)
         self._choices = Choices()
         self._followers: dict[Node, Choice] = {}
         self._insisted: set[Node] = set()
         self._pinned_operands: set[Tensor] = set()
 
-    def decide(self, fuses: bool) -> Choices:
-        """`fuses` says whether the graph may hold our fused op."""
+    def decide(self) -> Choices:
         body, choices = self._body, self._choices
         for node in body.graph:
             self._classify(node)
-        Followers(body, choices, self._followers).decide()
+        Followers(body.graph, self._ranges, choices, self._followers).decide()
         self._place_casts()
         saved = list(tapes.find(body))
         if self._options.mode.automatic:
             origins = {tape.restored: tape.saved for tape in saved}
+            fuses = not TF1 and self._context.runs_here(body) and "fusion" not in self._options.skip_stages
             cost.drop_unprofitable(body, choices, self._device, self._insisted, origins, fuses)
         for tape in saved:
             tapes.narrow(tape, choices, self._device)
@@ -59,7 +57,9 @@ class Planner:
 
     def _classify(self, node: Node) -> None:
         """Gives the node its choice, or leaves it to follow its input."""
-        rule = self._matcher.for_node(self._body.path + node.name) or self._matcher.for_op(node.op)
+        rule = self._context.rules.for_node(self._body.path + node.name) or self._context.rules.for_op(
+            node.op
+        )
         choice = self._untouchable(node)
         if choice is None:
             choice = self._by_rule(node, rule) if rule else self._by_lists(node)
@@ -92,20 +92,22 @@ class Planner:
         if KEEP_DTYPE in attr:
             return Choice("it was built in keep_dtype_scope")
         stores = any(slot.is_ref or slot.dtype == types_pb2.DT_RESOURCE for slot in slots)
-        if stores or node.op in _STORAGE_OPS or node in self._body.fed:
+        if stores or node.op in _STORAGE_OPS or node in self._body.graph.fed:
             return _STORAGE
         if node.outputs and self._variables.shares_buffer(node.outputs[0]):
             return _STORAGE
         if not node.data() or any(slot.dtype == types_pb2.DT_VARIANT for slot in slots):
             return _UNLISTED
         # One Cast can take over a fetched node's name, but only for one output.
-        if node in self._body.fetched and len(node.outputs) > 1:
+        if node in self._body.graph.fetched and len(node.outputs) > 1:
             return _STORAGE
         return None
 
     def _by_rule(self, node: Node, rule: policy.Rule) -> Choice | None:
         if rule.compute == FLOAT32:
-            rounding = rule.results if rule.results != FLOAT32 and node not in self._body.fetched else None
+            rounding = (
+                rule.results if rule.results != FLOAT32 and node not in self._body.graph.fetched else None
+            )
             return Choice(_USER_RULE, rule.source, round_results=rounding)
         dtype = rule.compute if rule.compute in precision.ENUM else self._options.dtype_on(self._device(node))
         if dtype is None:
@@ -134,7 +136,7 @@ class Planner:
             return excluded
         if mode.forced:
             return self._lowered(node, dtype, "force_fp16 lowers whatever has a kernel")
-        objection = node.op not in lists.SHAPE_ONLY and rules.objection(node, dtype, self._body.ranges)
+        objection = node.op not in lists.SHAPE_ONLY and rules.objection(node, dtype, self._ranges)
         if objection:
             return objection
         choice = self._lowered(node, dtype, "it is a matrix op" if is_matrix_op else "it follows its input")
@@ -153,7 +155,7 @@ class Planner:
         if scopes and not any(f"/{scope}/" in path for scope in scopes):
             return _OUT_OF_SCOPE
         if node.op in lists.ALLOW:
-            if _GRADIENT_SCOPE.search(node.name) and self._pinned_operands.intersection(node.data()):
+            if GRADIENT.match(node.name) and self._pinned_operands.intersection(node.data()):
                 return Choice("it is the gradient of an op that you keep in float32")
             return None
         if not self._options.mode.followers:
@@ -178,11 +180,11 @@ class Planner:
                 if not node.slots[index].lowerable or choices.dtype(tensor) != FLOAT32:
                     continue
                 if self._variables.written_before(tensor, node):
-                    choices.ordered.add((node, index))
+                    choices.ordered.setdefault(node, []).append(index)
                     continue
                 hoist = loops.hoist(tensor, node, self._variables)
                 if hoist:
                     choices.hoisted[tensor] = hoist
 
     def _device(self, node: Node) -> Device:
-        return self._machine.device(self._body.placement(node))
+        return self._context.device(self._body, node)

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Callable, Iterator, NamedTuple
 
-from castwise.graph_rewrite.analysis.program import Body
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 from .choice import Choice, Choices
@@ -47,7 +47,7 @@ def find(body: Body) -> Iterator[Tape]:
         if (
             is_closed
             and tape.restored.slot.lowerable
-            and not any(n in body.fed or n in body.fetched for n in (entry.inputs[0].node, *path))
+            and not any(n in body.graph.fed or n in body.graph.fetched for n in (entry.inputs[0].node, *path))
         ):
             yield tape
 

@@ -22,7 +22,7 @@ def any_size(monkeypatch):
     """Lets the stage work on graphs that are quick to run."""
     monkeypatch.setattr(decide, "WORTHWHILE_BYTES", 1)
     monkeypatch.setattr(decide, "_SMALLEST_BYTES", 1024)
-    monkeypatch.setattr(decide, "_costs_speed", lambda draft: False)
+    monkeypatch.setattr(decide, "_costs_speed", lambda context: False)
 
 
 def weight(shape=(WIDTH, WIDTH), use_resource=True):
@@ -71,12 +71,10 @@ def run(graph_def, fetch="out:0", **feeds):
             return session.run(fetch, {f"{name}:0": value for name, value in {"x": DATA, **feeds}.items()})
 
 
-def with_and_without(model, monkeypatch, **options):
-    with monkeypatch.context() as patch:
-        patch.setattr(decide, "apply", lambda draft: None)
-        plain = model.rewrite(**options).graph_def
+def with_and_without(model, **options):
+    plain = model.rewrite(skip_stages=["memory"], **options).graph_def
     frugal = model.rewrite(**options).graph_def
-    assert repeats(frugal)
+    assert repeats(frugal) and not repeats(plain)
     return frugal, plain
 
 
@@ -107,8 +105,8 @@ def test_the_peak_falls_well_below_float32(target, rows, request):
 
 
 @pytest.mark.parametrize("rows", [ROWS, None])
-def test_the_numbers_stay_the_same(any_size, monkeypatch, rows):
-    frugal, plain = with_and_without(Model(tower, rows), monkeypatch)
+def test_the_numbers_stay_the_same(any_size, rows):
+    frugal, plain = with_and_without(Model(tower, rows))
     assert_same(run(frugal), run(plain))
 
 
@@ -155,11 +153,11 @@ def test_a_cpu_that_computes_in_16_bits_saves_memory_only_when_it_is_short(monke
     assert is_frugal(None, 1, input_shapes={"x": [ROWS * 256, WIDTH]})
 
 
-def test_a_random_mask_is_drawn_once(any_size, monkeypatch):
+def test_a_random_mask_is_drawn_once(any_size):
     def build(x):
         return tower(tower(x, 2) * tf.round(tf.random.uniform([ROWS, WIDTH], seed=3)), 2)
 
-    frugal, plain = with_and_without(Model(build), monkeypatch)
+    frugal, plain = with_and_without(Model(build))
     assert sum(node.op == "RandomUniform" for node in frugal.node) == 1
     assert_same(run(frugal), run(plain))
 
@@ -172,7 +170,7 @@ def test_no_repeat_reads_a_reference_variable(any_size):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_branches_and_loops(any_size, monkeypatch, version):
+def test_branches_and_loops(any_size, version):
     def build(x):
         flag, w, gain = v1.placeholder(tf.bool, [], name="flag"), weight(), weight((WIDTH,))
         h = tower(x, 2)
@@ -181,37 +179,35 @@ def test_branches_and_loops(any_size, monkeypatch, version):
         return tower(h, 2)
 
     with control_flow(version):
-        frugal, plain = with_and_without(Model(build), monkeypatch)
+        frugal, plain = with_and_without(Model(build))
     for flag in (True, False):
         assert_same(run(frugal, flag=flag), run(plain, flag=flag))
 
 
-def test_each_output_still_needs_only_its_own_inputs(any_size, monkeypatch):
+def test_each_output_still_needs_only_its_own_inputs(any_size):
     def build(x):
         tf.reduce_sum(tower(v1.placeholder(tf.float32, [ROWS, WIDTH], name="other")), name="side")
         return tower(x)
 
-    frugal, plain = with_and_without(Model(build), monkeypatch, outputs=["out", "side", "loss", "init"])
+    frugal, plain = with_and_without(Model(build), outputs=["out", "side", "loss", "init"])
     assert_same(run(frugal), run(plain))
     assert run(frugal, "loss:0") == run(plain, "loss:0")
 
 
-def test_a_tensor_fed_or_fetched_in_the_middle_is_not_repeated(any_size, monkeypatch):
+def test_a_tensor_fed_or_fetched_in_the_middle_is_not_repeated(any_size):
     model = Model(lambda x: tower(tf.tanh(tower(x, 2), name="middle"), 2))
-    frugal, plain = with_and_without(
-        model, monkeypatch, inputs=["middle"], outputs=["out", "Softmax", "init"]
-    )
+    frugal, plain = with_and_without(model, inputs=["middle"], outputs=["out", "Softmax", "init"])
     assert_same(run(frugal, middle=DATA), run(plain, middle=DATA))
     assert_same(run(frugal, "Softmax:0"), run(plain, "Softmax:0"))
 
 
 @needs_tf2
-def test_a_traced_step_with_updates(any_size, monkeypatch):
-    def train():
+def test_a_traced_step_with_updates(any_size):
+    def train(*skipped):
         pairs = [(tf.Variable(DATA[i : i + WIDTH] / 8), tf.Variable(DATA[i])) for i in range(4)]
         variables = tf.nest.flatten(pairs)
 
-        @castwise.function(precision_mode=MODE)
+        @castwise.function(precision_mode=MODE, skip_stages=skipped)
         def step(x):
             with tf.GradientTape() as tape:
                 for w, gain in pairs:
@@ -225,6 +221,5 @@ def test_a_traced_step_with_updates(any_size, monkeypatch):
         return np.concatenate([np.ravel(v) for v in variables]), sum(node.op == "Softmax" for node in body)
 
     frugal, softmaxes = train()
-    monkeypatch.setattr(decide, "apply", lambda draft: None)
     assert softmaxes > 4
-    assert_same(frugal, train()[0])
+    assert_same(frugal, train("memory")[0])

@@ -41,4 +41,4 @@ def test_with_a_gpus_plan_and_no_other_optimizer(name):
         result = castwise.rewrite(graph.as_graph_def(), fetches, mode, target="gpu-8.0")
         assert hazard_graphs.error(graphs.run_graph_def(result.graph_def, fetches, feeds), reference) < 0.03
         if dtype not in HAZARDS[name].too_narrow:
-            assert set(graphs.matrix_types(result.graph_def.node)) <= {dtype}
+            assert set(graphs.matrix_types(result.graph_def.node)) == {dtype}

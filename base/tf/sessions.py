@@ -1,0 +1,50 @@
+"""The private parts of sessions and their graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator
+
+import tensorflow as tf
+from tensorflow.python.client import session
+from tensorflow.python.training import session_run_hook
+
+# Ascend's adapter hands these on to scripts.
+MODULES = {"session": session, "session_run_hook": session_run_hook}
+
+
+def adjust_configs(adjust: Callable[[Any], Any]) -> None:
+    """From now on, each session opens with what `adjust` makes of its config, which may be None."""
+    open_session = session.BaseSession.__init__
+
+    @functools.wraps(open_session)
+    def open_adjusted(sess: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
+        open_session(sess, target, graph, adjust(config))
+
+    session.BaseSession.__init__ = open_adjusted
+
+
+def innermost(sess: Any) -> tf.compat.v1.Session:
+    """The session below a monitored session's wrappers."""
+    while not isinstance(sess, session.BaseSession):
+        if getattr(sess, "_sess", None) is None:
+            raise TypeError(f"sess must be an open Session or MonitoredSession, not {type(sess).__name__}")
+        sess = sess._sess
+    return sess
+
+
+def set_config_of(run_config: Any, config: Any) -> None:
+    """Changes an Estimator's RunConfig in place."""
+    run_config._session_config = config
+
+
+@contextlib.contextmanager
+def unfinalized(graph: tf.Graph) -> Iterator[None]:
+    was_finalized = graph.finalized
+    graph._unsafe_unfinalize()
+    try:
+        yield
+    finally:
+        if was_finalized:
+            graph.finalize()

@@ -1,0 +1,91 @@
+"""The unit that stages work on: the main graph, or one function as one caller uses it."""
+
+from __future__ import annotations
+
+from typing import Iterable, Mapping, Sequence
+
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
+
+from castwise.base.tf import Shape, tracing
+
+from . import sizes
+from .view import Graph, Node, Tensor
+
+# These may be named after a tensor such as `split:1`, which reads like the unrelated node `split_1`.
+_SHAPED_AS_INPUT = ("Cast", "Identity", "Enter", "ReadVariableOp")
+
+
+class Body:
+    """Its graph as it was `given`, as it was `analysed`, and as the stages so far have left it: `graph`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        signatures: Mapping[str, OpDef],
+        function: FunctionDef | None = None,
+        argument_shapes: Sequence[Shape] = (),
+        caller: tuple[Body, Node] | None = None,
+        number: int = 0,
+    ) -> None:
+        self.given = self.analysed = self.graph = self._sized = graph
+        self.signatures = signatures
+        self.function = function
+        self.argument_shapes = argument_shapes
+        self.caller = caller
+        # Its place in the plan's `calls`. The main graph's is 0.
+        self.number = number
+        self.name: str = function.signature.name if function and number else ""
+        # For each call in the analysed graph, by the function's name.
+        self.callees: dict[Node, dict[str, Body]] = {}
+        # Grappler also hands over a function as a graph. It runs as a whole, whatever is fetched.
+        self.is_function = any(node.op in ("_Arg", "_Retval") for node in graph)
+        self.compiled = bool(function and tracing.asks_for_xla(function.attr))
+        # What the names of its nodes would begin with if it were inlined.
+        self.path = self._device = ""
+        if caller:
+            outer, call = caller
+            self.compiled |= outer.compiled or tracing.asks_for_xla(call.proto.attr)
+            self.path, self._device = f"{outer.path}{call.name}/", outer.placement(call)
+
+    def placement(self, node: Node) -> str:
+        """The node's device, or else that of the nearest call that has one; empty if none has."""
+        return str(node.proto.device or self._device)
+
+    def results(self) -> list[Tensor]:
+        returns = sorted((n for n in self.analysed if n.op == "_Retval"), key=lambda n: n.attr("index").i)
+        return [node.inputs[0] for node in returns]
+
+    def must_run(self) -> list[str]:
+        """The names of the fetched nodes, and of those that a function runs for their effects."""
+        names = sorted(node.name for node in self.graph.fetched)
+        return [*names, *self.function.control_ret.values()] if self.function else names
+
+    def view(self, nodes: Iterable[NodeDef]) -> Graph:
+        """The graph that `nodes` would be in this one's place."""
+        feeds, fetches = ([node.name for node in each] for each in (self.graph.fed, self.graph.fetched))
+        return Graph(nodes, self.signatures, feeds, fetches)
+
+    def sized(self) -> Graph:
+        """`graph`, with the sizes of the analysed nodes that its own were made from."""
+        if self.graph is not self.analysed and self.graph is not self._sized:
+            self._sized = self.graph
+            for node in self.graph:
+                self._carry_over(node)
+        return self.graph
+
+    def _carry_over(self, node: Node) -> None:
+        original = self.analysed.by_name.get(node.name)
+        if original is None and node.op not in _SHAPED_AS_INPUT:
+            # A copy is named after its original.
+            stem = self.analysed.by_name.get(node.name.partition("/castwise")[0])
+            original = stem if stem and stem.op == node.op else None
+        if original:
+            node.runs, models = original.runs, original.outputs
+        else:
+            # Nearly all other new ops are elementwise.
+            node.runs = max((tensor.node.runs for tensor in node.inputs), default=1)
+            models = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.likely) or 0)[-1:]
+        for tensor, like in zip(node.outputs, models):
+            tensor.shape, tensor.likely, tensor.guessed = like.shape, like.likely, like.guessed

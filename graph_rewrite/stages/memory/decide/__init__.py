@@ -1,0 +1,61 @@
+"""Decides whether a body is worth the stage, and then asks `storage` and `order`."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from castwise.graph_rewrite.analysis import buffers
+from castwise.graph_rewrite.analysis.schedule import Large, frugal_order
+from castwise.graph_rewrite.analysis.waits import Waits
+from castwise.graph_rewrite.devices import device
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.stages import Context
+from castwise.graph_rewrite.stages.memory.edits import Drop, Recompute, Wait
+
+from .order import Order
+from .storage import Storage
+
+# A body in which less than this could be freed is left alone.
+WORTHWHILE_BYTES = 64 << 20
+# Where the stage would slow a step down, it has to free this much of the machine's memory.
+_SHARE_OF_MEMORY = 1 / 4
+_SMALLEST_BYTES = 128 << 10
+
+
+def decide(body: Body, context: Context) -> Iterator[Recompute | Drop | Wait]:
+    # `auto` is after speed alone, and XLA fuses and orders the ops by itself.
+    if context.options.mode.automatic or body.compiled:
+        return
+    sizes = buffers.tensor_bytes(body.analysed)
+    worthwhile = WORTHWHILE_BYTES
+    if _costs_speed(context):
+        sizes = {tensor: size for tensor, size in sizes.items() if not tensor.guessed}
+        worthwhile = max(worthwhile, int(_SHARE_OF_MEMORY * device.host_memory()))
+    if sum(size for size in sizes.values() if size >= _SMALLEST_BYTES) < worthwhile:
+        return
+    graph = body.sized()
+    goals = _goals(body)
+    waits = Waits(graph, goals)
+    needed = [node for node in graph if waits.is_needed(node)]
+    large = Large(graph.nodes, _SMALLEST_BYTES)
+    order = frugal_order(needed, large)
+    pinned = graph.fed.union(*goals)
+    storage = Storage(graph, order, large, pinned)
+    if storage.saved >= worthwhile:
+        yield from Order(graph, large, waits, storage).edits(order, pinned)
+
+
+def _costs_speed(context: Context) -> bool:
+    """On a CPU that computes in 16 bits, the waits leave cores idle, and most tensors have shrunk already."""
+    where = context.machine.device()
+    is_native = where.kind == "CPU" and context.options.dtype_on(where) in where.fast
+    return is_native and not context.options.limits_memory
+
+
+def _goals(body: Body) -> list[list[Node]]:
+    """A graph's fetches may be asked for one at a time. A function runs as a whole."""
+    goals = [body.graph.by_name[name] for name in body.must_run()]
+    if body.is_function:
+        return [[*goals, *(node for node in body.graph if node.op == "_Retval")]]
+    return [[goal] for goal in goals]
