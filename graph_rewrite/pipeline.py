@@ -116,9 +116,11 @@ def apply_plan(graph_def: GraphDef, plan: Plan) -> GraphDef:
             f"the plan for {plan.graph!r} was made for another graph, or under another release of protobuf"
         )
     signatures = {name: function.signature for name, function in library.items()}
-    entries = collections.defaultdict(list)
-    for entry in (*plan.decisions, *plan.edits):
-        entries[entry.stage if isinstance(entry, Edit) else precision.STAGE.name, entry.call].append(entry)
+    entries: dict[tuple[str, int], list[Decision | Edit]] = collections.defaultdict(list)
+    for decision in plan.decisions:
+        entries[precision.STAGE.name, decision.call].append(decision)
+    for edit in plan.edits:
+        entries[edit.stage, edit.call].append(edit)
     try:
         bodies = [Body(Graph(graph_def.node, signatures, plan.feeds, plan.fetches), signatures)]
         for call in plan.calls[1:]:

@@ -83,7 +83,7 @@ class Program:
         if not self.library:
             return None
         heights = {
-            node: self._height(*functions.plainly_called(node.proto), 0) for node in graph if node.outputs
+            node: self._height(functions.plainly_called(node.proto)[0], 0) for node in graph if node.outputs
         }
         deepest = max(heights, key=heights.__getitem__, default=None)
         return deepest if deepest and heights[deepest] > _SHALLOW else None

@@ -40,7 +40,7 @@ def pruned(graph_def: GraphDef, needed: Iterable[str]) -> GraphDef:
         node=[node for node in graph_def.node if node.name in kept], versions=graph_def.versions
     )
     for node in result.node:
-        keep_colocation(node, kept)
+        keep_colocation(node, kept.__contains__)
     library = {function.signature.name: function for function in graph_def.library.function}
     result.library.function.extend(functions.reachable(result.node, library))
     return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Container, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -156,10 +156,10 @@ def colocated_with(proto: NodeDef) -> list[str]:
     return [group.decode().partition("@")[2] for group in groups]
 
 
-def keep_colocation(proto: NodeDef, present: Container[str]) -> None:
+def keep_colocation(proto: NodeDef, is_kept: Callable[[str], bool]) -> None:
     if "_class" in proto.attr:
         groups = proto.attr["_class"].list.s
-        groups[:] = [group for group, name in zip(groups, colocated_with(proto)) if name in present]
+        groups[:] = [group for group, name in zip(groups, colocated_with(proto)) if is_kept(name)]
 
 
 def copy(proto: NodeDef) -> NodeDef:

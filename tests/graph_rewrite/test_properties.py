@@ -1,17 +1,29 @@
-"""Random graphs with control flow, gradients and mixed types. `make fuzz` runs thousands."""
+"""Random graphs with control flow, gradients and mixed types, through every stage.
 
+`make fuzz` runs thousands.
+"""
+
+import collections
+import dataclasses
 import os
 
 import numpy as np
+import pytest
 import tensorflow as tf
-from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import HealthCheck, example, given, reject, settings
 from hypothesis import strategies as st
-from tensorflow.python.ops import control_flow_util
 
 import castwise
+from castwise.graph_rewrite import bridge, pipeline
+from castwise.graph_rewrite.options import checked, table
+from castwise.graph_rewrite.stages.fusion.decide import extents
+from castwise.graph_rewrite.stages.memory import decide as memory
+from castwise.graph_rewrite.stages.weights import decide as weights
 from support import TF1, graphs, v1
+from support.control_flow import control_flow
 
 SHAPE = (4, 4)
+KERNEL = np.random.RandomState(9).uniform(-1, 1, SHAPE).astype("f")
 
 
 def normalized(x):
@@ -30,6 +42,7 @@ SMOOTH = {
     "einsum": lambda a, b: tf.einsum("ij,kj->ik", a, b) * 0.5,
     "convolution": lambda a, b: tf.nn.conv2d(a[None, None], b[None, None] * 0.5, 1, "SAME")[0, 0],
     "dense": lambda a, b: tf.tanh(tf.nn.bias_add(tf.matmul(a, b), b[0])),
+    "dense with constants": lambda a, b: tf.tanh(tf.nn.bias_add(tf.matmul(a, KERNEL), KERNEL[0])),
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - 0.5 * b,
     "add_n": lambda a, b: tf.add_n([a, b, a]) / 3,
@@ -98,41 +111,89 @@ def cases(draw):
         "gradients": gradients,
         "functional": draw(st.booleans()),
         "dtype": draw(st.sampled_from(list(graphs.MODE))),
-        "target": draw(st.sampled_from(["cpu"] if TF1 else ["cpu", "gpu-8.0"])),
+        "target": draw(st.sampled_from(["cpu"] if TF1 else ["cpu", "cpu-bf16", "gpu-8.0"])),
         "also_fetch": draw(index),
         "seed": draw(st.integers(0, 3)),
     }
 
 
-@settings(
-    max_examples=int(os.environ.get("CASTWISE_FUZZ_GRAPHS", 40)),
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(cases())
-def test_random_graphs(case):
-    before = control_flow_util.ENABLE_CONTROL_FLOW_V2
-    control_flow_util.ENABLE_CONTROL_FLOW_V2 = case["functional"]
-    try:
-        with tf.Graph().as_default() as graph:
+@pytest.fixture
+def reached(monkeypatch, tmp_path):
+    """Lets every stage work on small tensors, replays every plan from a file, and counts the stages' work."""
+    monkeypatch.setattr(extents, "LARGE", 2)
+    monkeypatch.setattr(memory, "WORTHWHILE_BYTES", 1)
+    monkeypatch.setattr(memory, "_SMALLEST_BYTES", 16)
+    monkeypatch.setattr(memory, "_costs_speed", lambda context: False)
+    monkeypatch.setattr(weights, "_FEWEST_ELEMENTS", 16)
+    counts, rewrite_graph = collections.Counter(), pipeline.rewrite_graph
+
+    def replaying(graph_def, *args, **keywords):
+        result = rewrite_graph(graph_def, *args, **keywords)
+        result.plan.save(tmp_path / "plan.json")
+        again = castwise.apply_plan(graph_def, castwise.Plan.load(tmp_path / "plan.json"))
+        assert as_bytes(again) == as_bytes(result.graph_def)
+        counts.update({edit.stage for edit in result.plan.edits} | {"precision" for _ in result.plan.lowered})
+        return result
+
+    for module in (pipeline, bridge):
+        monkeypatch.setattr(module, "rewrite_graph", replaying)
+    return counts
+
+
+def as_bytes(graph_def):
+    return graph_def.SerializeToString(deterministic=True)
+
+
+def test_random_graphs(reached):
+    @settings(
+        max_examples=int(os.environ.get("CASTWISE_FUZZ_GRAPHS", 40)),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases())
+    # Hypothesis draws other cases in each of its releases, so this one goes through all the stages.
+    @example(
+        {
+            "program": [(name, 0, 1) for name in ("dense with constants", "offset norm", "convolution") * 2],
+            "gradients": True,
+            "functional": True,
+            "dtype": "bfloat16",
+            "target": "cpu" if TF1 else "cpu-bf16",
+            "also_fetch": 0,
+            "seed": 0,
+        }
+    )
+    def fuzz(case):
+        with control_flow(2 if case["functional"] else 1), tf.Graph().as_default() as graph:
             check(graph, **case)
-    finally:
-        control_flow_util.ENABLE_CONTROL_FLOW_V2 = before
+
+    fuzz()
+    # 1.15 has no bfloat16 products to restate.
+    assert set(reached) == set(table.STAGES) - ({"products"} if TF1 else set()), reached
+
+
+def run_with_hand_written_entry(names, feeds, mode, target):
+    """The remapper then runs first, which gives the unfuse stage its work."""
+    config = v1.ConfigProto()
+    entry = config.graph_options.rewrite_options.custom_optimizers.add(name="CastwiseOptimizer")
+    entry.parameter_map["precision_mode"].s = mode.encode()
+    entry.parameter_map["target"].s = target.encode()
+    return graphs.run(names, feeds, config).values
 
 
 def check(graph, program, gradients, functional, dtype, target, also_fetch, seed):
     random = np.random.RandomState(seed)
     values = [random.uniform(-1, 1, SHAPE).astype("f") for _ in range(3)]
     x, flag = v1.placeholder(tf.float32, SHAPE, "x"), v1.placeholder(tf.bool, [], "flag")
-    weights = tf.convert_to_tensor(v1.Variable(values[1], use_resource=functional))
+    variable = tf.convert_to_tensor(v1.Variable(values[1], use_resource=functional))
     feeds = {"x:0": values[0], "flag:0": True}
     try:
-        pool = build(program, [tf.constant(values[2]), weights, x], flag)
-        fetches = [tf.matmul(pool[-1], weights), pool[-1 - also_fetch % (len(pool) - 3)]]
+        pool = build(program, [tf.constant(values[2]), variable, x], flag)
+        fetches = [tf.matmul(pool[-1], variable), pool[-1 - also_fetch % (len(pool) - 3)]]
         if gradients:
-            fetches += [g for g in tf.gradients(fetches[0], [x, weights]) if g is not None]
+            fetches += [g for g in tf.gradients(fetches[0], [x, variable]) if g is not None]
         names = [tf.convert_to_tensor(tensor).name for tensor in fetches]
         v1.global_variables_initializer()
         original = graph.as_graph_def()
@@ -146,13 +207,19 @@ def check(graph, program, gradients, functional, dtype, target, also_fetch, seed
     rewritten = castwise.rewrite(original, names, mode, target=target).graph_def
     assert castwise.rewrite(rewritten, names, mode, target=target).graph_def == rewritten
     assert rewritten != original
+    options = checked.from_keywords({"precision_mode": mode, "target": target})
+    stored = pipeline.rewrite_graph(
+        original, dataclasses.replace(options, stored_weights=dtype), fetches=names
+    )
 
     # Random programs amplify errors as they please, so measure against the largest values in this one.
     scale = max(1.0, *(np.abs(value).max() for value in reference))
     tolerance = {"float16": 0.02, "bfloat16": 0.15}[dtype] * scale
     for results in (
         graphs.run_graph_def(rewritten, names, feeds),
+        graphs.run_graph_def(stored.graph_def, names, feeds),
         graphs.run_mixed(names, feeds, dtype).values,
+        run_with_hand_written_entry(names, feeds, mode, target),
     ):
         for result, expected in zip(results, reference):
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape)

@@ -31,11 +31,11 @@ def apply(graph: Graph, entries: Entries) -> list[NodeDef]:
             nodes.append(
                 NodeDef(name=name, op="NoOp", input=controls, device=graph.by_name[name].proto.device)
             )
-    present = {proto.name for proto in nodes}
+    gone.difference_update(proto.name for proto in nodes)
     for index, proto in enumerate(nodes):
-        if not present.issuperset(view.colocated_with(proto)):
+        if not gone.isdisjoint(view.colocated_with(proto)):
             nodes[index] = view.copy(proto)
-            view.keep_colocation(nodes[index], present)
+            view.keep_colocation(nodes[index], lambda name: name not in gone)
     return nodes
 
 

@@ -160,7 +160,7 @@ def test_every_table_has_every_kind_of_op_and_names_its_source():
     kinds = {cost_table.kind_of(v1.NodeDef(op=op)) for op in (*lists.ALLOW, "Cast")}
     targets = ("cpu", "cpu-bf16", "cpu-amx", "gpu-6.1", "gpu-7.0", "gpu-9.0")
     for name in {device.describe(target).table for target in targets}:
-        table = json.loads((ROOT / "graph_rewrite" / "tables" / f"{name}.json").read_text())
+        table = json.loads((ROOT / "graph_rewrite" / "devices" / "tables" / f"{name}.json").read_text())
         assert set(table["costs"]) == kinds and table["source"]
 
 

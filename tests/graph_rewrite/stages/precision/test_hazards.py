@@ -4,9 +4,17 @@ import pytest
 import tensorflow as tf
 
 import castwise
+from castwise.graph_rewrite.graph import functions
 from support import TF1, graphs, v1
 
 HAZARDS = {**hazard_graphs.MAIN, **hazard_graphs.VARIANTS}
+
+
+def bodies_in_use(graph_def):
+    library = {function.signature.name: function for function in graph_def.library.function}
+    signatures = {name: function.signature for name, function in library.items()}
+    called = functions.reachable(graph_def.node, library)
+    return [graph_def.node, *(functions.to_nodes(function, signatures) for function in called)]
 
 
 @pytest.mark.parametrize("name", HAZARDS)
@@ -40,5 +48,5 @@ def test_with_a_gpus_plan_and_no_other_optimizer(name):
     for dtype, mode in graphs.MODE.items():
         result = castwise.rewrite(graph.as_graph_def(), fetches, mode, target="gpu-8.0")
         assert hazard_graphs.error(graphs.run_graph_def(result.graph_def, fetches, feeds), reference) < 0.03
-        if dtype not in HAZARDS[name].too_narrow:
-            assert set(graphs.matrix_types(result.graph_def.node)) == {dtype}
+        types = {type for nodes in bodies_in_use(result.graph_def) for type in graphs.matrix_types(nodes)}
+        assert "float32" in types if dtype in HAZARDS[name].too_narrow else types == {dtype}
