@@ -11,11 +11,9 @@ from castwise.cli import CommandError, models
 from castwise.graph_rewrite.analysis import inputs, peak_memory
 from castwise.model_files import Model
 
-_USUAL_BATCH = 32
-
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.batch_size is not None and arguments.batch_size < 1:
+    if arguments.batch_size < 1:
         raise CommandError(f"--batch-size must be at least 1, not {arguments.batch_size}")
     with models.one_line_errors():
         model, options, (mixed, plan) = models.planned(arguments)
@@ -23,9 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
             plan.save(arguments.report)
     print(plan)
     shapes = options.input_shapes
-    batch_size = arguments.batch_size or inputs.batch_size_in(shapes) or _USUAL_BATCH
-    if arguments.batch_size:
-        shapes = tuple((name, shape and (batch_size, *shape[1:])) for name, shape in shapes)
+    batch_size = inputs.batch_size_in(shapes) or arguments.batch_size
     before, after = (_peak(model, graph_def, batch_size, shapes) for graph_def in (model.graph_def, mixed))
     emulated = " (emulated ops still hold float32)" if any(op.emulated for op in plan.lowered) else ""
     print(

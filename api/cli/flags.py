@@ -43,7 +43,8 @@ def _explain(parser: argparse.ArgumentParser) -> None:
         "--batch_size",
         metavar="N",
         type=int,
-        help="for the memory estimate, where the model leaves it open (default: as in --input-shapes, or 32)",
+        default=32,
+        help="for the memory estimate, where the model and --input-shapes leave it open (default: 32)",
     )
 
 

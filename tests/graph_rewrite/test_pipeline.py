@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from pass_time import nested
 
 import castwise
 from castwise.base.tf import internals
@@ -218,3 +219,20 @@ def test_no_op_is_on_two_lists():
 )
 def test_every_listed_op_exists():
     assert [op for op in sorted({*lists.ALLOW, *lists.FOLLOW, *lists.DENY}) if not internals.op_def(op)] == []
+
+
+def test_each_level_of_nested_calls_goes_through_shape_inference_a_few_times(monkeypatch):
+    seen, infer = [], internals.infer_shapes
+    monkeypatch.setattr(internals, "infer_shapes", lambda g: seen.extend(g.library.function) or infer(g))
+    mixed, plan = castwise.rewrite(nested(60), ["out"], "allow_mix_precision")
+    assert [op.flops for op in plan.matrix_ops] == [2 * 64**3] * 60 and len(seen) < 60
+    identity = np.eye(64)
+    assert (
+        graphs.run_graph_def(mixed, "out:0", {f"{mixed.node[0].name}:0": identity * (1 + 2**-12)}) == identity
+    ).all()
+
+
+def test_nesting_has_a_limit():
+    assert castwise.rewrite(nested(150), ["out"], "allow_mix_precision").plan["product"].lowered
+    with pytest.raises(ValueError, match="more than 150 calls deep"):
+        castwise.rewrite(nested(5000), ["out"], "allow_mix_precision")

@@ -1,12 +1,18 @@
+import dataclasses
 import json
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
+from google.protobuf import text_format
 
+import castwise
 from castwise import Plan
+from support import graphs, v1
 
 # Users keep plans of this version. Never regenerate it; a new version gets a file of its own.
 VERSION_1 = Path(__file__).with_name("fixtures") / "plan_v1.json"
+VERSION_2 = VERSION_1.with_name("plan_v2.json")
 
 
 def test_a_version_1_plan_loads():
@@ -38,3 +44,34 @@ def test_a_bad_file_is_named(tmp_path, damage, message):
     (tmp_path / "plan.json").write_text(damage(VERSION_1.read_text()))
     with pytest.raises(ValueError, match=message):
         Plan.load(tmp_path / "plan.json")
+
+
+def product(factor=1.0):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [1, 1], name="x")
+        tf.exp(tf.matmul(x, [[factor]], name="product"), name="out")
+    return graph.as_graph_def()
+
+
+def test_a_version_2_plan_is_applied_to_its_graph():
+    graph_def = text_format.Parse(VERSION_2.with_suffix(".pbtxt").read_text(), v1.GraphDef())
+    mixed = castwise.apply_plan(graph_def, Plan.load(VERSION_2))
+    assert graphs.matrix_types(mixed.node) == ["float16"]
+
+
+def test_only_what_the_plan_holds_is_done():
+    plan = castwise.rewrite(product(), ["out"], "allow_mix_precision").plan
+    undone = tuple(each._replace(lowered=False, settled=False) for each in plan.decisions)
+    assert castwise.apply_plan(product(), dataclasses.replace(plan, decisions=undone, edits=())) == product()
+
+
+def test_a_plan_that_cannot_be_applied_says_why():
+    plan = castwise.rewrite(product(), ["out"], "allow_mix_precision").plan
+    renamed = tuple(each._replace(name="other") for each in plan.decisions)
+    for graph_def, given, message in (
+        (product(2.0), plan, "made for another graph"),
+        (product(), Plan.load(VERSION_1), "version 1"),
+        (product(), dataclasses.replace(plan, decisions=renamed), "has been changed"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            castwise.apply_plan(graph_def, given)

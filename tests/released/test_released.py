@@ -1,0 +1,9 @@
+from pathlib import Path
+
+from support import run_python
+
+
+def test_programs_and_files_of_the_first_release_still_work():
+    """In a process of its own, since it checks what a bare `import castwise` does."""
+    done = run_python(Path(__file__).with_name("check.py"))
+    assert done.stdout.splitlines()[-1].startswith("0 failed")
