@@ -1,10 +1,10 @@
-"""Times training and inference under castwise, TensorFlow's own pass and Keras's policy, on the CPU.
+"""Times training and inference under castwise, TensorFlow's own pass and Keras's policy.
 
     python benchmarks/speed.py [--models mlp lstm] [--variants keras auto] [--rounds 15]
 
 Each variant of a model has a process of its own. They take turns, one at a time, and every figure is a
-ratio within a round. It needs Linux and requirements/latest.txt, and exits with 1 on trouble in
-float32 or castwise.
+ratio within a round. Where there is a GPU, it runs the GPU's models. It needs Linux and
+requirements/latest.txt, and exits with 1 on trouble in float32 or castwise.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from typing import Iterator
 
 from speed_process import CappedProcess, Stopped
 from speed_report import TASKS, Measurement, Model, report
-from speed_variants import BASELINE, PEERS, SMALL_MODEL, VARIANTS, usual
+from speed_variants import BASELINE, GPU, PEERS, SMALL_MODEL, VARIANTS, usual
 
 FINITE_CHECK = "all_finite"
 # Short calls are repeated for this long in each turn.
@@ -100,20 +100,27 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--models", nargs="+", help=f"from the workloads, or {FINITE_CHECK}; default: all")
     parser.add_argument(
-        "--variants", nargs="+", choices=VARIANTS, help="beside float32; default: those that suit this CPU"
+        "--models",
+        nargs="+",
+        help=f"from the workloads, or {FINITE_CHECK}; default: all that suit the device",
+    )
+    parser.add_argument("--cpu", action="store_true", help="hide any GPU")
+    parser.add_argument(
+        "--variants", nargs="+", choices=VARIANTS, help="beside float32; default: those that suit the model"
     )
     parser.add_argument("--rounds", type=int, help="default: 11 on a bfloat16 CPU, else 5")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--known-batch", action="store_true", help="give the batch a static size")
     parser.add_argument("--max-seconds", type=float, default=120, help="for one call in a process")
-    parser.add_argument("--max-gigabytes", type=float, default=4, help="resident in one process")
+    parser.add_argument(
+        "--max-gigabytes", type=float, help="resident in one process; default: 4, or 16 with a GPU"
+    )
     return parser
 
 
 def survey() -> dict:
-    with contextlib.closing(CappedProcess(gigabytes=8)) as process:
+    with contextlib.closing(CappedProcess(gigabytes=16)) as process:
         try:
             return dict(process.call(600, "survey"))
         except Stopped as reason:
@@ -127,18 +134,23 @@ def main() -> int:
     if arguments.rounds is not None and arguments.rounds < 1:
         parser().error("--rounds must be positive")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.update(CUDA_VISIBLE_DEVICES="-1", KERAS_BACKEND="tensorflow")
+    os.environ.update(KERAS_BACKEND="tensorflow", TF_FORCE_GPU_ALLOW_GROWTH="true")
+    if arguments.cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     start = time.monotonic()
     machine = survey()
     known = [*itertools.chain(*machine["families"].values()), FINITE_CHECK]
-    models = list(dict.fromkeys(arguments.models or known))
+    on_gpu = machine["families"][GPU]
+    suitable = on_gpu if machine["has_gpu"] else [model for model in known if model not in on_gpu]
+    models = list(dict.fromkeys(arguments.models or suitable))
+    arguments.max_gigabytes = arguments.max_gigabytes or (16 if machine["has_gpu"] else 4)
     if not set(models) <= set(known):
         parser().error(f"--models takes {', '.join(known)}")
 
-    has_bfloat16 = machine["has_bfloat16"]
+    has_bfloat16 = machine["has_bfloat16"] or machine["has_gpu"]
     rounds = arguments.rounds or (11 if has_bfloat16 else 5)
     name = "".join(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]) or "A CPU"
-    print(f"{name}, {len(os.sched_getaffinity(0))} cores: {machine['cpu']}. {machine['versions']}.")
+    print(f"{name}, {len(os.sched_getaffinity(0))} cores: {machine['device']}. {machine['versions']}.")
     print(f"Medians of {rounds} interleaved rounds.")
     if not has_bfloat16:
         print(

@@ -8,7 +8,17 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Callable, Dict, Iterable, Iterator, Optional
 
-from speed_variants import BASELINE, KERAS, PEERS, SMALL_MODEL, TARGETS, VARIANTS, WORST_MODEL_TARGET
+from speed_variants import (
+    BASELINE,
+    GPU,
+    KERAS,
+    PEERS,
+    SMALL_MODEL,
+    TARGETS,
+    UNEDITED_GPU_TARGET,
+    VARIANTS,
+    WORST_MODEL_TARGET,
+)
 
 TASKS = ("inference", "training")
 # Rounding to bfloat16 moves a model's outputs by far more than this, and a new order of sums by far less.
@@ -60,7 +70,7 @@ def report(results: dict[str, Model], has_bfloat16: bool, family: str = KERAS) -
     yield "\nSeconds added to the first training step.\n"
     yield from _table(["", *results], [_first_step_row(results, variant) for variant in variants])
 
-    comparisons = list(_comparisons(large, has_bfloat16, TARGETS[family]))
+    comparisons = list(_comparisons(large, has_bfloat16, family))
     if comparisons:
         yield "\nAgainst the targets.\n"
         yield from _table(["", *large, "geometric mean", "target", ""], comparisons)
@@ -101,9 +111,7 @@ def _first_step_row(results: dict[str, Model], variant: str) -> list[str]:
     return [variant, *map(cell, results.values())]
 
 
-def _comparisons(
-    models: dict[str, Model], has_bfloat16: bool, targets: dict[str, float]
-) -> Iterator[list[str]]:
+def _comparisons(models: dict[str, Model], has_bfloat16: bool, family: str) -> Iterator[list[str]]:
     def row(
         title: str, figure: Figure, target: str = "", is_met: Callable[..., bool] | None = None
     ) -> list[str]:
@@ -119,7 +127,7 @@ def _comparisons(
         return [title, *cells, target, verdict] if any(ratios) else []
 
     def training_row(variant: str) -> list[str]:
-        title, target = f"training: {variant} over the best peer", targets.get(variant)
+        title, target = f"training: {variant} over the best peer", TARGETS[family].get(variant)
         figure = functools.partial(over_best_peer, task="training", variant=variant)
         if target is None:
             return row(title, figure)
@@ -128,6 +136,13 @@ def _comparisons(
             title, figure, wanted, lambda mean, each: mean >= target and min(each) >= WORST_MODEL_TARGET
         )
 
+    if family == GPU:
+        unedited = functools.partial(speedup, task="training", variant="auto")
+        wanted = f"{UNEDITED_GPU_TARGET:.2f}"
+        first = row(
+            "training: auto over float32", unedited, wanted, lambda mean, _: mean >= UNEDITED_GPU_TARGET
+        )
+        return filter(None, [first, training_row("auto"), training_row("auto-xla")])
     rows = [
         training_row("auto"),
         training_row("fused-adam"),

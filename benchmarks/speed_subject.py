@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import logging
 import time
 from typing import Any, Callable
 
+import gpu_workloads
 import keras
 import numpy as np
 import tensorflow as tf
 import transformer_workloads
 import workloads
-from speed_variants import HUGGING_FACE, KERAS, VARIANTS, Variant
+from speed_variants import GPU, HUGGING_FACE, KERAS, VARIANTS, Variant
 
 _OUTPUTS_COMPARED = 4096
 
@@ -27,12 +29,15 @@ class Subject:
 
         loader.build_all()
         loader.fusion()
-        cpu = device.local_cpu()
+        gpu = device.local_gpu()
+        fastest = gpu or device.local_cpu()
+        families = {KERAS: workloads, HUGGING_FACE: transformer_workloads, GPU: gpu_workloads}
         return {
-            "cpu": cpu.description,
-            "has_bfloat16": "bfloat16" in cpu.fast,
+            "device": fastest.description,
+            "has_gpu": gpu is not None,
+            "has_bfloat16": "bfloat16" in fastest.fast,
             "versions": f"TensorFlow {tf.__version__}, Keras {keras.__version__}",
-            "families": {KERAS: list(workloads.BY_NAME), HUGGING_FACE: list(transformer_workloads.BY_NAME)},
+            "families": {family: list(module.BY_NAME) for family, module in families.items()},
         }
 
     def build(self, model_name: str, variant_name: str, known_batch: bool = False) -> None:
@@ -75,16 +80,18 @@ def steps(
         model.compile(optimizer, jit_compile=xla)
         examples = {**inputs, "labels": labels}
     else:
-        model, inputs, labels = workloads.BY_NAME[name]()
-        model.compile(
-            optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=xla
-        )
+        model, inputs, labels = {**workloads.BY_NAME, **gpu_workloads.BY_NAME}[name]()
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(optimizer, loss, jit_compile=xla, auto_scale_loss=False)
         examples = (inputs, labels)
     optimizer.build(model.trainable_variables)
     model.make_train_function()
     model.make_predict_function()
 
     def batches(data: Any) -> Any:
+        # Copying each batch to a GPU would take as long as a compiled step.
+        if name in gpu_workloads.BY_NAME:
+            return itertools.repeat(tf.nest.map_structure(tf.identity, data))
         return iter(tf.data.Dataset.from_tensor_slices(data).batch(len(labels), known_batch).cache().repeat())
 
     training, inference = batches(examples), batches(inputs)
@@ -102,9 +109,10 @@ def steps(
 def _set_up(variant: Variant, library: Any) -> Any:
     """Switches the variant on for this process, and returns its optimizer."""
     if variant.tensorflow_pass:
-        tf.config.optimizer.set_experimental_options({"auto_mixed_precision_onednn_bfloat16": True})
+        for_cpu = "" if tf.config.list_physical_devices("GPU") else "_onednn_bfloat16"
+        tf.config.optimizer.set_experimental_options({f"auto_mixed_precision{for_cpu}": True})
     if variant.keras_policy:
-        library.mixed_precision.set_global_policy("mixed_bfloat16")
+        library.mixed_precision.set_global_policy(variant.keras_policy)
     if not variant.precision_mode:
         return library.optimizers.Adam()
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Variant(NamedTuple):
     description: str
     tensorflow_pass: bool = False
-    keras_policy: bool = False
+    keras_policy: str = ""
     xla: bool = False
     # The rest is castwise's.
     precision_mode: str | None = None
@@ -21,10 +21,12 @@ class Variant(NamedTuple):
 _EMULATED = "allow_mix_precision_bf16"
 VARIANTS = {
     "float32": Variant("plain Keras"),
-    "tf-pass": Variant("TensorFlow's auto_mixed_precision_onednn_bfloat16", tensorflow_pass=True),
-    "keras": Variant("Keras's mixed_bfloat16 policy", keras_policy=True),
-    "keras-xla": Variant("the same with XLA", keras_policy=True, xla=True),
+    "tf-pass": Variant("TensorFlow's pass: bfloat16 on a CPU, float16 on a GPU", tensorflow_pass=True),
+    "keras": Variant("Keras's mixed_bfloat16 policy", keras_policy="mixed_bfloat16"),
+    "keras-xla": Variant("the same with XLA", keras_policy="mixed_bfloat16", xla=True),
+    "keras-f16": Variant("Keras's mixed_float16 policy", keras_policy="mixed_float16"),
     "auto": Variant('castwise.enable("auto") with Keras\'s Adam', precision_mode="auto"),
+    "auto-xla": Variant("auto with jit_compile=True", precision_mode="auto", xla=True),
     "auto-unfused": Variant("auto with the fusion stage off", precision_mode="auto", skip_stages=("fusion",)),
     "fused-adam": Variant("auto with FusedAdam", precision_mode="auto", fused_adam=True),
     "loss-scaled": Variant(
@@ -40,16 +42,20 @@ VARIANTS = {
     ),
 }
 BASELINE = "float32"
-PEERS = ("tf-pass", "keras", "keras-xla")
+PEERS = ("tf-pass", "keras", "keras-xla", "keras-f16")
 SMALL_MODEL = "tiny"
-KERAS, HUGGING_FACE = "Keras 3", "Hugging Face"
+KERAS, HUGGING_FACE, GPU = "Keras 3", "Hugging Face", "GPU"
 # Training speed over each model's best peer: as a geometric mean for each family, and for the worst model.
-TARGETS = {KERAS: {"auto": 1.15, "fused-adam": 1.3}, HUGGING_FACE: {"auto": 1.2}}
+TARGETS = {KERAS: {"auto": 1.15, "fused-adam": 1.3}, HUGGING_FACE: {"auto": 1.2}, GPU: {"auto-xla": 1.0}}
 WORST_MODEL_TARGET = 0.97
+# On a GPU, the training speed of `auto` over float32, in a program that does not ask for XLA.
+UNEDITED_GPU_TARGET = 3.0
 
 
 def usual(model: str, has_bfloat16: bool) -> list[str]:
-    """The variants that mean something for this model on this CPU."""
+    """The variants that mean something for this model on this machine."""
+    if model.startswith("gpu-"):
+        return [BASELINE, *PEERS, "auto", "auto-xla"]
     if model == SMALL_MODEL:
         return [BASELINE, "auto", *(() if has_bfloat16 else ("auto-target",))]
-    return [BASELINE, *PEERS, "auto", "fused-adam" if has_bfloat16 else "bf16"]
+    return [BASELINE, *PEERS[:-1], "auto", "fused-adam" if has_bfloat16 else "bf16"]

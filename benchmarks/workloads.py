@@ -18,7 +18,7 @@ class Workload(NamedTuple):
     labels: np.ndarray
 
 
-def _workload(source: Any, features: Any, batch_size: int, vocabulary: int = 0) -> Workload:
+def workload(source: Any, features: Any, batch_size: int, vocabulary: int = 0) -> Workload:
     random = np.random.default_rng(0)
     shape = (batch_size, *source.shape[1:])
     inputs = (
@@ -29,17 +29,17 @@ def _workload(source: Any, features: Any, batch_size: int, vocabulary: int = 0) 
     return Workload(model, inputs, random.integers(0, CLASSES, batch_size))
 
 
-def _dense_stack(features: int, width: int, depth: int, batch_size: int) -> Workload:
+def dense_stack(features: int, width: int, depth: int, batch_size: int) -> Workload:
     source = keras.Input((features,))
     hidden = source
     for _ in range(depth):
         hidden = layers.Dense(width, activation="relu")(hidden)
-    return _workload(source, hidden, batch_size)
+    return workload(source, hidden, batch_size)
 
 
 def mlp() -> Workload:
     """Four dense layers of 1024 units; batch 512."""
-    return _dense_stack(784, 1024, depth=4, batch_size=512)
+    return dense_stack(784, 1024, depth=4, batch_size=512)
 
 
 def resnet() -> Workload:
@@ -53,7 +53,7 @@ def resnet() -> Workload:
             branch = layers.BatchNormalization()(branch)
             branch = layers.ReLU()(trunk + branch if is_last else branch)
         trunk = branch
-    return _workload(source, layers.GlobalAveragePooling2D()(trunk), batch_size=32)
+    return workload(source, layers.GlobalAveragePooling2D()(trunk), batch_size=32)
 
 
 def transformer() -> Workload:
@@ -65,13 +65,13 @@ def transformer() -> Workload:
         tokens = layers.LayerNormalization()(tokens + attended)
         mixed = layers.Dense(256)(layers.Dense(1024, activation="gelu")(tokens))
         tokens = layers.LayerNormalization()(tokens + mixed)
-    return _workload(source, layers.GlobalAveragePooling1D()(tokens), batch_size=16, vocabulary=4000)
+    return workload(source, layers.GlobalAveragePooling1D()(tokens), batch_size=16, vocabulary=4000)
 
 
 def lstm() -> Workload:
     """One LSTM of 512 units over 28 steps; batch 128."""
     source = keras.Input((28, 28))
-    return _workload(source, layers.LSTM(512)(source), batch_size=128)
+    return workload(source, layers.LSTM(512)(source), batch_size=128)
 
 
 def autoencoder() -> Workload:
@@ -86,7 +86,7 @@ def autoencoder() -> Workload:
     ):
         image = convolution(channels, 3, strides=stride, padding="same")(image)
         image = layers.Activation("silu")(layers.GroupNormalization(8)(image))
-    return _workload(source, layers.GlobalMaxPooling2D()(image), batch_size=16)
+    return workload(source, layers.GlobalMaxPooling2D()(image), batch_size=16)
 
 
 def recommender() -> Workload:
@@ -99,12 +99,12 @@ def recommender() -> Workload:
     for width in (768, 384):
         gate = layers.Dense(width, activation="sigmoid")(crossed)
         crossed = layers.Dropout(0.1)(gate * layers.Dense(width)(crossed))
-    return _workload(source, crossed, batch_size=1024, vocabulary=20000)
+    return workload(source, crossed, batch_size=1024, vocabulary=20000)
 
 
 def _application(build: Callable[..., Any], side: int, batch_size: int) -> Workload:
     base = build(include_top=False, weights=None, input_shape=(side, side, 3), pooling="avg")
-    return _workload(base.input, base.output, batch_size)
+    return workload(base.input, base.output, batch_size)
 
 
 def vgg16() -> Workload:
@@ -124,7 +124,7 @@ def mobilenet() -> Workload:
 
 def tiny() -> Workload:
     """Two dense layers of 32 units, too small to gain from 16 bits; batch 32."""
-    return _dense_stack(16, 32, depth=2, batch_size=32)
+    return dense_stack(16, 32, depth=2, batch_size=32)
 
 
 LARGE = (mlp, resnet, transformer, lstm, autoencoder, recommender, vgg16, resnet50, mobilenet)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import dataclasses
 import functools
 import re
 import sys
@@ -13,12 +14,14 @@ from typing import Iterable
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.protobuf.config_pb2 import OptimizerOptions
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 from castwise.base import notices
 from castwise.ops import loader
 
 from . import history
+from .devices import switches
 from .devices.device import Machine
 from .graph.view import Names, node_name
 from .options import checked
@@ -108,6 +111,13 @@ def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, f
     feeds, fetches = ([n for n in names if node_name(n) in present] for names in (feeds, fetches))
     name = "session graph" if facts.name == "tf_graph" else readable(facts.name)
     machine = Machine(chosen.target, gpus)
+    # The config may have been written by hand, or changed since.
+    if "optimizer_options" in facts.attr:
+        switch = OptimizerOptions.FromString(facts.attr["optimizer_options"].s)
+        clusters = switches.clusters_on(machine.device(), switch)
+        if chosen.xla and not clusters:
+            notices.warn_once("the config entry says xla=on, but the config's global_jit_level does not")
+        chosen = dataclasses.replace(chosen, xla=clusters)
     rewritten, plan = rewrite_graph(graph_def, chosen, feeds, fetches, name, machine, own_ops(graph_def.node))
     if not chosen.quiet:
         history.announce(plan)

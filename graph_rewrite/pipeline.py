@@ -23,6 +23,7 @@ from castwise.base.tf import Shape
 
 from .analysis.inputs import Inputs
 from .analysis.program import Program
+from .devices import notes
 from .devices.device import Machine
 from .graph import functions
 from .graph.body import Body
@@ -33,10 +34,23 @@ from .options.checked import Options
 from .plan import Call, Decision, Edit, Plan
 from .plan.changes import Entries, as_entries
 from .policy import Matcher
-from .stages import Context, OwnOps, Reach, Stage, fusion, memory, precision, products, unfuse, weights
+from .stages import (
+    Context,
+    OwnOps,
+    Reach,
+    Stage,
+    clusters,
+    fusion,
+    memory,
+    norms,
+    precision,
+    products,
+    unfuse,
+    weights,
+)
 from .verify import Invalid, verified
 
-STAGES = (unfuse.STAGE, precision.STAGE, products.STAGE, memory.STAGE, fusion.STAGE, weights.STAGE)
+STAGES = tuple(each.STAGE for each in (unfuse, norms, precision, clusters, products, memory, fusion, weights))
 
 
 class Rewritten(NamedTuple):
@@ -236,6 +250,14 @@ class _Pass:
             tuple(sorted(node.name for node in main.given.fed)),
             tuple(sorted(node.name for node in main.given.fetched)),
             tuple(map(_call, bodies)),
+            bool(options.xla),
+            tuple(
+                notes.about(
+                    {(each.op, each.dtype) for each in decisions},
+                    self._context.machine.device(),
+                    self._context.is_compiled(main),
+                )
+            ),
         )
 
 

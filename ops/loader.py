@@ -11,6 +11,8 @@ from typing import Any, Callable, Generic, Sequence, TypeVar
 import tensorflow as tf
 
 from castwise.base import notices
+from castwise.base.tf.gpus import capabilities
+from castwise.base.tf.gpus import visible as gpus
 from castwise.ops.native import cache, compiler, nvcc
 from castwise.ops.native.compiler import Library, Unit
 from castwise.ops.native.errors import BuildError
@@ -47,6 +49,10 @@ def gpu_kernels() -> Any:
     return module
 
 
+def gpu_library_path() -> Path:
+    return _gpu_kernels.get()[0]
+
+
 def or_warn(load: Callable[[], T], instead: str) -> T | None:
     """What `load` gives. If it cannot be built, says once what happens `instead`, and why."""
     try:
@@ -56,18 +62,13 @@ def or_warn(load: Callable[[], T], instead: str) -> T | None:
         return None
 
 
-def gpus() -> list[Any]:
-    """The GPUs that TensorFlow may use. Asking does not initialise them."""
-    return tf.config.experimental.get_visible_devices("GPU")
-
-
 def build_all() -> list[Path]:
     """Builds whatever this machine needs and has not cached, and returns the path of every library."""
     with ThreadPoolExecutor() as pool:
         paths = list(pool.map(lambda library: library.get()[0], (_bridge, _kernels, _fusion)))
     if gpus():
         try:
-            paths.append(_gpu_kernels.get()[0])
+            paths.append(gpu_library_path())
         except BuildError as error:
             notices.warn(f"the GPU will run TensorFlow's stock ops in place of the fused ones: {error}")
     return paths
@@ -144,10 +145,8 @@ def _fusion_recipe() -> Library:
 
 
 def _gpu_recipe() -> Library:
-    details: Any = getattr(tf.config.experimental, "get_device_details", lambda gpu: {})
-    versions = filter(None, (details(gpu).get("compute_capability") for gpu in gpus()))
-    cuda = nvcc.find(nvcc.tensorflow_cuda_version())
-    return gpu_library(cuda, [10 * major + minor for major, minor in versions])
+    known = [10 * major + minor for major, minor in capabilities()]
+    return gpu_library(nvcc.find(nvcc.tensorflow_cuda_version(), known), known)
 
 
 _bridge = _Once(_bridge_recipe, lambda path: ctypes.CDLL(str(path)))

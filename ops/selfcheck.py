@@ -2,26 +2,66 @@
 
 from __future__ import annotations
 
+import contextlib
+import subprocess
+import sys
+import threading
+from pathlib import Path
 from typing import Any, Callable
 
 import numpy as np
 import tensorflow as tf
 
+from castwise.base import files
+from castwise.base.tf import eager_context, tracing
 from castwise.ops import dispatch, finite, loader, updates
 
-_CPU = "/device:CPU:0"
+_CPU, _FIRST_GPU = "/device:CPU:0", "/device:GPU:0"
 _LARGE = 140_001  # Several chunks and a ragged tail.
+
+_lock = threading.RLock()
+# For each GPU library, why it is not used; empty if it is sound, or is being checked by this thread.
+_faults: dict[Path, str] = {}
 
 
 def report() -> list[tuple[str, bool]]:
     """Lines for `castwise doctor`, each with whether it is good news."""
     lines = [_check_device("CPU kernels", _CPU, loader.kernels)]
-    gpus = len(loader.gpus())
-    for index in range(gpus):
+    count = len(loader.gpus())
+    for index in range(count):
         lines.append(_check_device(f"GPU {index} kernels", f"/device:GPU:{index}", loader.gpu_kernels))
-    if not gpus:
+    if not count:
         lines.append(("GPU kernels: not checked, since TensorFlow sees no GPU", True))
     return lines
+
+
+def prove_gpu_kernels() -> None:
+    """Raises `BuildError` unless they match stock ops. Each library has to pass only once."""
+    library = loader.gpu_library_path()
+    receipt = library.with_suffix(".checked")
+    with _lock:
+        if library not in _faults and not receipt.exists():
+            _faults[library] = ""
+            line, passed = _check_in_new_process() if tracing.is_for_session() else _check_first_gpu()
+            _faults[library] = "" if passed else line
+            if passed:
+                # The cache may be read-only, and then each process checks.
+                with contextlib.suppress(OSError):
+                    files.write_atomically(receipt, line)
+    if _faults.get(library):
+        raise loader.BuildError(_faults[library])
+
+
+def _check_first_gpu() -> tuple[str, bool]:
+    return _check_device("the GPU kernels", _FIRST_GPU, loader.gpu_kernels)
+
+
+def _check_in_new_process() -> tuple[str, bool]:
+    """A process's first session fixes how it numbers and shares its GPUs, which is the user's choice."""
+    script = f"from {__name__} import _check_first_gpu as f; line, ok = f(); print(line); exit(not ok)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    line = done.stdout.strip() or f"the check of the GPU kernels ended with status {done.returncode}"
+    return line, done.returncode == 0
 
 
 def _check_device(label: str, device: str, load: Callable[[], Any]) -> tuple[str, bool]:
@@ -114,6 +154,8 @@ def _feeds(arrays: list[np.ndarray]) -> dict[tf.Tensor, np.ndarray]:
 
 def _session() -> tf.compat.v1.Session:
     config = tf.compat.v1.ConfigProto(allow_soft_placement=False)
-    config.gpu_options.allow_growth = True
+    # A session must number the GPUs as the eager runtime does.
+    config.gpu_options.CopyFrom(eager_context.config().gpu_options)
+    config.gpu_options.allow_growth |= not config.gpu_options.experimental.virtual_devices
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     return tf.compat.v1.Session(config=config)

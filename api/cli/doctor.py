@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import castwise
+from castwise.base.tf import gpus
 from castwise.entry.session import configured
 from castwise.graph_rewrite.devices import device
 from castwise.graph_rewrite.options.checked import Options
@@ -24,6 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     for each in filter(None, (device.local_cpu(), gpu)):
         fast, choice = " and ".join(each.fast) or "none", next(iter(each.fast), "float32")
         print(f"{each.kind}: {each.description}; fast 16-bit types: {fast}; auto picks {choice}")
+        if each.rounds_float32:
+            print("     its float32 matrix ops round to TF32 already, so 16 bits at most double their speed")
     if not gpu:
         print("GPU: none")
     checks = [*_check_rewrite(), *selfcheck.report()]
@@ -33,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_rewrite() -> Iterator[tuple[str, bool]]:
-    """Multiplies by one a number that only float32 can tell from one."""
+    """Multiplies by one a number that only float32 can tell from one. TF32 would round it too."""
     almost_one = np.float32(1 + 2**-12)
     for mode in ("allow_mix_precision", "allow_mix_precision_bf16"):
         try:
@@ -41,7 +44,7 @@ def _check_rewrite() -> Iterator[tuple[str, bool]]:
         except loader.BuildError as error:
             yield f"the Grappler optimizer cannot be built: {error}", False
             return
-        with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        with gpus.without_tf32(), tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
             x = tf.compat.v1.placeholder(tf.float32, [8, 8])
             result = session.run(tf.matmul(x, tf.eye(8)), {x: np.full((8, 8), almost_one)})[0, 0]
         yield f"{mode}: Grappler ran the rewrite, and {almost_one:.6f} x 1 gave {result:.6f}", result == 1

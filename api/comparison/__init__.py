@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from castwise.entry import compiling
 from castwise.graph_rewrite.devices.device import Machine
 from castwise.graph_rewrite.graph.precision import BFLOAT16
 from castwise.graph_rewrite.options import table
@@ -31,6 +32,7 @@ def compare(
     customize_dtypes: table.PathOption = None,
     target: str | None = None,
     input_shapes: table.ShapesOption = None,
+    xla: bool | None = None,
     skip_stages: table.StagesOption = None,
 ) -> Comparison:
     """Runs copies of a computation in float32 and in mixed precision; print the result for a report.
@@ -50,6 +52,7 @@ def compare(
     chosen = from_keywords(locals())
     if not (precision_mode or precision_mode_v2):
         chosen = _with_default_mode(chosen)
+    chosen = dataclasses.replace(chosen, xla=compiling.is_wanted(chosen, Machine(chosen.target).device()))
     subject = subjects.of(fn_or_model, sample_inputs, targets)
     bench = Bench(subject, chosen, tolerance, gradient_tolerance)
     first = bench.first_trial()

@@ -10,6 +10,7 @@ import numpy as np
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.base import notices
+from castwise.base.tf import gpus
 from castwise.graph_rewrite.graph import precision
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.options.checked import Options
@@ -51,7 +52,8 @@ class Bench:
         self._as_given = self._rewrite(options.policy)
         lowered = _lowered(self._as_given.plan)
         self._reference = Trace()
-        self._outputs, self._gradients = self._run(subject.graph_def, 1.0, self._reference, lowered)
+        with gpus.without_tf32():
+            self._outputs, self._gradients = self._run(subject.graph_def, 1.0, self._reference, lowered)
         for label, value in {**self._outputs, **self._gradients}.items():
             if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
                 notices.warn(f"{label} is not finite even in float32; compare ignores such values")

@@ -27,6 +27,7 @@ def rewrite(
     customize_dtypes: table.PathOption = None,
     target: str | None = None,
     input_shapes: table.ShapesOption = None,
+    xla: bool | None = None,
     skip_stages: table.StagesOption = None,
 ) -> Rewritten:
     """Returns a mixed-precision copy of `graph_def` as `.graph_def`, and its `.plan`.

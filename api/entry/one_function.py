@@ -31,6 +31,7 @@ def function(
     customize_dtypes: table.PathOption = None,
     target: str | None = None,
     input_shapes: table.ShapesOption = None,
+    xla: bool | None = None,
     skip_stages: table.StagesOption = None,
 ) -> Any:
     """Like `tf.function`, and the traced graph and its gradient run in mixed precision.
@@ -60,5 +61,8 @@ def function(
         settings["jit_compile"] = True
     name = getattr(func, "__name__", type(func).__name__)
     return tf.function(
-        traced_functions.calling_first(lambda: trace_time.request(chosen, name), func), **settings
+        traced_functions.calling_first(
+            lambda: trace_time.request(chosen, name, compiles_unasked=False), func
+        ),
+        **settings,
     )

@@ -28,6 +28,7 @@ def enable(
     customize_dtypes: table.PathOption = None,
     target: str | None = None,
     input_shapes: table.ShapesOption = None,
+    xla: bool | None = None,
     skip_stages: table.StagesOption = None,
 ) -> None:
     """Runs every tf.function, Keras step and session without a config in mixed precision.

@@ -7,9 +7,10 @@ from typing import Sequence
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
+from castwise.entry import compiling
 from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.options import table
-from castwise.graph_rewrite.options.checked import Options, from_keywords
+from castwise.graph_rewrite.options.checked import SETS_XLA_KEY, Options, from_keywords
 
 # Grappler's passes that choose kernels and layouts for the types that they find, each with its switch.
 # They run after ours, so that we see the ops that the user wrote and they see the final types.
@@ -28,6 +29,7 @@ def session_config(
     customize_dtypes: table.PathOption = None,
     target: str | None = None,
     input_shapes: table.ShapesOption = None,
+    xla: bool | None = None,
     skip_stages: table.StagesOption = None,
 ) -> ConfigProto:
     """A copy of `base` that makes a session run in mixed precision. The mode defaults to "auto".
@@ -44,13 +46,20 @@ def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigPr
     config = ConfigProto()
     if base is not None:
         config.CopyFrom(base)
-    rewriter = config.graph_options.rewrite_options
+    compiling.restore(config)
+    rewriter, switch = config.graph_options.rewrite_options, config.graph_options.optimizer_options
     for entry in [e for e in rewriter.custom_optimizers if bridge.answers_to(e.name)]:
         rewriter.custom_optimizers.remove(entry)
     _restore_late_passes(rewriter)
     for options in entries:
         bridge.register()
-        options.write_to(rewriter.custom_optimizers.add(name=bridge.NAME).parameter_map)
+        parameters, level = (
+            rewriter.custom_optimizers.add(name=bridge.NAME).parameter_map,
+            switch.global_jit_level,
+        )
+        compiling.settle(options, config).write_to(parameters)
+        if switch.global_jit_level != level:
+            parameters[SETS_XLA_KEY].s = b"yes"
     if entries:
         # Grappler would pass over a function of fewer than four nodes without a word.
         rewriter.min_graph_nodes = -1

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import hashlib
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise.base import notices
-from castwise.base.tf import traced_functions, tracing
+from castwise.base.tf import eager_context, traced_functions, tracing
 from castwise.base.tf.traced_functions import Traced
+from castwise.entry import compiling
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.graph.linking import original_name
@@ -37,12 +40,12 @@ def rewrite_compiled_functions(options: Options | None) -> None:
     _for_compiled = options
 
 
-def request(options: Options, what: str) -> None:
+def request(options: Options, what: str, compiles_unasked: bool = True) -> None:
     """Asks for the function that is being traced to be rewritten; `what` names the asker in a warning."""
     graph = traced_functions.function_being_traced()
     if graph is not None:
         _listen()
-        requests = merged(_requested(graph.name), options)
+        requests = merged(_requested(graph.name), _settled(options, compiles_unasked))
         # By content, so that a function loaded from a file cannot pick up another's options.
         tag = "_cw" + hashlib.sha256(repr(requests).encode()).hexdigest()[:8]
         _requests[tag] = requests
@@ -52,6 +55,22 @@ def request(options: Options, what: str) -> None:
             f"{what} is running eagerly, so in float32: castwise rewrites graphs. Call it inside a "
             "tf.function, and turn off run_eagerly and run_functions_eagerly."
         )
+
+
+def _settled(options: Options, unasked: bool) -> Options:
+    if tracing.is_for_session() and options.xla:
+        notices.warn_once("xla=True has no effect on a function in a session: give it to session_config")
+    if tracing.is_for_session() or tracing.in_xla():
+        return dataclasses.replace(options, xla=False)
+    config = copy.deepcopy(eager_context.config())
+    return compiling.settle(options, config, unasked)
+
+
+@functools.lru_cache(maxsize=8)
+def _clustered(serialized: bytes) -> bytes:
+    config = ConfigProto.FromString(serialized)
+    compiling.settle(Options(None, xla=True), config)
+    return bytes(config.SerializeToString(deterministic=True))
 
 
 def merged(requests: list[Options], new: Options) -> list[Options]:
@@ -93,7 +112,11 @@ def _rewrite(traced: Traced) -> None:
     requests = _requested(traced.graph.name)
     by_enable = not requests and traced.must_compile and not tracing.is_exporting()
     if by_enable and _for_compiled:
-        requests = [_for_compiled]
+        requests = [dataclasses.replace(_for_compiled, xla=False)]
+    if not traced.must_compile and (traced.calls_adjusted or any(options.xla for options in requests)):
+        traced.adjust_config(_clustered)
+        # A caller's own random ops must stay out of the clusters too.
+        requests = requests or [Options(None, xla=True, quiet=True)]
     if not requests:
         return
     original = definition = traced.definition
@@ -106,7 +129,8 @@ def _rewrite(traced: Traced) -> None:
         definition, new, plan = rewrite_function(
             definition, library + clones, shapes, options, bridge.readable(name), allowed
         )
-        history.announce(plan)
+        if not options.quiet:
+            history.announce(plan)
         clones += new
     if definition is not original:
         traced.replace(definition, clones, original_name)

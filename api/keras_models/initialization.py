@@ -36,6 +36,7 @@ def initialize(
     customize_dtypes: table.PathOption = None,
     target: str | None = None,
     input_shapes: table.ShapesOption = None,
+    xla: bool | None = None,
     skip_stages: table.StagesOption = None,
 ) -> Any:
     """Makes a Keras model run in mixed precision, in its own steps and in any tf.function that calls it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Mapping
 
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
@@ -55,6 +56,8 @@ class _Overrides:
             return config
         entries = config.graph_options.rewrite_options.custom_optimizers
         own = [checked.from_parameter_map(e.parameter_map) for e in entries if bridge.answers_to(e.name)]
+        # An entry holds what was settled for the script's mode, which the flags may change.
+        own = [dataclasses.replace(each, xla=None) for each in own] if self._mode else own
         return session.configured(config, [self._over(*own)])
 
     def _over(self, *own: Options) -> Options:
@@ -64,6 +67,7 @@ class _Overrides:
             mode, target = each.precision_mode or mode, each.target or target
             policy = policy.merged(each.policy)
         shapes = {name: shape for each in (*own, self._flags) for name, shape in each.input_shapes}
+        xla = [each.xla for each in (self._flags, *own) if each.xla is not None]
         skipped = {name for each in (*own, self._flags) for name in each.skip_stages}
         return Options(
             self._mode or mode or "auto",
@@ -71,4 +75,5 @@ class _Overrides:
             self._flags.target or target,
             input_shapes=tuple(shapes.items()),
             skip_stages=tuple(name for name in STAGES if name in skipped),
+            xla=next(iter(xla), None),
         )

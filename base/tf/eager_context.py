@@ -49,13 +49,14 @@ def adjust_config(adjust: Callable[[ConfigProto], ConfigProto] | None) -> None:
     if adjust:
         runtime.adjust_config = adjust
     runtime.__class__ = _Adjusted if adjust else context.Context
-    rewriter = runtime.config.graph_options.rewrite_options
+    adjusted = runtime.config.graph_options
     # Each thread caches the config in an object that no API reaches from another thread.
     for cached in gc.get_objects():
         if type(cached) is context.FunctionCallOptions:
             updated = ConfigProto.FromString(cached.config_proto_serialized or b"")
             if not updated.graph_options.rewrite_options.disable_meta_optimizer:
-                updated.graph_options.rewrite_options.CopyFrom(rewriter)
+                updated.graph_options.rewrite_options.CopyFrom(adjusted.rewrite_options)
+                updated.graph_options.optimizer_options.CopyFrom(adjusted.optimizer_options)
                 cached.config_proto_serialized = updated
 
 

@@ -59,6 +59,15 @@ class Traced:
         else:
             self._replace_legacy(definition, clones)
 
+    @property
+    def calls_adjusted(self) -> bool:
+        """Whether it calls a function that has an adjusted config. Only the outermost one's config counts."""
+        return any(hasattr(callee, "castwise_adjusted") for callee in self.graph._functions.values())
+
+    def adjust_config(self, adjust: Callable[[bytes], bytes]) -> None:
+        """Its calls get what `adjust` makes of the serialized config."""
+        self._function.__class__ = _with_config(type(self._function), adjust)
+
     def _callees(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         pending = list(self.graph._functions.values())
@@ -103,6 +112,22 @@ class Traced:
             runtime.remove_function(self._function.name)
             for each in (*clones, definition):
                 runtime.add_function_def(each)
+
+
+@functools.lru_cache(maxsize=None)
+def _with_config(kind: type, adjust: Callable[[bytes], bytes]) -> type:
+    method = "call_flat" if atomic_function else "call"
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        options = context.context().function_call_options
+        before = options.config_proto_serialized
+        options._config_proto_serialized = before and adjust(before)
+        try:
+            return getattr(kind, method)(self, *args, **kwargs)
+        finally:
+            options._config_proto_serialized = before
+
+    return type(kind.__name__, (kind,), {"__slots__": (), method: call, "castwise_adjusted": True})
 
 
 def _shape(tensor: tf.Tensor) -> Shape:

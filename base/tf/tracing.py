@@ -18,7 +18,7 @@ def is_exporting(if_in_doubt: bool = False) -> bool:
     """Early releases give no sign of an export, so any function traced from eager code may be part of one."""
     if in_save_context:
         return bool(in_save_context())
-    return if_in_doubt and framework_ops.executing_eagerly_outside_functions()
+    return if_in_doubt and not is_for_session()
 
 
 def asks_for_xla(attributes: Mapping[str, Any]) -> bool:
@@ -31,11 +31,17 @@ def needs_stock_ops() -> bool:
     """Whether the ops built now may be compiled by XLA or exported, which custom ops cannot be."""
     if tf.executing_eagerly():
         return False
-    return is_exporting(if_in_doubt=True) or any(
-        # A function's gradient is traced outside its XLA context, yet is compiled if the function is.
-        control_flow_util.InXlaContext(graph) or getattr(graph, "name", "").startswith("__backward_")
-        for graph in _enclosing_graphs()
-    )
+    # A function's gradient is traced outside its XLA context, yet is compiled if the function is.
+    is_gradient = any(getattr(graph, "name", "").startswith("__backward_") for graph in _enclosing_graphs())
+    return is_exporting(if_in_doubt=True) or in_xla() or is_gradient
+
+
+def is_for_session() -> bool:
+    return not framework_ops.executing_eagerly_outside_functions()
+
+
+def in_xla() -> bool:
+    return any(map(control_flow_util.InXlaContext, _enclosing_graphs()))
 
 
 def forbid_export(reason: str) -> None:

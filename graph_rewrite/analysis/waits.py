@@ -12,7 +12,7 @@ from . import conditions
 
 
 def is_random(node: Node) -> bool:
-    return "Random" in node.op or node.op == "TruncatedNormal"
+    return bool(lists.RANDOM.match(node.op))
 
 
 def has_state(node: Node) -> bool:

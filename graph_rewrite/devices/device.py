@@ -12,7 +12,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from castwise.base.tf import TF1, internals
+from castwise.base.tf import TF1, gpus, internals
 from castwise.graph_rewrite.graph import lists, precision
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
 from castwise.graph_rewrite.graph.view import Node
@@ -32,6 +32,11 @@ class Device:
     @property
     def costs(self) -> cost_table.CostTable:
         return cost_table.load(self.table)
+
+    @property
+    def rounds_float32(self) -> bool:
+        """Whether its float32 matrix ops round their inputs to TF32, which has float16's 11 bits."""
+        return self.table == "gpu-8" and gpus.allow_tf32()
 
     def has_kernel(self, node: Node, dtype: str) -> bool:
         slots = (*node.slots, *(tensor.slot for tensor in node.outputs))
@@ -112,16 +117,12 @@ def host_memory() -> int:
 
 def local_gpu(capabilities: Sequence[str] = ()) -> Device | None:
     """The oldest of the visible GPUs, so that all replicas compute in one type."""
-    config = tf.config.experimental
     # Grappler writes "8.0", and in older versions only the major number.
     known = [re.match(r"(\d+)(?:\.(\d))?", text) for text in capabilities]
     found = [(int(match.group(1)), int(match.group(2) or 0)) for match in known if match]
-    if not found:
-        visible = config.get_visible_devices("GPU")
-        if not visible:
-            return None
-        details = map(config.get_device_details, visible) if hasattr(config, "get_device_details") else ()
-        found = [each["compute_capability"] for each in details if each.get("compute_capability")]
+    if not found and not gpus.visible():
+        return None
+    found = found or gpus.capabilities()
     return gpu(*min(found)) if found else Device("GPU", "a GPU of unknown compute capability")
 
 

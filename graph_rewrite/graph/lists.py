@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import re
+
 
 def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
+# cuDNN's recurrent layers. Each hands its gradient an opaque buffer under its float type.
+RECURRENT = _ops("CudnnRNN CudnnRNNV2 CudnnRNNV3")
+RECURRENT_GRADIENTS = _ops("CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3")
+
 # Allow: matrix ops, which are where 16 bits pay. Where the remapper has run first, its fused forms
 # are split into these and their followers before planning (see stages/unfuse).
-ALLOW = _ops("""
+ALLOW = (
+    RECURRENT
+    | RECURRENT_GRADIENTS
+    | _ops("""
     MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum
     Conv Conv2D Conv2DBackpropInput Conv2DBackpropFilter Conv2DBackpropInputV2 Conv2DBackpropFilterV2
     Conv3D Conv3DBackpropInput Conv3DBackpropInputV2 Conv3DBackpropFilter Conv3DBackpropFilterV2
     DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput DepthwiseConv2dNativeBackpropFilter
 """)
+)
 
 # The remapper's forms, each with the matrix op in it.
 REMAPPED = {
@@ -34,13 +44,14 @@ REARRANGE = VIEWS | _ops("""
     Snapshot DeepCopy Transpose ConjugateTranspose Reverse ReverseV2 ReverseSequence Roll
     Split SplitV Unpack Tile BroadcastTo Pad MirrorPad
     DepthToSpace SpaceToDepth SpaceToBatch SpaceToBatchND
-    Relu Relu6 Neg Abs
+    Relu Relu6 Neg Abs Fill OneHot
 """)
 PICK = _ops("""
     Slice StridedSlice StridedSliceGrad Gather GatherV2 GatherNd BatchToSpace BatchToSpaceND
     Concat ConcatV2 Pack PadV2 Select SelectV2 Maximum Minimum ClipByValue Max Min
-    MatrixBandPart ResizeNearestNeighbor
-    MaxPool MaxPoolV2 MaxPool3D MaxPoolGrad MaxPoolGradV2 ReluGrad Relu6Grad
+    MatrixBandPart ResizeNearestNeighbor DynamicPartition DynamicStitch ZerosLike OnesLike
+    MaxPool MaxPoolV2 MaxPool3D MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad ReluGrad Relu6Grad
+    MaxPoolGradGrad MaxPoolGradGradV2 MaxPool3DGradGrad
 """)
 EXACT = REARRANGE | PICK
 
@@ -60,6 +71,8 @@ ARITHMETIC = SUMS | PRODUCTS | SATURATING | SMOOTH | NORMS | NORM_GRADIENTS
 # Follow the input, and never look at its values.
 SHAPE_ONLY = _ops("Shape ShapeN Size Rank")
 
+IGNORE_VALUES = SHAPE_ONLY | _ops("ZerosLike OnesLike")
+
 FOLLOW = EXACT | ARITHMETIC | SHAPE_ONLY
 
 # Deny: kept in float32, for the reason that each list is filed under.
@@ -68,6 +81,7 @@ DENY_BECAUSE = {
         Sum Mean Prod Cumsum Cumprod CumulativeLogsumexp EuclideanNorm L2Loss BiasAddGrad
         AvgPool AvgPool3D AvgPoolGrad AvgPool3DGrad SegmentSum SegmentMean UnsortedSegmentSum
         SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN MirrorPadGrad ResizeNearestNeighborGrad
+        ScatterNd
     """),
     "its result can leave the range of 16 bits": _ops("""
         Exp Expm1 Pow Square SquaredDifference Sinh Cosh Tan
@@ -88,17 +102,41 @@ DENY_BECAUSE = {
 }
 DENY = {op: reason for reason, ops in DENY_BECAUSE.items() for op in ops}
 
-# The CudnnRNN ops are on no list, not even for force_fp16: each hands its gradient an opaque buffer
-# under its float type, which a cast would corrupt.
+# Never: kept in float32 even by force_fp16.
+NEVER_BECAUSE = {
+    "it compares or tests values, and rounding would change its answer": _ops("""
+        Equal NotEqual Greater GreaterEqual Less LessEqual Sign Where ArgMax ArgMin TopK TopKV2
+        IsFinite IsInf IsNan CheckNumerics
+    """),
+    "its kernel would add up a recurrent state in 16 bits": _ops("""
+        BlockLSTM BlockLSTMV2 BlockLSTMGrad BlockLSTMGradV2 LSTMBlockCell LSTMBlockCellGrad
+        GRUBlockCell GRUBlockCellGrad
+    """),
+    "its kernel gains nothing from 16 bits": _ops("ResizeBilinear FusedPadConv2D"),
+    "it hands on several tensors as they are": _ops("IdentityN SaveV2 While StatelessWhile"),
+}
+NEVER = {op: reason for reason, ops in NEVER_BECAUSE.items() for op in ops}
+
+# Denied, but their result is as near to the true one as their input is.
+AVERAGES = _ops("Mean AvgPool AvgPool3D")
+# On a GPU these follow their input, if their window is small.
+POOLS = _ops("AvgPool AvgPool3D AvgPoolGrad AvgPool3DGrad")
 
 # Followers that a CPU computes more slowly in 16 bits than with two casts around float32.
 SLOW_ON_CPU = _ops("Erf Erfc Elu Selu Softplus Softsign SoftplusGrad SoftsignGrad")
 
-# Inputs of which an op uses only the sign or the position of the largest, by index.
-STEERING_INPUTS = {"ReluGrad": (1,), "LeakyReluGrad": (1,), "MaxPoolGrad": (0, 1), "MaxPoolGradV2": (0, 1)}
+# Inputs of which an op uses only the shape, the sign or the position of the largest, by index.
+STEERING_INPUTS = {
+    **dict.fromkeys(IGNORE_VALUES - SHAPE_ONLY, (0,)),
+    **dict.fromkeys(_ops("ReluGrad LeakyReluGrad"), (1,)),
+    **{op: (0, 1) for op in PICK if op.startswith("MaxPool") and "Grad" in op},
+}
+
+# Matches the ops that draw random numbers, or that keep a generator's state.
+RANDOM = re.compile(r".*(Random|TruncatedNormal|Multinomial)|Rng|Stateful(Uniform|Standard)|StatelessS[ah]")
 
 # The attributes that carry an op's data type. Others, such as batch norm's U, stay as they are.
-TYPE_ATTRIBUTES = _ops("T Tparams Ta Tb Tout element_dtype")
+TYPE_ATTRIBUTES = _ops("T Tparams Ta Tb Tout TInput element_dtype")
 
 SWITCHES = _ops("Switch RefSwitch _SwitchN")
 MERGES = _ops("Merge RefMerge")

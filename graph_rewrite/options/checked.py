@@ -16,7 +16,8 @@ from castwise.graph_rewrite.policy import Policy, ascend_files, op_names
 from .table import KEYS, MODES, STAGES, V2_MODES, Mode
 
 # Keys of a config entry that only castwise writes.
-_SCOPES_KEY, _QUIET_KEY = "_scopes", "_quiet"
+_SCOPES_KEY, _QUIET_KEY, SETS_XLA_KEY = _PRIVATE_KEYS = ("_scopes", "_quiet", "_sets_xla")
+_SWITCH = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Options:
     stored_weights: str | None = None
     # Whether a config entry's plans go unannounced.
     quiet: bool = False
+    # Whether XLA's auto-clustering compiles the graph. None leaves that to the entry point.
+    xla: bool | None = None
 
     @property
     def mode(self) -> Mode:
@@ -53,6 +56,7 @@ class Options:
             "target": self.target,
             "input_shapes": self.input_shapes and json.dumps(dict(self.input_shapes)),
             "skip_stages": self.skip_stages and ",".join(self.skip_stages),
+            "xla": {True: "on", False: "off", None: None}[self.xla],
             _SCOPES_KEY: self.scopes and json.dumps(self.scopes),
             _QUIET_KEY: self.quiet and "yes",
         }
@@ -70,7 +74,10 @@ def from_keywords(keywords: Mapping[str, Any]) -> Options:
 
 def from_adapter(settings: Mapping[str, Any]) -> Options:
     """Options as Ascend's config objects hold them: an empty one is not set, and no mode means no change."""
-    return _checked({key: value for key, value in settings.items() if value}, default_mode=None)
+    return _checked(
+        {key: value for key, value in settings.items() if value or (key == "xla" and value is False)},
+        default_mode=None,
+    )
 
 
 def from_parameter_map(parameter_map: Mapping[str, Any]) -> Options:
@@ -79,7 +86,7 @@ def from_parameter_map(parameter_map: Mapping[str, Any]) -> Options:
     foreign = []
     for key in sorted(parameter_map):
         value = parameter_map[key]
-        if key in (*KEYS, _SCOPES_KEY, _QUIET_KEY):
+        if key in (*KEYS, *_PRIVATE_KEYS):
             if value.WhichOneof("value") not in ("s", None):
                 raise TypeError(
                     f"parameter_map[{key!r}] must be a string, set with `.s = b'...'`, "
@@ -118,7 +125,14 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
         input_shapes=inputs.checked(given.get("input_shapes", {})),
         skip_stages=_stages(given.get("skip_stages", ())),
         quiet=_QUIET_KEY in given,
+        xla=_switch("xla", given["xla"]) if "xla" in given else None,
     )
+
+
+def _switch(key: str, option: Any) -> bool:
+    if str(option).lower() not in _SWITCH:
+        raise ValueError(f"{key} must be True or False, or as text on or off, not {option!r}")
+    return _SWITCH[str(option).lower()]
 
 
 def _stages(option: Any) -> tuple[str, ...]:

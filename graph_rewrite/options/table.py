@@ -53,7 +53,7 @@ V2_MODES = {
     "fp16": "force_fp16",
     "origin": "must_keep_origin_dtype",
 }
-STAGES = ("unfuse", "precision", "products", "memory", "fusion", "weights")
+STAGES = ("unfuse", "norms", "precision", "clusters", "products", "memory", "fusion", "weights")
 # For each, what its flag takes and what it means.
 OPTIONS = {
     "precision_mode": ("MODE", f"one of {', '.join(MODES)}"),
@@ -63,6 +63,7 @@ OPTIONS = {
     "customize_dtypes": ("FILE", "types by node name and op type, in Ascend's format"),
     "target": ("DEVICE", "plan for cpu, cpu-bf16, cpu-amx or a GPU such as gpu-8.0, not for this machine"),
     "input_shapes": ("NAME:N,N;...", "the sizes to plan for, where the inputs leave them open"),
+    "xla": ("on|off", "whether XLA compiles the graphs in clusters; by default it does for auto on a GPU"),
     "skip_stages": ("STAGE,...", f"the stages of the pass to switch off, among {', '.join(STAGES)}"),
 }
 KEYS = tuple(OPTIONS)

@@ -95,6 +95,9 @@ class Plan:
     feeds: tuple[str, ...] = ()
     fetches: tuple[str, ...] = ()
     calls: tuple[Call, ...] = ()
+    # Whether it is for XLA's auto-clustering.
+    xla: bool = False
+    notes: tuple[str, ...] = ()
 
     def __getitem__(self, name: str) -> Decision:
         for decision in self.decisions:
@@ -120,15 +123,16 @@ class Plan:
 
     def headline(self) -> str:
         lowered = self.lowered
+        compiled = "; XLA compiles it, so its first step will be slow" if self.xla and self.matrix_ops else ""
         if not lowered:
-            return f"{self.graph}: nothing lowered: {self.why_unchanged}"
+            return f"{self.graph}: nothing lowered: {self.why_unchanged}{compiled}"
         types = " and ".join(sorted({decision.dtype for decision in lowered}))
         emulated = " (emulated)" if any(decision.emulated for decision in lowered) else ""
         matrix_ops = self.matrix_ops
         return (
             f"{self.graph}: lowered {len(lowered)} ops to {types}{emulated}: "
             f"{sum(op.lowered for op in matrix_ops)} of {len(matrix_ops)} matrix ops, "
-            f"{self.flops_lowered:.0%} of matrix FLOPs, {self.casts} casts added"
+            f"{self.flops_lowered:.0%} of matrix FLOPs, {self.casts} casts added{compiled}"
         )
 
     def __str__(self) -> str:
@@ -153,6 +157,7 @@ class Plan:
             lines.append(f"{count:7}  {reason}")
         if self.skipped_stages:
             lines.append(f"Stages switched off: {', '.join(self.skipped_stages)}")
+        lines += [f"Note: {note}" for note in self.notes]
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
     def __repr__(self) -> str:

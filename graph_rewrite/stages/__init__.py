@@ -32,12 +32,16 @@ class Context(NamedTuple):
     def device(self, body: Body, node: Node) -> Device:
         return self.machine.device(body.placement(node))
 
+    def is_compiled(self, body: Body) -> bool:
+        """Whether XLA will compile it, as a whole or in clusters."""
+        return body.compiled or bool(self.options.xla)
+
     def runs_here(self, body: Body) -> bool:
         """Whether the body will run only in this process, and not under XLA."""
-        return self.own_ops is not None and not body.compiled
+        return self.own_ops is not None and not self.is_compiled(body)
 
     def may_hold(self, body: Body, own_op: str) -> bool:
-        return self.own_ops is not None and not body.compiled and self.own_ops(own_op)
+        return self.own_ops is not None and self.runs_here(body) and self.own_ops(own_op)
 
 
 class Reach(enum.Enum):

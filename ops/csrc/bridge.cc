@@ -96,6 +96,16 @@ NodeDef Facts(const Cluster* cluster, const GrapplerItem& item) {
   return facts;
 }
 
+// Later releases give an optimizer the session's config, as a member of this name that hides this one.
+constexpr std::nullptr_t config_proto_ = nullptr;
+
+void AddSwitches(std::nullptr_t, NodeDef*) {}
+
+void AddSwitches(const tensorflow::ConfigProto& config, NodeDef* facts) {
+  (*facts->mutable_attr())["optimizer_options"].set_s(
+      config.graph_options().optimizer_options().SerializeAsString());
+}
+
 // Grappler also offers each library function on its own, and tf.data offers its functions from its
 // own threads. The pass has seen the former with their callers, and leaves the latter alone.
 bool IsLoneFunction(const GrapplerItem& item) {
@@ -119,7 +129,9 @@ class Bridge : public CustomGraphOptimizer {
     // us, and lets the remapper fuse what the first lowered.
     const bool is_new = !std::exchange(ran_, true) && !IsLoneFunction(item);
     offered |= is_new;
-    if (!is_new || !RunPass(item.graph, entry_, Facts(cluster, item), optimized)) *optimized = item.graph;
+    NodeDef facts = Facts(cluster, item);
+    AddSwitches(config_proto_, &facts);
+    if (!is_new || !RunPass(item.graph, entry_, facts, optimized)) *optimized = item.graph;
     return Status();
   }
 
@@ -153,6 +165,7 @@ class SkippedByGrappler : public tensorflow::GraphOptimizationPass {
     (*options.graph)->ToGraphDef(&graph);
     NodeDef facts;
     facts.set_name("tf_graph");
+    AddSwitches(options.session_options->config, &facts);
     if (!RunPass(graph, entry.SerializeAsString(), facts, &rewritten)) return Status();
 
     Status status = options.flib_def->AddLibrary(rewritten.library());

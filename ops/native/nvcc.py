@@ -1,4 +1,4 @@
-"""Finds an nvcc that suits TensorFlow's CUDA version, and the flags that go with it."""
+"""Finds an nvcc that suits the driver and the GPUs, and the flags that go with it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Iterator, Sequence
 
 import tensorflow as tf
 
+from castwise.base import cuda_driver
 from castwise.ops.native import compiler
 from castwise.ops.native.errors import BuildError
 
@@ -62,29 +63,34 @@ class Nvcc:
         return includes, [*search, "-lcudart_static", "-Wl,--exclude-libs,ALL", "-ldl", "-lrt", "-lpthread"]
 
 
-def find(wanted: tuple[int, int]) -> Nvcc:
-    """The nvcc of CUDA release `wanted`, or of the nearest one with the same major version.
+def find(wanted: tuple[int, int], capabilities: Sequence[int] = ()) -> Nvcc:
+    """Of the nvccs whose code runs on these GPUs, the one nearest to CUDA release `wanted`.
 
-    A driver that runs TensorFlow runs any code of that major version, and may run no other.
+    The library has a CUDA runtime of its own, so the driver limits the release, and TensorFlow does not.
     """
+    # Without a driver, assume the oldest that runs TensorFlow.
+    driver = cuda_driver.version() or (wanted[0], 99)
     fitting, rejected = [], []
     for path in _candidates():
         try:
             nvcc = Nvcc.at(path)
-        except BuildError:
-            rejected.append(f"{path} does not run as nvcc")
+            needs_ptx = any("code=compute" in flag for flag in nvcc.compile_flags(capabilities))
+        except BuildError as error:
+            rejected.append(str(error).splitlines()[0].rstrip("."))
             continue
-        if nvcc.major == wanted[0]:
-            fitting.append(nvcc)
+        # A driver runs machine code of any release of its major version, but compiles no newer PTX.
+        if nvcc.major > driver[0] or (needs_ptx and (nvcc.major, nvcc.minor) > driver):
+            rejected.append(f"{path} is {nvcc.major}.{nvcc.minor}, which is too new for the driver")
         else:
-            rejected.append(f"{path} is {nvcc.major}.{nvcc.minor}")
+            fitting.append(nvcc)
     if not fitting:
         raise BuildError(
-            f"TensorFlow was built for CUDA {wanted[0]}.{wanted[1]}, and there is no nvcc {wanted[0]}.x "
+            f"there is no nvcc whose code a driver for CUDA {driver[0]} can run "
             f"({'; '.join(rejected) or 'none was found'}). "
-            "Install that CUDA toolkit, or set CUDACXX to its nvcc."
+            "With a driver for CUDA 13, install castwise[cuda]. "
+            "Otherwise install the CUDA toolkit, or set CUDACXX to its nvcc."
         )
-    return min(fitting, key=lambda nvcc: abs(nvcc.minor - wanted[1]))
+    return min(fitting, key=lambda nvcc: (abs(nvcc.major - wanted[0]), abs(nvcc.minor - wanted[1])))
 
 
 def tensorflow_cuda_version() -> tuple[int, int]:

@@ -48,6 +48,13 @@ def test_each_model_is_judged_against_its_own_best_peer(speed_report):
     assert cells(elsewhere, "training: fused-adam")[-1] == "needs a bfloat16 CPU"
 
 
+def test_a_gpu_has_one_target_without_xla_and_one_with(speed_report):
+    results = {"a": timed(speed_report, {"float32": 12, "keras_xla": 2, "auto": 3, "auto_xla": 2.5})}
+    lines = list(speed_report.report(results, True, "GPU"))
+    assert cells(lines, "training: auto over float32") == ["4.00", "4.00", "3.00", "met"]
+    assert cells(lines, "training: auto-xla") == ["0.80", "0.80", "1.00, each 0.97", "MISSED"]
+
+
 def test_a_model_that_castwise_did_not_finish_meets_no_target(speed_report):
     results = {
         "a": timed(speed_report, {"float32": 12, "keras": 8, "auto": 4}),
@@ -77,7 +84,7 @@ def test_processes_that_fail_or_exceed_a_cap_are_ended():
 
 @needs_keras_3
 def test_a_real_run_tells_which_variants_lowered_anything():
-    arguments = ["--models", "tiny", "--variants", "auto", "bf16", "--rounds", "1"]
+    arguments = ["--cpu", "--models", "tiny", "--variants", "auto", "bf16", "--rounds", "1"]
     lines = run_python(ROOT / "benchmarks" / "speed.py", *arguments, timeout=900).stdout.splitlines()
     assert cells(lines, "auto")[0].endswith("*")
     assert float(cells(lines, "bf16")[0]) > 0

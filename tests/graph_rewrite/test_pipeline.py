@@ -1,7 +1,9 @@
 """The exact graphs that the pass writes, planned for described devices so that any machine gives the same."""
 
 import collections
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import tensorflow as tf
 from pass_time import nested
 
 import castwise
-from castwise.base.tf import internals
+from castwise.base.tf import gpus, internals
 from castwise.graph_rewrite.graph import lists, precision
 from support import TF1, graphs, needs_tf2, v1
 
@@ -236,3 +238,29 @@ def test_nesting_has_a_limit():
     assert castwise.rewrite(nested(150), ["out"], "allow_mix_precision").plan["product"].lowered
     with pytest.raises(ValueError, match="more than 150 calls deep"):
         castwise.rewrite(nested(5000), ["out"], "allow_mix_precision")
+
+
+def test_every_op_on_tensorflows_own_lists_is_placed():
+    header = Path(
+        tf.sysconfig.get_include(), "tensorflow/core/grappler/optimizers/auto_mixed_precision_lists.h"
+    )
+    theirs = {name for name in re.findall(r'"(\w+)"', header.read_text()) if internals.op_def(name)}
+    assert len(theirs) > 100
+    # Lists stay float32, except where a loop saves tensors for its gradient.
+    theirs = {name for name in theirs if not name.startswith(("TensorList", "TensorArray", "Stack"))}
+    assert not theirs.difference(lists.ALLOW, lists.FOLLOW, lists.DENY, lists.NEVER, lists.CONTROL_FLOW)
+
+
+@needs_tf2
+def test_the_plan_says_when_tf32_rounds_an_op_that_stays_in_float32(graph):
+    x = v1.placeholder(tf.float32, [8, 8])
+    tf.matmul(x * 1e6, x)
+
+    def plan_for(target):
+        return str(castwise.rewrite(graph.as_graph_def(), None, "allow_mix_precision", target=target).plan)
+
+    assert "enable_tensor_float_32_execution(False)" in plan_for("gpu-8.0")
+    assert "TF32" not in plan_for("gpu-7.5")
+    with gpus.without_tf32():
+        assert "TF32" not in plan_for("gpu-8.0")
+    assert gpus.allow_tf32()

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import castwise
 from castwise.graph_rewrite import bridge, pipeline
+from castwise.graph_rewrite.graph import sizes
 from castwise.graph_rewrite.options import checked, table
 from castwise.graph_rewrite.stages.fusion.decide import extents
 from castwise.graph_rewrite.stages.memory import decide as memory
@@ -31,6 +32,11 @@ def normalized(x):
     return (x - mean) * tf.math.rsqrt(variance + 0.1)
 
 
+def batch_normed(a, b):
+    image = tf.nn.bias_add(tf.nn.conv2d(a[None, None], b[None, None], 1, "SAME"), KERNEL[0] * 100)
+    return v1.nn.fused_batch_norm(image, tf.ones([4]), tf.zeros([4]), epsilon=0.5)[0][0, 0]
+
+
 def through_array(a, b):
     return tf.TensorArray(tf.float32, 2, element_shape=SHAPE).write(0, a).write(1, b).read(1) + a
 
@@ -43,6 +49,8 @@ SMOOTH = {
     "convolution": lambda a, b: tf.nn.conv2d(a[None, None], b[None, None] * 0.5, 1, "SAME")[0, 0],
     "dense": lambda a, b: tf.tanh(tf.nn.bias_add(tf.matmul(a, b), b[0])),
     "dense with constants": lambda a, b: tf.tanh(tf.nn.bias_add(tf.matmul(a, KERNEL), KERNEL[0])),
+    "batch norm": batch_normed,
+    "noise": lambda a, b: a + tf.random.stateless_uniform(SHAPE, tf.shape(b)),
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - 0.5 * b,
     "add_n": lambda a, b: tf.add_n([a, b, a]) / 3,
@@ -112,6 +120,7 @@ def cases(draw):
         "functional": draw(st.booleans()),
         "dtype": draw(st.sampled_from(list(graphs.MODE))),
         "target": draw(st.sampled_from(["cpu"] if TF1 else ["cpu", "cpu-bf16", "gpu-8.0"])),
+        "xla": draw(st.booleans()),
         "also_fetch": draw(index),
         "seed": draw(st.integers(0, 3)),
     }
@@ -121,6 +130,7 @@ def cases(draw):
 def reached(monkeypatch, tmp_path):
     """Lets every stage work on small tensors, replays every plan from a file, and counts the stages' work."""
     monkeypatch.setattr(extents, "LARGE", 2)
+    monkeypatch.setattr(sizes, "LARGE", 2)
     monkeypatch.setattr(memory, "WORTHWHILE_BYTES", 1)
     monkeypatch.setattr(memory, "_SMALLEST_BYTES", 16)
     monkeypatch.setattr(memory, "_costs_speed", lambda context: False)
@@ -144,6 +154,11 @@ def as_bytes(graph_def):
     return graph_def.SerializeToString(deterministic=True)
 
 
+def fixed_case(ops, target, xla):
+    given = {"program": [(name, 0, 1) for name in ops], "target": "cpu" if TF1 else target, "xla": xla}
+    return {**given, "gradients": True, "functional": True, "dtype": "bfloat16", "also_fetch": 0, "seed": 0}
+
+
 def test_random_graphs(reached):
     @settings(
         max_examples=int(os.environ.get("CASTWISE_FUZZ_GRAPHS", 40)),
@@ -153,25 +168,16 @@ def test_random_graphs(reached):
         suppress_health_check=list(HealthCheck),
     )
     @given(cases())
-    # Hypothesis draws other cases in each of its releases, so this one goes through all the stages.
-    @example(
-        {
-            "program": [(name, 0, 1) for name in ("dense with constants", "offset norm", "convolution") * 2],
-            "gradients": True,
-            "functional": True,
-            "dtype": "bfloat16",
-            "target": "cpu" if TF1 else "cpu-bf16",
-            "also_fetch": 0,
-            "seed": 0,
-        }
-    )
+    # Hypothesis draws other cases in each of its releases, so these two go through all the stages.
+    @example(fixed_case(["dense with constants", "offset norm", "convolution"] * 2, "cpu-bf16", xla=False))
+    @example(fixed_case(["noise", "batch norm"], "gpu-8.0", xla=True))
     def fuzz(case):
         with control_flow(2 if case["functional"] else 1), tf.Graph().as_default() as graph:
             check(graph, **case)
 
     fuzz()
-    # 1.15 has no bfloat16 products to restate.
-    assert set(reached) == set(table.STAGES) - ({"products"} if TF1 else set()), reached
+    # 1.15 cannot run the plans of a GPU, or of a CPU with bfloat16.
+    assert set(reached) == set(table.STAGES) - ({"norms", "products"} if TF1 else set()), reached
 
 
 def run_with_hand_written_entry(names, feeds, mode, target):
@@ -183,7 +189,7 @@ def run_with_hand_written_entry(names, feeds, mode, target):
     return graphs.run(names, feeds, config).values
 
 
-def check(graph, program, gradients, functional, dtype, target, also_fetch, seed):
+def check(graph, program, gradients, functional, dtype, target, xla, also_fetch, seed):
     random = np.random.RandomState(seed)
     values = [random.uniform(-1, 1, SHAPE).astype("f") for _ in range(3)]
     x, flag = v1.placeholder(tf.float32, SHAPE, "x"), v1.placeholder(tf.bool, [], "flag")
@@ -204,8 +210,8 @@ def check(graph, program, gradients, functional, dtype, target, also_fetch, seed
         reject()
 
     mode = graphs.MODE[dtype]
-    rewritten = castwise.rewrite(original, names, mode, target=target).graph_def
-    assert castwise.rewrite(rewritten, names, mode, target=target).graph_def == rewritten
+    rewritten = castwise.rewrite(original, names, mode, target=target, xla=xla).graph_def
+    assert castwise.rewrite(rewritten, names, mode, target=target, xla=xla).graph_def == rewritten
     assert rewritten != original
     options = checked.from_keywords({"precision_mode": mode, "target": target})
     stored = pipeline.rewrite_graph(

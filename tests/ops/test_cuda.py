@@ -38,19 +38,41 @@ def toolkit(tmp_path, monkeypatch):
     return make
 
 
-def test_picks_the_nearest_release_of_the_same_major_version(toolkit, monkeypatch):
+@pytest.fixture
+def driver(monkeypatch):
+    return lambda version: monkeypatch.setattr(nvcc.cuda_driver, "version", lambda: version)
+
+
+def test_picks_the_nearest_release(toolkit, driver, monkeypatch):
+    driver((13, 0))
     paths = {release: toolkit(release) for release in ("11.8", "12.0", "12.6", "13.0", "broken")}
     assert nvcc.find((12, 5)).path == paths["12.6"]
     monkeypatch.setenv("CUDACXX", paths["12.0"])
     assert nvcc.find((12, 5)).path == paths["12.0"]
 
 
-def test_with_no_fitting_release_names_those_it_found(toolkit):
-    with pytest.raises(loader.BuildError, match=r"CUDA 12\.5.*none was found"):
-        nvcc.find((12, 5))
-    toolkit("13.0")
-    with pytest.raises(loader.BuildError, match=r"no nvcc 12\.x .*nvcc is 13\.0.*CUDACXX"):
-        nvcc.find((12, 5))
+@pytest.mark.parametrize(("release", "capability"), [("13.0", 90), ("13.2", 90), ("11.8", 120)])
+def test_any_release_will_do_if_the_driver_can_run_its_code(toolkit, driver, release, capability):
+    driver((13, 0))
+    assert toolkit(release) == nvcc.find((12, 5), [capability]).path
+
+
+@pytest.mark.parametrize(
+    ("version", "release", "capability", "message"),
+    [
+        ((12, 8), None, 90, r"none was found.*castwise\[cuda\]"),
+        ((12, 8), "13.0", 90, r"driver for CUDA 12.*nvcc is 13\.0, which is too new.*CUDACXX"),
+        (None, "13.0", 90, "too new"),
+        ((13, 0), "13.2", 120, "too new"),
+        ((13, 0), "13.0", 61, r"cannot compile for compute capability 6\.1"),
+    ],
+)
+def test_with_no_fitting_release_names_those_it_found(toolkit, driver, version, release, capability, message):
+    driver(version)
+    if release:
+        toolkit(release)
+    with pytest.raises(loader.BuildError, match=message):
+        nvcc.find((12, 5), [capability])
 
 
 def test_compiles_for_the_gpus_present_with_ptx_for_newer_ones(toolkit):
@@ -74,7 +96,7 @@ def real_nvcc():
     paths = [path for entry in sys.path for path in Path(entry).glob("nvidia/cu*/bin/nvcc")]
     if not paths:
         outcome = pytest.fail if LATEST and os.environ.get("CI") == "true" else pytest.skip
-        outcome("needs `pip install -r requirements/cuda.txt`")
+        outcome("needs `pip install -e '.[cuda]'`")
     return str(paths[0])
 
 

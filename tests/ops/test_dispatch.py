@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from castwise.ops import all_finite, loader, stock_ops, unscale_and_check, updates
+from castwise.ops import all_finite, loader, selfcheck, stock_ops, unscale_and_check, updates
 from support import needs_tf2, v1
 
 
@@ -123,6 +123,7 @@ def test_without_a_compiler_there_is_one_notice(session, monkeypatch, caplog):
 @pytest.mark.parametrize("device", ["", "/gpu:0", "/cpu:0", "/device:TPU:0", "/job:ps/cpu:0"])
 def test_a_device_without_kernels_gets_stock_ops(monkeypatch, caplog, device, has_kernels):
     monkeypatch.setattr(loader, "gpus", lambda: ["a GPU"])
+    monkeypatch.setattr(selfcheck, "prove_gpu_kernels", lambda: None)
     monkeypatch.setattr(loader, "gpu_kernels", loader.kernels if has_kernels else refuse("no nvcc"))
     with tf.Graph().as_default() as graph, tf.device(device):
         for _ in range(2):

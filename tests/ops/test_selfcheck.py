@@ -1,8 +1,10 @@
 import types
 
 import pytest
+import tensorflow as tf
 
-from castwise.ops import loader, selfcheck
+from castwise.ops import all_finite, loader, selfcheck
+from support import needs_tf2, v1
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +38,45 @@ def test_missing_kernels_fail_with_the_reason(monkeypatch):
         ("GPU 0 kernels", False),
     ]
     assert all(line.endswith("no compiler") for line, _ in lines)
+
+
+@pytest.fixture
+def cpu_as_gpu(monkeypatch, tmp_path):
+    """The CPU and its kernels stand in for a GPU's. Returns a function that traces a check for that GPU."""
+    monkeypatch.setattr(loader, "gpus", lambda: ["a GPU"])
+    monkeypatch.setattr(loader, "gpu_kernels", loader.kernels)
+    monkeypatch.setattr(loader, "gpu_library_path", lambda: tmp_path / "cuda13-key.so")
+    monkeypatch.setattr(selfcheck, "_FIRST_GPU", "/device:CPU:0")
+    monkeypatch.setattr(selfcheck, "_faults", {})
+
+    def is_fused():
+        graph = tf.function(lambda x: all_finite([x])).get_concrete_function(tf.TensorSpec([2])).graph
+        return any(op.type.startswith("Castwise") for op in graph.get_operations())
+
+    return is_fused
+
+
+@needs_tf2
+def test_gpu_kernels_are_checked_once_for_all_processes(cpu_as_gpu, monkeypatch):
+    assert cpu_as_gpu()
+    monkeypatch.setattr(selfcheck, "_faults", {})
+    monkeypatch.setattr(selfcheck, "_check_device", lambda *_: pytest.fail("checked again"))
+    assert cpu_as_gpu()
+
+
+@needs_tf2
+def test_gpu_kernels_that_are_wrong_give_way_to_stock_ops(cpu_as_gpu, monkeypatch, caplog, tmp_path):
+    real = loader.kernels().castwise_all_finite
+    broken = types.SimpleNamespace(castwise_all_finite=lambda tensors, factor: real(tensors[1:], factor))
+    monkeypatch.setattr(loader, "kernels", lambda: broken)
+    assert not cpu_as_gpu() and not cpu_as_gpu()
+    assert caplog.text.count("all_finite differ") == 1 and not list(tmp_path.iterdir())
+
+
+def test_a_session_script_has_them_checked_in_another_process(cpu_as_gpu, monkeypatch, caplog):
+    """That process has no stand-in and no GPU, so the check fails."""
+    monkeypatch.setenv("CUDACXX", "/bin/false")
+    with tf.Graph().as_default() as graph:
+        all_finite([v1.placeholder(tf.float32)])
+    assert not any(op.type.startswith("Castwise") for op in graph.get_operations())
+    assert "the GPU kernels: not available" in caplog.text

@@ -1,4 +1,4 @@
-"""Runs the analyses on the default graph."""
+"""Runs the analyses on a graph."""
 
 from castwise.graph_rewrite.analysis.inputs import Inputs
 from castwise.graph_rewrite.analysis.program import Program
@@ -12,3 +12,8 @@ def analysed(tensor, feeds=()):
     program = Program(graph_def.library.function, Inputs())
     graph = Graph(graph_def.node, program.signatures, [feed.name for feed in feeds], [tensor.name])
     return graph, program.ranges[program.analyse(Body(graph, program.signatures))]
+
+
+def analysed_graph(nodes, argument_shapes):
+    """The view of a function's nodes, with their sizes."""
+    return Program((), Inputs()).analyse(Body(Graph(nodes, {}), {}, argument_shapes=argument_shapes)).graph

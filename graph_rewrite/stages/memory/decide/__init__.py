@@ -25,7 +25,7 @@ _SMALLEST_BYTES = 128 << 10
 
 def decide(body: Body, context: Context) -> Iterator[Recompute | Drop | Wait]:
     # `auto` is after speed alone, and XLA fuses and orders the ops by itself.
-    if context.options.mode.automatic or body.compiled:
+    if context.options.mode.automatic or context.is_compiled(body):
         return
     sizes = buffers.tensor_bytes(body.analysed)
     worthwhile = WORTHWHILE_BYTES

@@ -29,7 +29,7 @@ def drop_unprofitable(
     """Puts back in float32 each connected group of lowered ops that would not pay.
 
     `origins` has, for a tensor that is taken from a loop's list, the one that is cast in its place.
-    `fuses` says whether a CPU will run a cast as part of the elementwise op beside it, as XLA does.
+    `fuses` says whether a CPU will run a cast as part of the elementwise op beside it.
     """
     regions = _regions(body, choices)
     boundaries = [{origins.get(tensor, tensor) for tensor in _boundary(region)} for region in regions]
@@ -43,8 +43,7 @@ def drop_unprofitable(
         saved = sum(device.costs.saved(node) * node.runs for node in matrix_ops)
         saved += sum(_saved_by_follower(node, device) for node in region if node.op in buffers.IN_PLACE)
         spent = sum(
-            _cast_time(tensor, choices, device, body.compiled or (fuses and device.kind == "CPU"))
-            / sharers[tensor]
+            _cast_time(tensor, choices, device, fuses and device.kind == "CPU") / sharers[tensor]
             for tensor in boundary
         )
         if saved <= spent:

@@ -34,15 +34,24 @@ class Need(enum.IntEnum):
 
 
 class Followers:
-    """`candidates` holds the choice that each would get if lowered; all other nodes have theirs."""
+    """`candidates` holds the choice that each would get if lowered; all other nodes have theirs.
+
+    `leaders` has, for a norm's gradient, the norm whose type it must take.
+    """
 
     def __init__(
-        self, graph: Graph, ranges: Ranges, choices: Choices, candidates: Mapping[Node, Choice]
+        self,
+        graph: Graph,
+        ranges: Ranges,
+        choices: Choices,
+        candidates: Mapping[Node, Choice],
+        leaders: Mapping[Node, Node],
     ) -> None:
         self._graph = graph
         self._ranges = ranges
         self._choices = choices
         self._candidates = candidates
+        self._leaders = leaders
         self._need: dict[Node, tuple[Need, Node | None]] = {}
         self._leads_to_lowered: set[Node] = set()
         self._has_offset: set[Node] = set()
@@ -64,7 +73,7 @@ class Followers:
                 asked = self._asked_by(user, index)
                 if asked > need:
                     need, needy = asked, user
-                if user in self._leads_to_lowered or self._is_lowered_anyway(user):
+                if user in self._leads_to_lowered or user.op in lists.NORMS or self._is_lowered_anyway(user):
                     self._leads_to_lowered.add(node)
         self._need[node] = need, needy
 
@@ -78,7 +87,7 @@ class Followers:
             return Need.FLOAT32
         if self._is_lowered_anyway(user):
             return Need.NOTHING
-        if user.op == "BiasAddGrad":
+        if user.op == "BiasAddGrad" or (user.op in lists.AVERAGES and user not in self._candidates):
             return Need.NO_OFFSET
         if user not in self._candidates:
             return Need.FLOAT32
@@ -117,19 +126,21 @@ class Followers:
         return [t for t in self._carried(node) if self._choices.dtype(t) != dtype and ranges[t].size > 0]
 
     def _objection(self, node: Node) -> Choice | None:
+        if node in self._leaders:
+            is_lowered = self._choices.of[self._leaders[node]].lowered
+            return None if is_lowered else Choice("the norm that it differentiates is float32")
         need, needy = self._need[node]
         dtype = self._candidates[node].dtype
         if not any(self._choices.dtype(tensor) == dtype for tensor in node.data()):
             # Moving the cast in front of a transpose or a ReLU halves what that op writes.
             moves_up = node.op in lists.REARRANGE and need == Need.NOTHING and node in self._leads_to_lowered
             return None if moves_up else Choice("its inputs are float32")
-        if node.op in lists.SHAPE_ONLY or self._candidates[node].insisted:
+        # Like a matrix op, a norm gains by itself, and gives results of ordinary size.
+        if node.op in lists.SHAPE_ONLY or node.op in lists.NORMS or self._candidates[node].insisted:
             return None
         unrounded = self._unrounded(node)
-        if node.op in lists.NORM_GRADIENTS and node.inputs[1] in unrounded:
-            return Choice("the norm that it differentiates reads float32")
         if node.op in lists.EXACT and not unrounded:
-            shared = any(len(tensor.uses) > 1 for tensor in node.data())
+            shared = any(len(tensor.uses) > 1 for tensor in self._carried(node))
             if shared and node not in self._leads_to_lowered:
                 return Choice("no 16-bit op reads its result")
             return None

@@ -8,14 +8,14 @@ from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
-from castwise.graph_rewrite.graph import lists, precision
+from castwise.graph_rewrite.graph import lists, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import GRADIENT, KEEP_DTYPE, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.stages import Context
 
-from . import cost, loops, rules, tapes
+from . import cost, kept, loops, pairs, rules, tapes
 from .choice import Choice, Choices
 from .followers import Followers
 
@@ -26,6 +26,9 @@ _STORAGE_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "_Arg"
 _CONTROL_FLOW = Choice("branches and loops carry their values in float32")
 _OUT_OF_SCOPE = Choice("it is outside the initialized model")
 _UNLISTED = Choice("it is on no list")
+_SMALL_WINDOW = 9
+_CARRIER = "it hands on a buffer that must not be cast"
+_UNPAIRED = Choice("it and its gradient share a buffer, and cannot both be lowered")
 
 
 class Planner:
@@ -44,12 +47,18 @@ class Planner:
         body, choices = self._body, self._choices
         for node in body.graph:
             self._classify(node)
-        Followers(body.graph, self._ranges, choices, self._followers).decide()
+        leaders = {node: pair.ops[0] for pair in pairs.find(body.graph) for node in self._join(pair)}
+        Followers(body.graph, self._ranges, choices, self._followers, leaders).decide()
+        # XLA fuses the casts away. On a CPU it has few 16-bit kernels, so the costs still count there.
+        for_xla = self._context.is_compiled(body) and self._context.machine.device().kind == "GPU"
+        if for_xla:
+            kept.lower_readers(body.graph, choices, self._followers)
         self._place_casts()
         saved = list(tapes.find(body))
-        if self._options.mode.automatic:
+        if self._options.mode.automatic and not for_xla:
             origins = {tape.restored: tape.saved for tape in saved}
             fuses = not TF1 and self._context.runs_here(body) and "fusion" not in self._options.skip_stages
+            fuses |= self._context.is_compiled(body)
             cost.drop_unprofitable(body, choices, self._device, self._insisted, origins, fuses)
         for tape in saved:
             tapes.narrow(tape, choices, self._device)
@@ -71,6 +80,25 @@ class Planner:
         if choice is not None:
             self._choices.of[node] = choice
 
+    def _join(self, pair: pairs.Pair) -> list[Node]:
+        """Gives a pair one type. Returns the followers that must get the forward op's, once it has one."""
+        choices, members = self._choices, [*pair.ops, *pair.carriers]
+        wanted = [self._followers.get(node) or choices.of[node] for node in members]
+        # Emulation would round the buffer, which a recurrent op gives under its float type.
+        is_exact = pair.ops[0].op in lists.NORMS or not any(choice.emulated for choice in wanted)
+        agree = len({choice.dtype for choice in wanted[: len(pair.ops)]}) == 1 and wanted[0].lowered
+        if pair.is_whole and is_exact and agree and pair.ops[0] in self._followers:
+            self._followers.update(zip(members, wanted))
+            return members[1:]
+        for node, choice in zip(members, wanted):
+            self._followers.pop(node, None)
+            if pair.is_whole and is_exact and agree:
+                choices.of[node] = choice if node in pair.ops else wanted[0]._replace(reason=_CARRIER)
+            else:
+                choices.of[node] = _UNPAIRED if choice.lowered or choice.round_results else choice
+                choices.settled.add(node)
+        return []
+
     def _untouchable(self, node: Node) -> Choice | None:
         """The choice for a node that no mode and no rule may change."""
         slots = [*node.slots, *(tensor.slot for tensor in node.outputs)]
@@ -87,7 +115,7 @@ class Planner:
             return _CONTROL_FLOW
         if node in self._body.callees:
             return Choice("a function's arguments and results keep their types")
-        if "Random" in node.op or node.op in ("TruncatedNormal", "Multinomial"):
+        if lists.RANDOM.match(node.op):
             return Choice("random numbers would differ in another type")
         if KEEP_DTYPE in attr:
             return Choice("it was built in keep_dtype_scope")
@@ -127,7 +155,9 @@ class Planner:
         if dtype is None:
             return self._no_type(node)
         is_matrix_op = node.op in lists.ALLOW
-        if node.op in lists.DENY and not mode.forced:
+        if node.op in lists.NEVER:
+            return Choice(lists.NEVER[node.op])
+        if node.op in lists.DENY and not (mode.forced or _is_short_pool(node, device)):
             return Choice(lists.DENY[node.op])
         if not (is_matrix_op or node.op in lists.FOLLOW or node.op in lists.DENY):
             return _UNLISTED
@@ -188,3 +218,8 @@ class Planner:
 
     def _device(self, node: Node) -> Device:
         return self._context.device(self._body, node)
+
+
+def _is_short_pool(node: Node, device: Device) -> bool:
+    is_pool = node.op in lists.POOLS and device.kind == "GPU"
+    return is_pool and sizes.product(node.attr("ksize").list.i) <= _SMALL_WINDOW

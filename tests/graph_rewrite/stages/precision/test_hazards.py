@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite.graph import functions
+from castwise.graph_rewrite.graph import functions, sizes
 from support import TF1, graphs, v1
 
 HAZARDS = {**hazard_graphs.MAIN, **hazard_graphs.VARIANTS}
@@ -36,9 +36,11 @@ def test_in_a_session(name):
 
 
 @pytest.mark.skipif(TF1, reason="1.15 has no usable 16-bit CPU kernels")
+@pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize("name", HAZARDS)
-def test_with_a_gpus_plan_and_no_other_optimizer(name):
+def test_with_a_gpus_plan_and_no_other_optimizer(name, xla, monkeypatch):
     """The graph as written, on real 16-bit kernels."""
+    monkeypatch.setattr(sizes, "LARGE", 1)
     with tf.Graph().as_default() as graph:
         parts = hazard_graphs.Parts()
         fetches = [tensor.name for tensor in tf.nest.flatten(HAZARDS[name].build(parts))]
@@ -46,7 +48,7 @@ def test_with_a_gpus_plan_and_no_other_optimizer(name):
     feeds = {tensor.name: value for tensor, value in parts.feeds.items()}
     reference = graphs.run_graph_def(graph.as_graph_def(), fetches, feeds)
     for dtype, mode in graphs.MODE.items():
-        result = castwise.rewrite(graph.as_graph_def(), fetches, mode, target="gpu-8.0")
+        result = castwise.rewrite(graph.as_graph_def(), fetches, mode, target="gpu-8.0", xla=xla)
         assert hazard_graphs.error(graphs.run_graph_def(result.graph_def, fetches, feeds), reference) < 0.03
         types = {type for nodes in bodies_in_use(result.graph_def) for type in graphs.matrix_types(nodes)}
         assert "float32" in types if dtype in HAZARDS[name].too_narrow else types == {dtype}

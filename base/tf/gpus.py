@@ -1,0 +1,42 @@
+"""What each release of TensorFlow can tell of its GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator
+
+import tensorflow as tf
+
+from castwise.base import cuda_driver
+
+_config = tf.config.experimental
+
+
+def visible() -> list[Any]:
+    """The GPUs that TensorFlow may use. Asking does not initialise them."""
+    return list(_config.get_visible_devices("GPU"))
+
+
+def capabilities() -> list[tuple[int, int]]:
+    """Of the visible GPUs, as far as they are known."""
+    if hasattr(_config, "get_device_details"):
+        found = [_config.get_device_details(gpu).get("compute_capability") for gpu in visible()]
+    else:
+        # 1.15 tells only by opening the GPUs, which would fix their memory settings before the user's.
+        found = [cuda_driver.capability(int(gpu.name.rpartition(":")[2])) for gpu in visible()]
+    return list(filter(None, found))
+
+
+def allow_tf32() -> bool:
+    """Whether float32 matrix ops may round their inputs to TF32, on the GPUs that have it."""
+    return bool(getattr(_config, "tensor_float_32_execution_enabled", bool)())
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """This holds for every thread."""
+    with contextlib.ExitStack() as stack:
+        if allow_tf32():
+            _config.enable_tensor_float_32_execution(False)
+            stack.callback(_config.enable_tensor_float_32_execution, True)
+        yield

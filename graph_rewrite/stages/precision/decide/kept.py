@@ -1,0 +1,57 @@
+"""Under XLA, has the backward pass read 16 bits of what it keeps from the forward pass.
+
+XLA fuses casts away, so a step's cost lies in the tensors that are stored. It also drops a cast there and
+back, so the gradient's op itself has to be a 16-bit one. The forward pass keeps its numbers.
+"""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
+
+from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph.marks import GRADIENT
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+
+from .choice import Choice, Choices
+
+_REASON = "under XLA, it lets the backward pass keep a tensor in 16 bits"
+# For these, an operand's relative error stays as small as it is.
+_TOLERANT = lists.PRODUCTS | {"Neg", "ReluGrad", "Relu6Grad", "LeakyReluGrad", "SoftplusGrad"}
+_CENTRING = ("Sub", "Square", "SquaredDifference")
+
+
+def lower_readers(graph: Graph, choices: Choices, candidates: Mapping[Node, Choice]) -> None:
+    """`candidates` has the choice that each follower would get, if no safety rule objects to it."""
+    backward: set[Node] = set()
+    activations: dict[Node, None] = {}
+    for node in graph:
+        sources = [tensor.node for tensor in node.inputs if tensor.slot.dtype == DT_FLOAT]
+        # A custom gradient's ops have no scope of their own.
+        follows_gradient = not backward.isdisjoint((*sources, *node.controls))
+        if node.op != "Const" and (follows_gradient or GRADIENT.match(node.name)):
+            backward.add(node)
+        elif node.op in lists.ALLOW or any(source in activations for source in sources):
+            activations[node] = None
+    for tensor in (t for node in activations if not choices.of[node].lowered for t in node.outputs):
+        if tensor.slot.dtype != DT_FLOAT or (sizes.elements(tensor.likely) or 0) < sizes.LARGE:
+            continue
+        readers = [
+            user
+            for user, _ in tensor.uses
+            if user in backward and not choices.of[user].lowered and user.op not in lists.IGNORE_VALUES
+        ]
+        if all(user in candidates and user.op in _TOLERANT for user in readers) and not _is_normed(tensor):
+            choices.of.update({user: candidates[user]._replace(reason=_REASON) for user in readers})
+
+
+def _is_normed(tensor: Tensor) -> bool:
+    """Whether a norm may take an offset out of it. So would its gradient, and bare the rounding error."""
+    if tensor.node.op == "Sub":
+        mean = tensor.node.inputs[1].node
+        while mean.op in lists.VIEWS:
+            mean = mean.inputs[0].node
+        if mean.op == "Mean":
+            return False
+    return any(user.op in _CENTRING or user.inputs == [tensor] * 2 for user, _ in tensor.uses)
