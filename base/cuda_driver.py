@@ -1,10 +1,12 @@
-"""Asks NVIDIA's driver itself. That opens no context, and so takes none of a GPU's memory."""
+"""Asks NVIDIA's own libraries. That opens no context, and so takes none of a GPU's memory."""
 
 from __future__ import annotations
 
 import ctypes
+from typing import Any
 
 _LIBRARY = "libcuda.so.1"
+_CUDNN = "libcudnn.so.9"
 _CAPABILITY_ATTRIBUTES = (75, 76)
 
 
@@ -22,11 +24,24 @@ def capability(ordinal: int) -> tuple[int, int] | None:
     return None if major is None or minor is None else (major, minor)
 
 
-def _ask(function: str, *arguments: int) -> int | None:
+def memory(ordinal: int) -> int | None:
+    device = _ask("cuDeviceGet", ordinal)
+    return None if device is None else _ask("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
+
+
+def cudnn_version() -> int:
+    """Like 91300 for 9.13, once TensorFlow has listed its GPUs and so loaded it. 0 before version 9."""
+    try:
+        return int(ctypes.CDLL(_CUDNN).cudnnGetVersion())
+    except OSError:
+        return 0
+
+
+def _ask(function: str, *arguments: int, kind: Any = ctypes.c_int) -> int | None:
     try:
         driver = ctypes.CDLL(_LIBRARY)
     except OSError:
         return None
-    answer = ctypes.c_int()
+    answer = kind()
     failed = driver.cuInit(0) or getattr(driver, function)(ctypes.byref(answer), *arguments)
-    return None if failed else answer.value
+    return None if failed else int(answer.value)

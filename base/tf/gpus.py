@@ -23,8 +23,17 @@ def capabilities() -> list[tuple[int, int]]:
         found = [_config.get_device_details(gpu).get("compute_capability") for gpu in visible()]
     else:
         # 1.15 tells only by opening the GPUs, which would fix their memory settings before the user's.
-        found = [cuda_driver.capability(int(gpu.name.rpartition(":")[2])) for gpu in visible()]
+        found = list(map(cuda_driver.capability, _ordinals()))
     return list(filter(None, found))
+
+
+def least_memory() -> int | None:
+    """The bytes of the smallest visible GPU."""
+    return min(filter(None, map(cuda_driver.memory, _ordinals())), default=None)
+
+
+def _ordinals() -> list[int]:
+    return [int(gpu.name.rpartition(":")[2]) for gpu in visible()]
 
 
 def allow_tf32() -> bool:

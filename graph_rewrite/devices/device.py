@@ -6,12 +6,13 @@ import contextlib
 import functools
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Sequence
 
 import tensorflow as tf
 
+from castwise.base import cuda_driver
 from castwise.base.tf import TF1, gpus, internals
 from castwise.graph_rewrite.graph import lists, precision
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
@@ -28,6 +29,8 @@ class Device:
     fast: tuple[str, ...] = ()
     # The name of its file in tables/.
     table: str = "cpu-bf16"
+    # TensorFlow registers them whether or not its cuDNN has them.
+    has_bfloat16_recurrent_ops: bool = True
 
     @property
     def costs(self) -> cost_table.CostTable:
@@ -52,6 +55,8 @@ class Device:
             return True
         if node.op not in lists.ALLOW:
             return False
+        if node.op.startswith("CudnnRNN") and dtype == BFLOAT16 and not self.has_bfloat16_recurrent_ops:
+            return True
         if self.kind != "CPU":
             return not self.has_kernel(node, dtype) or (dtype == BFLOAT16 and dtype not in self.fast)
         if compiled:
@@ -65,6 +70,8 @@ def _registry(kind: str) -> str:
     return kind if internals.has_kernel("MatMul", kind) else "CPU"
 
 
+_FIRST_CUDNN_WITH_BFLOAT16_RNN = 91300
+_USUAL_GPU_BYTES = 32 << 30
 _CPUS = {
     "cpu": Device("CPU", "a CPU without avx512_bf16 or amx_bf16"),
     "cpu-bf16": Device("CPU", "a CPU with avx512_bf16", (BFLOAT16,)),
@@ -123,7 +130,10 @@ def local_gpu(capabilities: Sequence[str] = ()) -> Device | None:
     if not found and not gpus.visible():
         return None
     found = found or gpus.capabilities()
-    return gpu(*min(found)) if found else Device("GPU", "a GPU of unknown compute capability")
+    if not found:
+        return Device("GPU", "a GPU of unknown compute capability")
+    is_recent = cuda_driver.cudnn_version() >= _FIRST_CUDNN_WITH_BFLOAT16_RNN
+    return replace(gpu(*min(found)), has_bfloat16_recurrent_ops=is_recent)
 
 
 class Machine:
@@ -138,6 +148,12 @@ class Machine:
         if placement not in self._devices:
             self._devices[placement] = self._described or self._local(placement)
         return self._devices[placement]
+
+    def memory(self) -> int:
+        """The bytes of the device that ops run on by default."""
+        if self.device().kind != "GPU":
+            return host_memory()
+        return (None if self._described else gpus.least_memory()) or _USUAL_GPU_BYTES
 
     def description(self) -> str:
         """Names the devices that have been asked about."""

@@ -13,9 +13,11 @@ from support import needs_tf1, v1
 
 SOURCE = """
 extern "C" {
+unsigned long cudnnGetVersion() { return 91900; }
 int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int* version) { *version = 12080; return 0; }
 int cuDeviceGet(int* device, int ordinal) { *device = 40 + ordinal; return ordinal > 1 ? 101 : 0; }
+int cuDeviceTotalMem_v2(unsigned long* bytes, int device) { *bytes = (unsigned long)device << 30; return 0; }
 int cuDeviceGetAttribute(int* value, int key, int device) {
   *value = key == 75 ? (device == 40 ? 8 : 7) : key == 76 ? 5 : -1;
   return 0;
@@ -31,11 +33,14 @@ def driver(tmp_path, monkeypatch):
         ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", library], input=SOURCE, text=True, check=True
     )
     monkeypatch.setattr(cuda_driver, "_LIBRARY", str(library))
+    monkeypatch.setattr(cuda_driver, "_CUDNN", str(library))
 
 
-def test_it_reads_the_version_and_each_capability(driver):
+def test_it_reads_the_version_and_each_gpu(driver):
     assert cuda_driver.version() == (12, 8)
     assert [cuda_driver.capability(ordinal) for ordinal in range(3)] == [(8, 5), (7, 5), None]
+    assert cuda_driver.cudnn_version() == 91900
+    assert cuda_driver.memory(1) == 41 << 30
 
 
 def test_without_a_driver_nothing_is_known(tmp_path, monkeypatch):

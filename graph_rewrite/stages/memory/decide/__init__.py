@@ -7,7 +7,6 @@ from typing import Iterator
 from castwise.graph_rewrite.analysis import buffers
 from castwise.graph_rewrite.analysis.schedule import Large, frugal_order
 from castwise.graph_rewrite.analysis.waits import Waits
-from castwise.graph_rewrite.devices import device
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages import Context
@@ -18,7 +17,7 @@ from .storage import Storage
 
 # A body in which less than this could be freed is left alone.
 WORTHWHILE_BYTES = 64 << 20
-# Where the stage would slow a step down, it has to free this much of the machine's memory.
+# Where the stage would slow a step down, it has to free this much of the device's memory.
 _SHARE_OF_MEMORY = 1 / 4
 _SMALLEST_BYTES = 128 << 10
 
@@ -31,7 +30,7 @@ def decide(body: Body, context: Context) -> Iterator[Recompute | Drop | Wait]:
     worthwhile = WORTHWHILE_BYTES
     if _costs_speed(context):
         sizes = {tensor: size for tensor, size in sizes.items() if not tensor.guessed}
-        worthwhile = max(worthwhile, int(_SHARE_OF_MEMORY * device.host_memory()))
+        worthwhile = max(worthwhile, int(_SHARE_OF_MEMORY * context.machine.memory()))
     if sum(size for size in sizes.values() if size >= _SMALLEST_BYTES) < worthwhile:
         return
     graph = body.sized()
@@ -47,9 +46,9 @@ def decide(body: Body, context: Context) -> Iterator[Recompute | Drop | Wait]:
 
 
 def _costs_speed(context: Context) -> bool:
-    """On a CPU that computes in 16 bits, the waits leave cores idle, and most tensors have shrunk already."""
+    """On a device that computes in 16 bits, its work shows, and most tensors have shrunk already."""
     where = context.machine.device()
-    is_native = where.kind == "CPU" and context.options.dtype_on(where) in where.fast
+    is_native = context.options.dtype_on(where) in where.fast
     return is_native and not context.options.limits_memory
 
 

@@ -96,7 +96,8 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize(
     ("target", "rows"), [("gpu-7.0", ROWS * 64), pytest.param("cpu", None, marks=needs_tf2)]
 )
-def test_the_peak_falls_well_below_float32(target, rows, request):
+def test_the_peak_falls_well_below_float32(target, rows, request, monkeypatch):
+    monkeypatch.setattr(device, "_USUAL_GPU_BYTES", 256 << 20)
     if rows is None:
         request.getfixturevalue("any_size")
     model = Model(lambda x: tower(x, depth=6), rows)
@@ -151,6 +152,15 @@ def test_a_cpu_that_computes_in_16_bits_saves_memory_only_when_it_is_short(monke
     assert is_frugal(ROWS * 256, 64, target="cpu")
     assert not is_frugal(None, 1)
     assert is_frugal(None, 1, input_shapes={"x": [ROWS * 256, WIDTH]})
+
+
+def test_a_gpu_saves_memory_only_when_it_is_short():
+    def is_frugal(rows):
+        return bool(
+            repeats(Model(tower, rows).rewrite(mode="allow_mix_precision", target="gpu-7.0").graph_def)
+        )
+
+    assert not is_frugal(ROWS * 256) and is_frugal(ROWS * 256 * 64)
 
 
 def test_a_random_mask_is_drawn_once(any_size):

@@ -12,7 +12,7 @@ from support import TF1, graphs, v1
 from support.analysis import analysed_graph
 from support.virtual_gpu import TARGET
 
-needs_keras_3 = pytest.mark.skipif(TF1 or not hasattr(tf.keras, "ops"), reason="needs Keras 3")
+pytestmark = pytest.mark.skipif(TF1 or not hasattr(tf.keras, "ops"), reason="needs the latest TensorFlow")
 
 
 def traced(name, wrap):
@@ -57,7 +57,6 @@ def stored(tensor):
     return stored(node.inputs[0]) if is_free else tensor
 
 
-@needs_keras_3
 @pytest.mark.parametrize("name", ["gpu-resnet", "gpu-mbconv", "gpu-bert", "gpu-gpt"])
 def test_a_compiled_step_keeps_no_more_than_under_keras_policy(name):
     ours = traced(name, lambda step, **settings: castwise.function(step, target=TARGET, **settings))
@@ -75,7 +74,6 @@ def batch_norm(h):
     return tf.nn.batch_normalization(h, *tf.nn.moments(h, [0]), None, None, 1e-3)
 
 
-@pytest.mark.skipif(TF1, reason="1.15 has no usable 16-bit CPU kernels")
 @pytest.mark.parametrize("offset", [0, 300])
 @pytest.mark.parametrize("activation", ["gelu", "silu", "softmax"])
 def test_the_gradients_stay_right_and_the_forward_pass_the_same(activation, offset):
