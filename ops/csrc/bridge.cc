@@ -113,6 +113,13 @@ bool IsLoneFunction(const GrapplerItem& item) {
   return !options.allow_pruning_stateful_and_dataset_ops && !options.is_eager_mode;
 }
 
+bool HasRecurrentOps(const GraphDef& graph) {
+  for (const NodeDef& node : graph.node()) {
+    if (node.op().rfind("CudnnRNNBackprop", 0) == 0) return true;
+  }
+  return false;
+}
+
 class Bridge : public CustomGraphOptimizer {
  public:
   std::string name() const override { return "CastwiseOptimizer"; }
@@ -125,9 +132,12 @@ class Bridge : public CustomGraphOptimizer {
   }
 
   Status Optimize(Cluster* cluster, const GrapplerItem& item, GraphDef* optimized) override {
-    // Grappler makes two rounds over a graph with one instance. The second has nothing new for
-    // us, and lets the remapper fuse what the first lowered.
-    const bool is_new = !std::exchange(ran_, true) && !IsLoneFunction(item);
+    // Grappler makes two rounds over a graph with one instance. The second lets the remapper fuse what
+    // the first lowered. It has news for us only if it has inlined Keras 2's recurrent layers, whose
+    // ops and gradients were in separate functions until then.
+    const bool is_recurrent = HasRecurrentOps(item.graph);
+    const bool has_inlined = !std::exchange(was_recurrent_, is_recurrent) && is_recurrent;
+    const bool is_new = (!std::exchange(ran_, true) || has_inlined) && !IsLoneFunction(item);
     offered |= is_new;
     NodeDef facts = Facts(cluster, item);
     AddSwitches(config_proto_, &facts);
@@ -141,6 +151,7 @@ class Bridge : public CustomGraphOptimizer {
  private:
   std::string entry_;
   bool ran_ = false;
+  bool was_recurrent_ = false;
 };
 
 // A session skips Grappler without a word when the graph has under four nodes, when the meta

@@ -6,7 +6,7 @@ import tensorflow as tf
 import castwise
 from castwise.base.tf import internals
 from castwise.graph_rewrite.devices import switches
-from support import needs_tf2, v1, virtual_gpu
+from support import graphs, needs_tf2, v1, virtual_gpu
 
 pytestmark = [needs_tf2, virtual_gpu.needs_gpu_kernels]
 CHANNELS_LAST = [
@@ -64,3 +64,24 @@ def test_a_norm_takes_in_its_activation_as_under_tensorflows_pass(monkeypatch):
     assert ours["_FusedBatchNormEx", "NHWC"] == theirs["_FusedBatchNormEx", "NHWC"]
     # With oneDNN on, the remapper makes none for a GPU.
     assert ours["_FusedBatchNormEx", "NHWC"] == 1 or internals.onednn_enabled()
+
+
+@pytest.mark.parametrize("layer", ["LSTM", "GRU"])
+def test_keras_2_recurrent_layers_are_lowered_once_grappler_has_inlined_them(layer):
+    keras = pytest.importorskip("tf_keras") if hasattr(tf.keras, "ops") else tf.keras
+    model = keras.Sequential([keras.Input((20, 64)), getattr(keras.layers, layer)(64), keras.layers.Dense(4)])
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 20, 64])])
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = model(x, training=True)
+        return tape.gradient(y, model.trainable_variables)
+
+    graph = step.get_concrete_function().graph
+    config = castwise.session_config("allow_mix_precision", target=virtual_gpu.TARGET)
+    nodes = virtual_gpu.optimized(graph.as_graph_def(), [each.op.name for each in graph.outputs], config).node
+    forward, gradient = sorted(
+        (node for node in nodes if "CudnnRNN" in node.op), key=lambda node: len(node.op)
+    )
+    assert [graphs.type_of(node) for node in (forward, gradient)] == ["float16"] * 2
+    assert f"{forward.name}:3" in gradient.input

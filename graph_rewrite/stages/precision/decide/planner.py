@@ -96,7 +96,8 @@ class Planner:
                 choices.of[node] = choice if node in pair.ops else wanted[0]._replace(reason=_CARRIER)
             else:
                 choices.of[node] = _UNPAIRED if choice.lowered or choice.round_results else choice
-                choices.settled.add(node)
+                # Grappler may yet inline a pair's two functions, and offer the graph again.
+                (choices.settled.add if pair.is_whole else choices.settled.discard)(node)
         return []
 
     def _untouchable(self, node: Node) -> Choice | None:

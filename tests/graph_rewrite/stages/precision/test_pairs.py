@@ -4,7 +4,9 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import graphs, v1
+from castwise.base import cuda_driver
+from castwise.base.tf import gpus, internals
+from support import graphs, needs_tf2, v1
 from support.virtual_gpu import TARGET, needs_gpu_kernels
 
 pytestmark = needs_gpu_kernels
@@ -71,6 +73,17 @@ def test_if_one_of_them_cannot_be_lowered_neither_is_and_nothing_is_rounded(opti
 def test_a_buffer_that_goes_through_anything_else_keeps_both_in_float32():
     results = recurrent(hand_on=lambda buffer: tf.raw_ops.Switch(data=buffer, pred=True)[1])
     assert types_and_buffer(results, target=TARGET) == ("float32", "float32", ["Switch"])
+
+
+@needs_tf2
+@pytest.mark.parametrize(("cudnn", "dtype"), [(90300, "float32"), (91300, "bfloat16")])
+def test_bfloat16_needs_a_cudnn_that_has_it(monkeypatch, cudnn, dtype):
+    if not internals.has_kernel("CudnnRNNV3", "GPU", (("T", tf.bfloat16.as_datatype_enum),)):
+        pytest.skip("this TensorFlow has no such kernel")
+    monkeypatch.setattr(gpus, "visible", lambda: ["a GPU"])
+    monkeypatch.setattr(gpus, "capabilities", lambda: [(9, 0)])
+    monkeypatch.setattr(cuda_driver, "cudnn_version", lambda: cudnn)
+    assert types_and_buffer(recurrent(), "auto") == (dtype, dtype, [])
 
 
 @pytest.mark.parametrize("policy", [{}, {"FusedBatchNormGradV3": "float32"}, {"FusedBatchNormV3": "float32"}])
