@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
             print("     its float32 matrix ops round to TF32 already, so 16 bits at most double their speed")
     if not gpu:
         print("GPU: none")
-    checks = [*_check_rewrite(), *selfcheck.report()]
+    checks = [*_check_rewrite(), *([_check_xla()] if gpu and gpu.fast else []), *selfcheck.report()]
     for line, passed in checks:
         print(f"{'ok  ' if passed else 'FAIL'} {line}")
     return 0 if all(passed for _, passed in checks) else 1
@@ -48,3 +48,18 @@ def _check_rewrite() -> Iterator[tuple[str, bool]]:
             x = tf.compat.v1.placeholder(tf.float32, [8, 8])
             result = session.run(tf.matmul(x, tf.eye(8)), {x: np.full((8, 8), almost_one)})[0, 0]
         yield f"{mode}: Grappler ran the rewrite, and {almost_one:.6f} x 1 gave {result:.6f}", result == 1
+
+
+def _check_xla() -> tuple[str, bool]:
+    """XLA needs CUDA's ptxas and libdevice, which a program may have run without."""
+    try:
+        config = configured(None, [Options(xla=True, quiet=True)])
+        with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+            x, metadata = tf.compat.v1.placeholder(tf.float32, [8]), tf.compat.v1.RunMetadata()
+            traced = tf.compat.v1.RunOptions(output_partition_graphs=True)
+            session.run(tf.exp(tf.sin(x) + x) * x, {x: np.ones(8)}, traced, metadata)
+    except (tf.errors.OpError, loader.BuildError) as error:
+        return f"XLA cannot compile here, so auto needs xla=False: {error}", False
+    if not any(node.op == "_XlaRun" for graph in metadata.partition_graphs for node in graph.node):
+        return "XLA is switched off or missing, so auto will gain little on the GPU", False
+    return "XLA compiled and ran a cluster", True

@@ -66,7 +66,8 @@ class Traced:
 
     def adjust_config(self, adjust: Callable[[bytes], bytes]) -> None:
         """Its calls get what `adjust` makes of the serialized config."""
-        self._function.__class__ = _with_config(type(self._function), adjust)
+        kind: Any = type(self._function)
+        self._function.__class__ = _with_config(kind, adjust)
 
     def _callees(self) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -1,7 +1,10 @@
 import tensorflow as tf
 
 from castwise import cli
+from castwise.base.tf import gpus
+from castwise.cli import doctor
 from castwise.graph_rewrite import bridge
+from support import needs_tf2
 
 
 def test_doctor_proves_the_rewrite(capsys):
@@ -20,3 +23,18 @@ def test_doctor_fails_if_the_graph_runs_unchanged(capsys, monkeypatch):
 def test_build_prints_the_libraries(capsys):
     assert cli.main(["build"]) == 0
     assert "bridge" in capsys.readouterr().out
+
+
+@needs_tf2
+def test_the_probe_runs_without_tf32_which_would_pass_it_by_itself(monkeypatch):
+    seen, optimize = [], bridge._optimize
+    monkeypatch.setattr(bridge, "_optimize", lambda *args: seen.append(gpus.allow_tf32()) or optimize(*args))
+    assert all(passed for _, passed in doctor._check_rewrite())
+    assert seen == [False, False] and gpus.allow_tf32()
+
+
+@needs_tf2
+def test_the_check_of_xla(monkeypatch):
+    assert doctor._check_xla() == ("XLA compiled and ran a cluster", True)
+    monkeypatch.setattr(doctor, "configured", lambda *_: None)
+    assert not doctor._check_xla()[1]

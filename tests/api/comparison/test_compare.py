@@ -7,7 +7,9 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 import castwise
+from castwise.base.tf import gpus
 from castwise.comparison import compare
+from castwise.trials import sandbox
 from support import TF1, needs_tf1, needs_tf2, v1
 
 FP16, BF16 = "allow_mix_precision", "allow_mix_precision_bf16"
@@ -306,3 +308,11 @@ def test_a_policy_that_cannot_help_is_not_called_working():
 def test_misuse_is_named(given, keywords, message):
     with pytest.raises((TypeError, ValueError), match=f"(?i){message}"):
         compare(given, normal(2, 2), **keywords)
+
+
+@needs_tf2
+def test_only_the_reference_runs_without_tf32(monkeypatch):
+    seen, run = [], sandbox.run
+    monkeypatch.setattr(sandbox, "run", lambda *args: seen.append(gpus.allow_tf32()) or run(*args))
+    compare(lambda x: x @ x, np.eye(4, dtype="f"), "allow_mix_precision")
+    assert seen == [False, True]

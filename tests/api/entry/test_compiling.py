@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.graph_rewrite.devices import switches
-from support import TF1, graphs, needs_tf2, run_script, v1
+from support import TF1, graphs, needs_tf2, run_python, run_script, v1
 
 GPU = {"target": "gpu-8.0"}
 ON, OFF = v1.OptimizerOptions.ON_1, v1.OptimizerOptions.OFF
@@ -209,3 +209,18 @@ def test_keras_fits_in_clusters_with_the_same_dropout(way):
     (losses, few), (_, many), (wanted, none) = fit(2, True), fit(10, True), fit(2, False)
     np.testing.assert_allclose(losses, wanted, rtol=1e-3)
     assert none == 0 and 0 < few == many <= 8
+
+
+@needs_tf2
+@pytest.mark.parametrize(
+    ("flags", "expected"), [([], ON), (["--xla", "off"], 0), (["--precision-mode", BF16], 0)]
+)
+def test_castwise_run_reaches_a_sessions_own_config(tmp_path, flags, expected):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import tensorflow.compat.v1 as tf\n"
+        "print(tf.Session(config=tf.ConfigProto())._config.graph_options.optimizer_options.global_jit_level)"
+    )
+    assert (
+        run_python("-m", "castwise", "run", "--target", "gpu-8.0", *flags, script).stdout == f"{expected}\n"
+    )

@@ -64,6 +64,7 @@ def simple(keras, sizes, base=None, between=()):
 def twins(keras, build, settings, limit=LIMIT, mode="force_fp32", strategy=None, **options):
     """The same model with and without a limit, and the batch sizes that the first has trained on."""
     sizes, others = Sizes(), Sizes()
+    keras.utils.set_random_seed(0)
     with (strategy or tf.distribute.get_strategy()).scope():
         split, whole = build(keras, sizes), build(keras, others)
         whole.set_weights(split.get_weights())
