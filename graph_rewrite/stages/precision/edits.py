@@ -40,6 +40,13 @@ class Narrow(NamedTuple):
     dtype: str
 
 
+class Detach(NamedTuple):
+    """The function of this op becomes a clone without alternatives, which Grappler may inline."""
+
+    name: str
+    reason: str
+
+
 class Round(NamedTuple):
     """Throughout the body, CastwiseRound takes the place of a cast there and back. It has no name."""
 

@@ -14,7 +14,7 @@ from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.stages import Context, Decide
-from castwise.graph_rewrite.stages.precision.edits import Guard, Hoist, Narrow, Order, Round
+from castwise.graph_rewrite.stages.precision.edits import Detach, Guard, Hoist, Narrow, Order, Round
 
 from .choice import Choice, Choices
 from .planner import Planner
@@ -61,6 +61,10 @@ def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -
             yield Hoist(tensor.name, reason, enter.name, is_read)
     for node, dtype in choices.narrowed_lists.items():
         yield Narrow(node.name, "a loop's list of tensors for its gradient holds 16 bits", dtype)
+    # Keras 2 marks its recurrent functions so, and Grappler inlines none that has the mark.
+    if body.caller and body.function and "api_implements" in body.function.attr:
+        for node in choices.apart:
+            yield Detach(node.name, "a recurrent op can be lowered only in one graph with its gradient")
     # Only in 1.15 are casts slow enough to be worth a rounding op of our own.
     rounds = TF1 and any(choice.emulated or choice.round_results for choice in choices.of.values())
     if rounds and context.may_hold(body, "CastwiseRound"):

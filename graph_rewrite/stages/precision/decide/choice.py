@@ -43,6 +43,8 @@ class Choices:
     hoisted: dict[Tensor, Entry] = field(default_factory=dict)
     # For the Enter of an empty list that is to hold 16 bits, their type.
     narrowed_lists: dict[Node, str] = field(default_factory=dict)
+    # Recurrent ops that would be lowered, were their partner not in another function.
+    apart: list[Node] = field(default_factory=list)
 
     def dtype(self, tensor: Tensor) -> str:
         """The type that the tensor's consumers are offered."""

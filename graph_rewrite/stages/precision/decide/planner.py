@@ -98,6 +98,8 @@ class Planner:
                 choices.of[node] = _UNPAIRED if choice.lowered or choice.round_results else choice
                 # Grappler may yet inline a pair's two functions, and offer the graph again.
                 (choices.settled.add if pair.is_whole else choices.settled.discard)(node)
+                if choice.lowered and is_exact and not pair.is_whole and node.op in lists.ALLOW:
+                    choices.apart.append(node)
         return []
 
     def _untouchable(self, node: Node) -> Choice | None:

@@ -80,10 +80,10 @@ def test_a_buffer_that_goes_through_anything_else_keeps_both_in_float32():
 def test_bfloat16_needs_a_cudnn_that_has_it(monkeypatch, cudnn, dtype):
     if not internals.has_kernel("CudnnRNNV3", "GPU", (("T", tf.bfloat16.as_datatype_enum),)):
         pytest.skip("this TensorFlow has no such kernel")
-    monkeypatch.setattr(gpus, "visible", lambda: ["a GPU"])
+    monkeypatch.setattr(gpus, "visible", lambda: [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")])
     monkeypatch.setattr(gpus, "capabilities", lambda: [(9, 0)])
     monkeypatch.setattr(cuda_driver, "cudnn_version", lambda: cudnn)
-    assert types_and_buffer(recurrent(), "auto") == (dtype, dtype, [])
+    assert types_and_buffer(recurrent(), graphs.MODE["bfloat16"]) == (dtype, dtype, [])
 
 
 @pytest.mark.parametrize("policy", [{}, {"FusedBatchNormGradV3": "float32"}, {"FusedBatchNormV3": "float32"}])
