@@ -1,6 +1,8 @@
 # TF picks the environment: latest, tf215 or tf115. Each is set up under .venv/ on first use.
 TF ?= latest
 ARGS ?=
+# How many of the two test runs go at once.
+JOBS ?= 2
 # Editable installs write to the checkout, so parallel set-ups pass a command such as flock here.
 LOCK ?=
 
@@ -23,7 +25,7 @@ distilbert: $(READY)
 	$(BIN)/python examples/distilbert.py $(ARGS)
 
 test: $(READY)
-	$(MAKE) -j2 --output-sync=target test-quick $(if $(ARGS)$(filter tf115,$(TF)),,test-other-onednn)
+	$(MAKE) -j$(JOBS) --output-sync=target test-quick $(if $(ARGS)$(filter tf115,$(TF)),,test-other-onednn)
 
 test-quick: $(READY)
 	$(BIN)/python -m pytest -m "not models" $(ARGS)
@@ -32,12 +34,13 @@ test-quick: $(READY)
 # also run the other way. 1.15 has no such switch.
 OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)
-	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(BIN)/python -m pytest tests/graph_rewrite
+	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(BIN)/python -m pytest -m "not models" tests/graph_rewrite
 
-# Whole models, two of them downloaded.
+# Whole models, two of them downloaded. The remapper fuses for a GPU only with oneDNN off.
 test-models: $(READY)
 	$(BIN)/pip install -q -r requirements/examples.txt
-	$(BIN)/python -m pytest -m models $(ARGS)
+	$(BIN)/python -m pytest -m models --ignore tests/graph_rewrite $(ARGS)
+	$(if $(ARGS),,TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest -m models tests/graph_rewrite)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -22,9 +22,8 @@ def censuses(function, monkeypatch):
     theirs = v1.ConfigProto()
     theirs.graph_options.rewrite_options.auto_mixed_precision = theirs.graph_options.rewrite_options.ON
     configs = (castwise.session_config("allow_mix_precision", target=virtual_gpu.TARGET), theirs)
-    return [
-        virtual_gpu.census(virtual_gpu.optimized(graph.as_graph_def(), fetches, each)) for each in configs
-    ]
+    graph_def = virtual_gpu.graph_def_of(function)
+    return [virtual_gpu.census(virtual_gpu.optimized(graph_def, fetches, each)) for each in configs]
 
 
 def narrow_norms(census):
@@ -48,7 +47,7 @@ def test_a_training_graph_is_no_worse_than_under_tensorflows_pass(library, name,
     assert theirs["Conv2D", "NHWC"] > 30
     assert all(ours[key] >= theirs[key] for key in CHANNELS_LAST)
     assert narrow_norms(ours) >= narrow_norms(theirs) >= 50 * (library == "tf_keras")
-    assert ours["_FusedBatchNormEx"] == theirs["_FusedBatchNormEx"]
+    assert ours["_FusedBatchNormEx"] >= theirs["_FusedBatchNormEx"]
     assert ours["Cast"] + ours["Transpose"] <= 1.1 * (theirs["Cast"] + theirs["Transpose"])
 
 

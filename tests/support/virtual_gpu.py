@@ -29,6 +29,21 @@ def optimized(graph_def, fetches, config):
     return tf_optimizer.OptimizeGraph(config, meta, cluster=cluster.Cluster(devices=[gpu, cpu]))
 
 
+def graph_def_of(function):
+    """A concrete function's graph with its variables' shapes, which the remapper's patterns depend on."""
+    graph_def = function.graph.as_graph_def()
+    variables = {id(variable.handle): variable for variable in function.graph.variables}
+    nodes = {node.name: node for node in graph_def.node}
+    for handle, placeholder in function.graph.captures:
+        if id(handle) in variables:
+            node, variable = nodes[placeholder.op.name], variables[id(handle)]
+            node.op = "VarHandleOp"
+            node.attr["shared_name"].s = node.name.encode()
+            node.attr["dtype"].type = variable.dtype.as_datatype_enum
+            node.attr["shape"].shape.CopyFrom(variable.shape.as_proto())
+    return graph_def
+
+
 def census(graph_def):
     """Counts the ops by name, and the 16-bit ones also by (name, data format)."""
     counts = collections.Counter(node.op for node in graph_def.node)
