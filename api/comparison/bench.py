@@ -12,6 +12,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from castwise.base import notices
 from castwise.base.tf import gpus
 from castwise.graph_rewrite.graph import precision
+from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
@@ -109,7 +110,8 @@ class Bench:
             for run in self._reference.sketches[site]
         ]
         scale = _loss_scale(in_float16)
-        trace = Trace({(d.function, d.name): d.dtype for d in plan.lowered if d.emulated}) if probe else None
+        rounded = {(d.function, d.name): d.dtype for d in plan.lowered if d.emulated and not d.results}
+        trace = Trace(rounded) if probe else None
         outputs, gradients = self._run(rewritten.graph_def, scale, trace)
 
         output_errors = {label: traces.peak_error(self._outputs[label], outputs[label]) for label in outputs}
@@ -137,8 +139,10 @@ class Bench:
     def _diagnosed(self, measurement: Measurement, trace: Trace, limit: float) -> Trial:
         """Finds the first op whose error reaches `limit`, or else the one with the largest."""
         scale, lowered = measurement.loss_scale, _lowered(measurement.plan)
-        parting, time = None, len(trace.order)
-        for now, (site, run) in enumerate(trace.order):
+        # A gradient's op may run before a forward one that it does not depend on.
+        order = sorted(trace.order, key=lambda step: bool(GRADIENT.match(step[0].name)))
+        parting, time = None, len(order)
+        for now, (site, run) in enumerate(order):
             expected = self._reference.sketches.get(site, [])
             if run >= len(expected):
                 continue
@@ -148,7 +152,7 @@ class Bench:
                 parting, time = Parting(site.name, site.op, error, max(s.peak for s in expected[run])), now
             if error >= limit:
                 break
-        by_suspicion = [*reversed(trace.order[: time + 1]), *trace.order[time + 1 :]]
+        by_suspicion = [*reversed(order[: time + 1]), *order[time + 1 :]]
         suspects = tuple(dict.fromkeys(site for site, _ in by_suspicion if site.key in lowered))
         out_of_range = tuple(
             site

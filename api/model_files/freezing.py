@@ -53,7 +53,7 @@ def make_constant(node: NodeDef, value: Any, dtype: int) -> None:
     node.op = "Const"
     node.ClearField("attr")
     node.attr["dtype"].type = dtype
-    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype))
+    node.attr["value"].tensor.CopyFrom(tf.compat.v1.make_tensor_proto(value, dtype))
 
 
 def _inlined(graph_def: GraphDef, needed: list[str]) -> GraphDef:

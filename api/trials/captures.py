@@ -22,6 +22,9 @@ def detach(graph: Any, session: Any) -> tuple[GraphDef, dict[str, Any], graph_st
             continue
         if inner.dtype == tf.resource:
             state[inner.op.name] = _replace_handle(nodes[inner.op.name], outer, inner, graph_def)
+        elif _reads_reference_variable(outer):
+            # Fed, it would count as data, and be planned otherwise than in the user's graph.
+            state[_read_from_variable(nodes[inner.op.name], graph_def)] = (outer,)
         else:
             feeds[inner.name] = outer
     feeds, state = _evaluated((feeds, state), session)
@@ -39,6 +42,23 @@ def state_of(graph_def: GraphDef, graph: tf.Graph) -> graph_state.State:
     with sessions.unfinalized(graph), graph.as_default(), tf.name_scope("castwise_compare"):
         readers = graph_state.readers(graph, holders)
     return dict(_evaluated(readers, session))
+
+
+def _reads_reference_variable(tensor: tf.Tensor) -> bool:
+    if internals.is_eager(tensor):
+        return False
+    source = tensor.op.inputs[0] if tensor.op.type == "Identity" else tensor
+    return bool(source.op.type == "VariableV2")
+
+
+def _read_from_variable(placeholder: NodeDef, graph_def: GraphDef) -> str:
+    """Makes it the read of a new variable, whose name it returns."""
+    attributes = {key: placeholder.attr[key] for key in ("dtype", "shape")}
+    variable = graph_def.node.add(name=f"{placeholder.name}/variable", op="VariableV2", attr=attributes)
+    placeholder.CopyFrom(
+        NodeDef(name=placeholder.name, op="Identity", input=[variable.name], attr={"T": attributes["dtype"]})
+    )
+    return str(variable.name)
 
 
 def _replace_handle(

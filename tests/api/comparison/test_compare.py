@@ -104,13 +104,10 @@ def test_an_integer_feed_is_found_and_the_policy_mends_rewrite_and_sessions(tmp_
 
     values = [value(each) for each in w]
     with tf.Graph().as_default() as graph:
-        counts, first, second = (
-            v1.placeholder(tf.int32, [8, 8]),
-            *(v1.placeholder(tf.float32, [8, 8]) for _ in w),
-        )
+        counts, first, second = v1.placeholder(tf.int32, [8, 8]), *map(tf.constant, values)
         output = counting(counts, first, second)
         fetches = [output.name, tf.gradients(tf.reduce_sum(output), first)[0].name]
-    feeds = {counts.name: COUNTS, first.name: values[0], second.name: values[1]}
+    feeds = {counts.name: COUNTS}
 
     def run(graph_def, config=None):
         with tf.Graph().as_default(), v1.Session(config=config) as session:
