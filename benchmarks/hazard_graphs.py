@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
+import program_graphs
 import tensorflow.compat.v1 as tf
 
 
@@ -125,6 +126,23 @@ class Hazard(NamedTuple):
     build: Callable[[Parts], Any]
     # The types in which a matrix op itself cannot hold its values, and must stay in float32.
     too_narrow: tuple[str, ...] = ()
+    # How many matrix ops are lowered even then, at least.
+    layers: int = 0
+
+
+def beside_layers(build: Callable[[Parts], Any], too_narrow: tuple[str, ...]) -> Hazard:
+    def both(p: Parts) -> list[tf.Tensor]:
+        return [*tf.nest.flatten(build(p)), p.mm(tf.nn.relu(p.mm(p.feed(p.random.randn(8, 8)))))]
+
+    return Hazard(both, too_narrow, layers=2)
+
+
+def saturated_gradient(p: Parts, miss: Callable[[tf.Tensor], tf.Tensor], logit: float) -> list[tf.Tensor]:
+    weights = p.held(np.full((8, 8), logit / 8))
+    loss = tf.matmul(
+        tf.log(miss(tf.matmul(p.feed(p.random.uniform(0.9, 1.1, (8, 8))), weights))), p.mask / 64
+    )
+    return tf.gradients(loss, weights)
 
 
 FP16 = ("float16",)
@@ -208,7 +226,20 @@ VARIANTS = {
     "a product of two large operands": Hazard(lambda p: tf.matmul(p.x * 300, p.x * 400), FP16),
     "a large value through a call": Hazard(large_value_through_a_call, FP16),
     "gradient of a loss times 1e-9": Hazard(lambda p: p.gradients(p.mm(p.mm(p.x)) * 1e-9), FP16),
+    "gradient of log(1 - sigmoid(h))": Hazard(
+        lambda p: saturated_gradient(p, lambda h: 1 - tf.sigmoid(h), 7.5)
+    ),
+    "gradient of log(1 - tanh(h))": Hazard(lambda p: saturated_gradient(p, lambda h: 1 - tf.tanh(h), 3.8)),
 }
+
+PROGRAMS = {
+    **{
+        name: beside_layers(build, ("float16", "bfloat16"))
+        for name, build in program_graphs.IMPRECISE.items()
+    },
+    **{name: beside_layers(build, FP16) for name, build in program_graphs.TOO_LARGE.items()},
+}
+ALL = {**MAIN, **VARIANTS, **PROGRAMS}
 
 
 def error(result: Any, reference: Any) -> float:

@@ -18,7 +18,7 @@ import tensorflow.compat.v1 as tf
 
 import castwise
 
-HAZARDS = {**hazard_graphs.MAIN, **hazard_graphs.VARIANTS}
+HAZARDS = hazard_graphs.ALL
 # TensorFlow's float16 pass is for GPUs. Its `_cpu` form applies the same lists to a CPU's ops.
 COLUMNS = {
     "castwise float16": "allow_mix_precision",

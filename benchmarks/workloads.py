@@ -6,7 +6,7 @@ from typing import Any, Callable, NamedTuple
 
 import keras
 import numpy as np
-from keras import layers
+from keras import layers, ops
 
 CLASSES = 10
 
@@ -65,6 +65,44 @@ def transformer() -> Workload:
         tokens = layers.LayerNormalization()(tokens + attended)
         mixed = layers.Dense(256)(layers.Dense(1024, activation="gelu")(tokens))
         tokens = layers.LayerNormalization()(tokens + mixed)
+    return workload(source, layers.GlobalAveragePooling1D()(tokens), batch_size=16, vocabulary=4000)
+
+
+class RotaryAttention(layers.Layer):
+    """Causal attention whose queries and keys are turned by their positions."""
+
+    def __init__(self, heads: int, head_width: int) -> None:
+        super().__init__()
+        self.heads, self.head_width = heads, head_width
+        self.inward, self.outward = (layers.Dense(n * heads * head_width, use_bias=False) for n in (3, 1))
+
+    def call(self, tokens: Any) -> Any:
+        length, half = tokens.shape[1], self.head_width // 2
+        positions = ops.cast(ops.arange(length), "float32")
+        angles = ops.einsum("i,j->ij", positions, 10000 ** -(ops.arange(half, dtype="float32") / half))
+        cos, sin = (ops.cast(wave(angles)[:, None], tokens.dtype) for wave in (ops.cos, ops.sin))
+
+        def turned(x: Any) -> Any:
+            first, second = ops.split(x, 2, -1)
+            return ops.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+        parts = ops.split(self.inward(tokens), 3, -1)
+        queries, keys, values = (ops.reshape(x, (-1, length, self.heads, self.head_width)) for x in parts)
+        attended = ops.dot_product_attention(turned(queries), turned(keys), values, is_causal=True)
+        return self.outward(ops.reshape(attended, (-1, length, self.heads * self.head_width)))
+
+
+def rotary() -> Workload:
+    """Two decoder blocks of width 256 with rotary positions and SwiGLU, on 128 tokens; batch 16."""
+    source = keras.Input((128,), dtype="int32")
+    tokens = layers.Embedding(4000, 256)(source)
+    for _ in range(2):
+        tokens = tokens + RotaryAttention(heads=4, head_width=64)(layers.RMSNormalization()(tokens))
+        normed = layers.RMSNormalization()(tokens)
+        gate, signal = (
+            layers.Dense(704, activation, use_bias=False)(normed) for activation in ("silu", None)
+        )
+        tokens = tokens + layers.Dense(256, use_bias=False)(gate * signal)
     return workload(source, layers.GlobalAveragePooling1D()(tokens), batch_size=16, vocabulary=4000)
 
 
@@ -127,5 +165,5 @@ def tiny() -> Workload:
     return dense_stack(16, 32, depth=2, batch_size=32)
 
 
-LARGE = (mlp, resnet, transformer, lstm, autoencoder, recommender, vgg16, resnet50, mobilenet)
+LARGE = (mlp, resnet, transformer, rotary, lstm, autoencoder, recommender, vgg16, resnet50, mobilenet)
 BY_NAME: dict[str, Callable[[], Workload]] = {build.__name__: build for build in (*LARGE, tiny)}

@@ -30,8 +30,14 @@ def announce(plan: Plan) -> None:
 
 def warn(plan: Plan) -> None:
     """For a caller that shows the plan itself."""
-    for dtype in sorted({decision.dtype for decision in plan.matrix_ops if decision.emulated}):
-        ops = {decision.op for decision in plan.matrix_ops if decision.emulated and decision.dtype == dtype}
+    emulated = [decision for decision in plan.matrix_ops if decision.emulated and not decision.results]
+    if any(decision.emulated and decision.results for decision in plan.matrix_ops):
+        notices.warn_once(
+            "a matrix op with 16-bit operands and a float32 result runs the float32 kernel on rounded "
+            "operands, so it gains no speed. Only jit_compile=True has a mixed kernel, for matrix products."
+        )
+    for dtype in sorted({decision.dtype for decision in emulated}):
+        ops = {decision.op for decision in emulated if decision.dtype == dtype}
         notices.warn_once(
             f"{dtype} is emulated on {plan.device}, which has no usable {dtype} kernel for this graph's "
             f"{', '.join(sorted(ops))}: inputs and results are rounded around the float32 one. That gives "

@@ -257,7 +257,7 @@ def _infer(
             source = sketch.node.add(name=name, op="Placeholder" if value is None else "Const")
             source.attr["dtype"].type = dtype
             if value is not None:
-                source.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype, shape))
+                source.attr["value"].tensor.CopyFrom(tf.compat.v1.make_tensor_proto(value, dtype, shape))
                 continue
             shapes.write(source.attr["shape"].shape, shape)
             if dtype == types_pb2.DT_RESOURCE:

@@ -183,7 +183,7 @@ def _check_nesting(name: str, depth: int) -> None:
 
 def _returning(call: Node, callees: dict[str, Body]) -> list[Body]:
     """The functions whose results may be the call's."""
-    return [callees[call.attr("body").func.name]] if call.op in functions.LOOPS else list(callees.values())
+    return [callee for name, callee in callees.items() if functions.returns_from(call, name)]
 
 
 def _argument_shapes(call: Node, passed: list[Tensor]) -> Iterable[Shape]:

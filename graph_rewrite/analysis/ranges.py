@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Callable, Sequence
 
 import numpy as np
@@ -47,11 +48,12 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     **_each("Elu Selu", lambda x: v.maximum(x, Value(-1.0, -1.0, proven=True))),
     **_each("Floor Ceil Round Rint", lambda x: v.derived(np.floor(x.lo), np.ceil(x.hi), (x,))),
     **_each("Identity Snapshot StopGradient PreventGradient EnsureShape CheckNumerics LeakyRelu", _same),
-    **_each("Reshape Squeeze ExpandDims Transpose CastwiseRound", _same),
+    **_each("Reshape Squeeze ExpandDims Transpose CastwiseRound Real Imag Conj", _same),
+    "Complex": v.hull,
     "AddN": lambda *terms: functools.reduce(v.add, terms),
     "Sub": v.subtract,
     "Neg": v.negate,
-    "Abs": v.absolute,
+    **_each("Abs ComplexAbs", v.absolute),
     "Square": lambda x: v.power(v.absolute(x), 2),
     "SquaredDifference": lambda x, y: v.power(v.absolute(v.subtract(x, y)), 2),
     "Sqrt": lambda x: v.power(x, 0.5),
@@ -77,7 +79,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
 _PASSES_ON = {
     **dict.fromkeys(
         """ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad Pad MatrixBandPart
-        BiasAddGrad Cumsum SegmentSum UnsortedSegmentSum ResizeBilinear ResizeBilinearGrad LogSoftmax
+        BiasAddGrad SegmentSum UnsortedSegmentSum ResizeBilinear ResizeBilinearGrad LogSoftmax
         FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3""".split(),  # noqa: SIM905
         0,
     ),
@@ -91,6 +93,9 @@ _BOUNDED = {
     "ZerosLike": ZERO,
     "OnesLike": Value(1.0, 1.0, proven=True),
 }
+_TRANSFORM = re.compile(r"(I?)R?FFT(?:([23])D)?")
+# Stands in for the points of a Fourier transform whose length is known only at run time.
+_ASSUMED_POINTS = 1024
 _CLAMPS = ("Relu", "Relu6", "Maximum", "ClipByValue")
 
 
@@ -150,15 +155,19 @@ class Ranges:
             return [_BOUNDED[op]]
         if op in _PASSES_ON:
             return [v.hull(inputs[_PASSES_ON[op]], ZERO)]
-        if op == "Sum":
+        if op in ("Sum", "Cumsum"):
             return [_sum(node, inputs[0])]
+        if _TRANSFORM.fullmatch(op):
+            return [_transformed(node, inputs[0])]
         if op in lists.MERGES and any(is_back_edge(tensor.node) for tensor in node.inputs):
             return [_loop_state(node, inputs)]
         # Indices and sizes have another type than the data that they arrange.
         dtype = node.outputs[0].slot.dtype
         data = [value for value, slot in zip(inputs, node.slots) if slot.dtype == dtype]
         if data and op in lists.ALLOW:
-            return [v.contract(*data)]
+            # Weights have both signs, so a layer's terms mostly cancel. A softmax's weights add up to 1.
+            grows = piles_up(node, data) and not any(x.proven for x in data)
+            return [v.contract(*data, count=(grows and sizes.summed(node)) or 1)]
         return [v.hull(*data)] * len(node.outputs) if data and op in _MIXES else ()
 
     def _follow_bound(self, node: Node, inputs: list[Value]) -> None:
@@ -190,16 +199,51 @@ def _constant(node: Node) -> Sequence[Value]:
     if not lo <= hi:
         return ()
     # Frozen weights count as the variables that they were: their extremes say little about a product.
-    if numbers.size >= 16 and 2.0**-10 < max(-lo, hi) < 2.0**10 and np.unique(numbers[:64]).size > 8:
+    if constants.look_trained(numbers):
         return [ORDINARY]
     return [v.derived(lo, hi, ())]
 
 
 def _sum(node: Node, x: Value) -> Value:
     before, after = sizes.elements(node.inputs[0].shape), sizes.elements(node.outputs[0].shape)
+    if node.op == "Cumsum":
+        shape, axis = node.inputs[0].shape, constants.numbers_of(node.inputs[1])
+        before, after, x = max(shape[axis[0]], 1) if shape and axis else 1, 1, v.hull(x, ZERO)
     # Terms of one sign pile up; terms of both mostly cancel.
-    count = before / after if before and after and (x.lo >= 0 or x.hi <= 0) else 1
+    count = before / after if before and after and _has_one_sign(x) else 1
     return v.derived(x.lo * count, x.hi * count, (x,), sure=x == ZERO)
+
+
+def _has_one_sign(x: Value) -> bool:
+    return x.lo >= 0 or x.hi <= 0
+
+
+def piles_up(product: Node, operands: Sequence[Value]) -> bool:
+    """Whether the terms that a matrix op sums share a sign, as those of a tensor with itself do."""
+    sources = [_before_moves(tensor) for tensor in product.data()]
+    if len(sources) != 2 or any(tensor.node.op == "Softmax" for tensor in sources):
+        return False
+    left, right = product.data()
+    # A matrix's square pairs its rows with its columns.
+    is_square = left is right and "MatMul" in product.op and len(set(sizes.transposes(product))) == 1
+    return (sources[0] is sources[1] and not is_square) or all(map(_has_one_sign, operands))
+
+
+def _before_moves(tensor: Tensor) -> Tensor:
+    while tensor.node.op in lists.VIEWS or tensor.node.op in ("Transpose", "Conj"):
+        tensor = tensor.node.inputs[0]
+    return tensor
+
+
+def _transformed(node: Node, x: Value) -> Value:
+    """A pure tone gathers in one frequency, and the inverse transform spreads it out again."""
+    inverse, axes = _TRANSFORM.findall(node.op)[0]
+    given = constants.numbers_of(node.inputs[1]) if len(node.inputs) > 1 else node.inputs[0].shape
+    lengths = (given or (-1,))[-int(axes or 1) :]
+    points = sizes.product(lengths) if min(lengths) > 0 else _ASSUMED_POINTS
+    # What is small already, such as a filter's response, does not shrink further.
+    size = max(x.size / points, min(x.size, 1)) if inverse else x.size * points
+    return v.derived(-size, size, (x,), sure=False)
 
 
 def _loop_state(merge: Node, inputs: list[Value]) -> Value:

@@ -131,13 +131,13 @@ def odd_squash(a: Value) -> Value:
     return a if a.size < 2.0**-8 else Value(-1.0, 1.0, proven=True)
 
 
-def contract(*operands: Value) -> Value:
-    """The result of a matrix op.
+def contract(*operands: Value, count: int = 1) -> Value:
+    """The result of a matrix op, in which `count` terms pile up.
 
     Training keeps the layers' outputs near 1 whatever small factors lie between them, so those
     are forgotten here. Otherwise the estimate would drift without limit in a deep model.
     """
-    size = 1.0
+    size = float(count)
     for operand in operands:
         size *= operand.size
     if 2.0**-8 <= size <= 16:

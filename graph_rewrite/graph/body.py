@@ -53,6 +53,10 @@ class Body:
         """The node's device, or else that of the nearest call that has one; empty if none has."""
         return str(node.proto.device or self._device)
 
+    def arguments(self) -> list[Tensor]:
+        nodes = sorted((n for n in self.analysed if n.op == "_Arg"), key=lambda n: n.attr("index").i)
+        return [node.outputs[0] for node in nodes]
+
     def results(self) -> list[Tensor]:
         returns = sorted((n for n in self.analysed if n.op == "_Retval"), key=lambda n: n.attr("index").i)
         return [node.inputs[0] for node in returns]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
+import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from . import precision
+from .view import Tensor
 
 _STORAGE = {
     types_pb2.DT_FLOAT: ("float_val", "float32"),
@@ -29,6 +31,20 @@ def stored_numbers(tensor: TensorProto) -> np.ndarray | None:
     else:
         numbers = np.array(list(getattr(tensor, field)) or [0], storage)
     return precision.from_bits(numbers, precision.NAME[tensor.dtype]) if field == "half_val" else numbers
+
+
+def numbers_of(tensor: Tensor) -> tuple[int, ...] | None:
+    """The elements of a small constant, such as an axis."""
+    if tensor.node.op != "Const":
+        return None
+    return tuple(tf.make_ndarray(tensor.node.attr("value").tensor).ravel().tolist())
+
+
+def look_trained(numbers: np.ndarray) -> bool:
+    """Whether they may be a frozen variable's: many, varied, and of ordinary size."""
+    return bool(
+        numbers.size >= 16 and np.unique(numbers[:64]).size > 8 and 2.0**-10 < np.abs(numbers).max() < 2.0**10
+    )
 
 
 def convert(tensor: TensorProto, dtype: str, keep_storage: bool) -> None:

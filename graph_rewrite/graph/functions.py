@@ -115,6 +115,11 @@ def arguments_of(call: Node) -> list[Tensor]:
     return call.inputs[1:] if call.op in BRANCHES else call.inputs
 
 
+def returns_from(call: Node, function: str) -> bool:
+    """Whether the function's results may be the call's, which those of a loop's condition are not."""
+    return call.op not in LOOPS or function == call.attr("body").func.name
+
+
 def reachable(
     nodes: Iterable[NodeDef],
     library: Mapping[str, FunctionDef],

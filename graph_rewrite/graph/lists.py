@@ -63,6 +63,8 @@ SMOOTH = _ops("""
     LeakyRelu Softplus
     LeakyReluGrad TanhGrad SigmoidGrad SoftplusGrad SoftsignGrad EluGrad SeluGrad
 """)
+# Gradients that compute from their activation's result, which is this input.
+SLOPE_FROM_RESULT = {"SigmoidGrad": 0, "TanhGrad": 0, "EluGrad": 1, "SeluGrad": 1}
 # These read and write 16 bits, but keep their statistics and arithmetic in float32.
 NORMS = _ops("FusedBatchNormV2 FusedBatchNormV3 _FusedBatchNormEx")
 NORM_GRADIENTS = _ops("FusedBatchNormGradV2 FusedBatchNormGradV3 _FusedBatchNormGradEx")
@@ -116,6 +118,22 @@ NEVER_BECAUSE = {
     "it hands on several tensors as they are": _ops("IdentityN SaveV2 While StatelessWhile"),
 }
 NEVER = {op: reason for reason, ops in NEVER_BECAUSE.items() for op in ops}
+
+# Readers that magnify the rounding of a matrix op before them without bound. See analysis/needs.py.
+PERIODIC = _ops("Sin Cos Tan FloorMod Mod TruncateMod")
+STEEP = _ops("Acos Asin Acosh Atanh Erfinv Ndtri Atan2 Angle")
+ROUNDING = _ops("""
+    Floor Ceil Round Rint FloorDiv TruncateDiv Bucketize
+    FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
+    QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 QuantizeV2
+""")
+DIVISIONS = _ops("RealDiv Div DivNoNan Xdivy Reciprocal Inv")
+FACTORISATIONS = _ops("""
+    Cholesky CholeskyGrad Qr Lu Svd Eig SelfAdjointEig SelfAdjointEigV2 MatrixInverse MatrixSquareRoot
+    MatrixLogarithm MatrixExponential MatrixDeterminant LogMatrixDeterminant
+    MatrixSolve MatrixSolveLs MatrixTriangularSolve BandedTriangularSolve TridiagonalSolve
+    XlaSvd XlaSelfAdjointEig
+""")
 
 # Denied, but their result is as near to the true one as their input is.
 AVERAGES = _ops("Mean AvgPool AvgPool3D")

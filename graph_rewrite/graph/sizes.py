@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Iterable
 
 from castwise.base.tf import Shape
@@ -58,6 +59,36 @@ def flops(node: Node) -> int | None:
     if not image or not kernel:
         return None
     return 2 * product(image) * product(kernel[: -2 if node.op.startswith("Depthwise") else -1])
+
+
+def transposes(matmul: Node) -> tuple[bool, bool]:
+    """Whether it swaps the last two axes of each operand."""
+    left, right = (matmul.attr(f"transpose_{a}") or matmul.attr(f"adj_{x}") for a, x in ("ax", "by"))
+    return left.b, right.b
+
+
+def summed(node: Node) -> int | None:
+    """How many terms each result of a matrix op sums; None unless the graph states it."""
+    left, right = (tensor.shape for tensor in node.inputs[:2]) if len(node.inputs) > 1 else (None, None)
+    known: dict[str, int] = {}
+    if node.op == "Einsum":
+        terms, _, kept = node.attr("equation").s.decode().partition("->")
+        for term, shape in zip(terms.split(","), (left, right)):
+            before, _, after = term.partition("...")
+            lengths = (*shape[: len(before)], *shape[len(shape) - len(after) :]) if shape else ()
+            for label, size in zip(before + after, lengths or itertools.repeat(-1)):
+                if label not in kept:
+                    known[label] = max(known.get(label, -1), size)
+        lengths = tuple(known.values())
+    elif "MatMul" in node.op:
+        flips = transposes(node)
+        axes = zip((left, right), (-2 if flips[0] else -1, -1 if flips[1] else -2))
+        lengths = (max([shape[axis] for shape, axis in axes if shape and len(shape) > 1], default=-1),)
+    elif right and "Conv" in node.op and "BackpropFilter" not in node.op:
+        lengths = right[: -2 if node.op.startswith("Depthwise") else -1]
+    else:
+        return None
+    return product(lengths) if min(lengths, default=1) >= 0 else None
 
 
 def _einsum_flops(node: Node) -> int | None:

@@ -28,6 +28,8 @@ class Mode(NamedTuple):
     followers: bool = True
     # Every listed op is lowered, safe or not.
     forced: bool = False
+    # The results of matrix ops are not rounded.
+    float32_results: bool = False
 
     @property
     def uses_lists(self) -> bool:
@@ -40,7 +42,7 @@ MODES = {
     "allow_mix_precision_fp16": Mode("float16"),
     "allow_mix_precision_bf16": Mode("bfloat16"),
     "allow_fp32_to_fp16": Mode("float16", followers=False),
-    "cube_fp16in_fp32out": Mode("float16", followers=False),
+    "cube_fp16in_fp32out": Mode("float16", followers=False, float32_results=True),
     "force_fp16": Mode("float16", forced=True),
     "must_keep_origin_dtype": Mode(),
     "force_fp32": Mode(),

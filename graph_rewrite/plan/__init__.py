@@ -40,7 +40,7 @@ class Decision(NamedTuple):
     inputs: tuple[str, ...] = ()
     # Which use of that function it is in: an index into the plan's `calls`.
     call: int = 0
-    # A 16-bit type that the results of a float32 op are rounded to.
+    # The type of its results, if not `dtype`: float32 for a lowered op, or 16 bits for a float32 one.
     results: str = ""
     # True if it gets a mark that keeps it in float32 in a later pass.
     settled: bool = False

@@ -60,7 +60,6 @@ def test_one_cast_per_tensor_and_none_between_lowered_ops():
     [
         ("allow_mix_precision_fp16", ["first", "bias", "relu", "second"]),
         ("allow_fp32_to_fp16", ["first", "second"]),
-        ("cube_fp16in_fp32out", ["first", "second"]),
         ("force_fp16", ["first", "bias", "relu", "second", "softmax"]),
         ("must_keep_origin_dtype", []),
         ("force_fp32", []),
@@ -120,7 +119,7 @@ def test_a_lone_cheap_op_gets_no_casts():
     assert casts(rewrite(y)) == [("product", "float32"), ("w", "float16"), ("x", "float16")]
 
 
-@pytest.mark.parametrize("value", [np.linspace(-2, 2, 64).reshape(8, 8), 0.3])
+@pytest.mark.parametrize("value", [np.linspace(-2, 3, 64).reshape(8, 8), 0.3])
 def test_a_constant_is_converted_in_place_or_copied(value):
     x = feed(8, 8, name="x")
     alone, shared = (tf.constant(value, tf.float32, [8, 8], name=name) for name in ("alone", "shared"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import lists, mixed
 from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.output import new_node
 from castwise.graph_rewrite.graph.view import Graph, Node, copy, node_name
@@ -31,7 +31,7 @@ class _Writer:
     def write(self) -> list[NodeDef]:
         casts = self._casts
         for node, decision in self._types.items():
-            if decision.lowered and node in self._graph.fetched and node.results():
+            if decision.lowered and not decision.results and node in self._graph.fetched and node.results():
                 casts.renamed[node] = casts.names.fresh(f"{node.name}/castwise")
         affected = {user for node in self._types for tensor in node.outputs for user, _ in tensor.uses}
         affected.update(self._types, map(self._graph.by_name.__getitem__, (*self._lists, *self._guarded)))
@@ -51,14 +51,16 @@ class _Writer:
                 proto.input[index] = self._casts.supply_late(tensor, wanted, node)
             else:
                 proto.input[index] = self._casts.supply(tensor, wanted)
-        if form != PLAIN:
+        if decision and form != PLAIN and decision.results and not form.emulated:
+            mixed.restate(proto, node, form.storage)
+        elif form != PLAIN:
             proto.name = self._casts.renamed.get(node, node.name)
             slots = (*node.slots, *(tensor.slot for tensor in node.outputs))
             for attribute in {slot.attribute for slot in slots if slot.lowerable}:
                 proto.attr[attribute].type = form.storage
         if node.name in self._lists:
             proto.input[0] = self._casts.empty_list(node.inputs[0].node, self._lists[node.name])
-        if form.emulated or (decision and decision.settled):
+        if decision and (form.emulated or decision.settled or (decision.lowered and decision.results)):
             proto.attr[SETTLED].s = form.dtype.encode()
         if node.name in self._guarded:
             self._guard(proto, node)

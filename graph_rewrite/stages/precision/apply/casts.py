@@ -73,7 +73,7 @@ class Casts:
         decision = self._types.get(tensor.node) if tensor.slot.lowerable else None
         if decision is None:
             return FLOAT32
-        return decision.dtype if decision.lowered else decision.results or FLOAT32
+        return decision.results or (decision.dtype if decision.lowered else FLOAT32)
 
     def _make(self, tensor: Tensor, wanted: Form) -> str:
         node, dtype = tensor.node, self._computed_as(tensor)

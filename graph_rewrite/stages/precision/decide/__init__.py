@@ -8,6 +8,7 @@ from tensorflow.core.framework import types_pb2
 
 from castwise.base.tf import TF1
 from castwise.graph_rewrite.analysis import statistics
+from castwise.graph_rewrite.analysis.needs import Needs
 from castwise.graph_rewrite.graph import lists, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import SETTLED
@@ -16,14 +17,20 @@ from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.stages import Context, Decide
 from castwise.graph_rewrite.stages.precision.edits import Detach, Guard, Hoist, Narrow, Order, Round
 
-from .choice import Choice, Choices
+from .choice import Choice, Choices, Shared
 from .planner import Planner
 
 _FLOAT_NAMES = {**precision.NAME, types_pb2.DT_DOUBLE: "float64"}
 
 
 def decide(bodies: Sequence[Body], context: Context) -> dict[Body, list[Any]]:
-    planned = {body: Planner(body, context).decide() for body in bodies}
+    needs = Needs(bodies, context.program.ranges)
+    logits = needs.logits() if any(body.compiled for body in bodies) else set()
+    shared = Shared(needs, logits, needs.around_gradients(), set(), {})
+    planned = {}
+    for body in bodies:
+        planned[body] = Planner(body, context, shared).decide()
+        shared.earlier.update(planned[body].of)
     chosen = [choice for choices in planned.values() for choice in choices.of.values()]
     lowers = any(choice.lowered or choice.round_results for choice in chosen)
     may_overflow = any(choice.dtype == precision.FLOAT16 for choice in chosen)
@@ -94,7 +101,7 @@ def _decisions(
             body.name,
             tuple([tensor.node.name for tensor in node.inputs]),
             body.number,
-            choice.round_results or "",
+            choice.round_results or (precision.FLOAT32 if choice.float32_results else ""),
             not lowered and node in settled,
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from castwise.graph_rewrite.analysis.needs import Needs
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -16,14 +17,27 @@ class Choice(NamedTuple):
     emulated: bool = False
     # A 16-bit type that the results of a float32 op are rounded to.
     round_results: str | None = None
-    # The user's rule wants a lowered op's results handed on in float32, or wants it to follow its
-    # input whatever its consumers need.
+    # A lowered op's results are not rounded.
     float32_results: bool = False
+    # The user's rule wants it to follow its input whatever its consumers need.
     insisted: bool = False
 
     @property
     def lowered(self) -> bool:
         return self.dtype != FLOAT32
+
+
+class Shared(NamedTuple):
+    """What the planners of all bodies know."""
+
+    needs: Needs
+    logits: set[Node]
+    # Ops in the backward pass whose terms cancel.
+    exact: set[Node]
+    # The gradients of the matrix ops that the user keeps in float32.
+    pinned: set[Node]
+    # The choices for the bodies that have been planned.
+    earlier: dict[Node, Choice]
 
 
 class Entry(NamedTuple):

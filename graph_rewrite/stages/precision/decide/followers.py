@@ -8,7 +8,7 @@ follower stays in float32 and the cast moves in front of it.
 from __future__ import annotations
 
 import enum
-from typing import Mapping
+from typing import Callable, Mapping
 
 from castwise.graph_rewrite.analysis.ranges import Ranges
 from castwise.graph_rewrite.graph import lists
@@ -36,7 +36,8 @@ class Need(enum.IntEnum):
 class Followers:
     """`candidates` holds the choice that each would get if lowered; all other nodes have theirs.
 
-    `leaders` has, for a norm's gradient, the norm whose type it must take.
+    `leaders` has, for a norm's gradient, the norm whose type it must take. `float32_activation` gives the
+    saturating op that computed a tensor, if that op stays in float32.
     """
 
     def __init__(
@@ -46,7 +47,9 @@ class Followers:
         choices: Choices,
         candidates: Mapping[Node, Choice],
         leaders: Mapping[Node, Node],
+        float32_activation: Callable[[Tensor], Node | None],
     ) -> None:
+        self._float32_activation = float32_activation
         self._graph = graph
         self._ranges = ranges
         self._choices = choices
@@ -131,6 +134,11 @@ class Followers:
             return None if is_lowered else Choice("the norm that it differentiates is float32")
         need, needy = self._need[node]
         dtype = self._candidates[node].dtype
+        slope = lists.SLOPE_FROM_RESULT.get(node.op)
+        activation = None if slope is None else self._float32_activation(node.inputs[slope])
+        if activation and not self._candidates[node].insisted:
+            detail = f"{activation.name} ({activation.op}) is float32"
+            return Choice("a saturated activation would round to its limit, and lose its gradient", detail)
         if not any(self._choices.dtype(tensor) == dtype for tensor in node.data()):
             # Moving the cast in front of a transpose or a ReLU halves what that op writes.
             moves_up = node.op in lists.REARRANGE and need == Need.NOTHING and node in self._leads_to_lowered

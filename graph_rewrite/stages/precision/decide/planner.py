@@ -8,15 +8,15 @@ from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
-from castwise.graph_rewrite.graph import lists, precision, sizes
+from castwise.graph_rewrite.graph import lists, mixed, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import GRADIENT, KEEP_DTYPE, SETTLED
+from castwise.graph_rewrite.graph.marks import KEEP_DTYPE, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.stages import Context
 
 from . import cost, kept, loops, pairs, rules, tapes
-from .choice import Choice, Choices
+from .choice import Choice, Choices, Shared
 from .followers import Followers
 
 _USER_RULE = "your rule says so, which overrides the analysis"
@@ -27,12 +27,15 @@ _CONTROL_FLOW = Choice("branches and loops carry their values in float32")
 _OUT_OF_SCOPE = Choice("it is outside the initialized model")
 _UNLISTED = Choice("it is on no list")
 _SMALL_WINDOW = 9
+_LOGITS = "it is the last matrix op, whose results may differ by less than 16 bits can show"
+_AROUND = "its operands are rounded around the float32 kernel, so that its result is float32"
 _CARRIER = "it hands on a buffer that must not be cast"
 _UNPAIRED = Choice("it and its gradient share a buffer, and cannot both be lowered")
 
 
 class Planner:
-    def __init__(self, body: Body, context: Context) -> None:
+    def __init__(self, body: Body, context: Context, shared: Shared) -> None:
+        self._shared = shared
         self._body = body
         self._context = context
         self._options = context.options
@@ -41,18 +44,20 @@ class Planner:
         self._choices = Choices()
         self._followers: dict[Node, Choice] = {}
         self._insisted: set[Node] = set()
-        self._pinned_operands: set[Tensor] = set()
 
     def decide(self) -> Choices:
         body, choices = self._body, self._choices
         for node in body.graph:
             self._classify(node)
         leaders = {node: pair.ops[0] for pair in pairs.find(body.graph) for node in self._join(pair)}
-        Followers(body.graph, self._ranges, choices, self._followers, leaders).decide()
+        Followers(
+            body.graph, self._ranges, choices, self._followers, leaders, self._float32_activation
+        ).decide()
         # XLA fuses the casts away. On a CPU it has few 16-bit kernels, so the costs still count there.
         for_xla = self._context.is_compiled(body) and self._context.machine.device().kind == "GPU"
         if for_xla:
-            kept.lower_readers(body.graph, choices, self._followers)
+            tolerant = {n: choice for n, choice in self._followers.items() if n not in self._shared.exact}
+            kept.lower_readers(body.graph, choices, tolerant)
         self._place_casts()
         saved = list(tapes.find(body))
         if self._options.mode.automatic and not for_xla:
@@ -76,7 +81,7 @@ class Planner:
             if is_seed and choice is not _OUT_OF_SCOPE:
                 self._choices.settled.add(node)
         if node.op in lists.ALLOW and (KEEP_DTYPE in node.proto.attr or (rule and rule.compute == FLOAT32)):
-            self._pinned_operands.update(node.data())
+            self._shared.pinned.update(self._shared.needs.gradients_of(node))
         if choice is not None:
             self._choices.of[node] = choice
 
@@ -101,6 +106,11 @@ class Planner:
                 if choice.lowered and is_exact and not pair.is_whole and node.op in lists.ALLOW:
                     choices.apart.append(node)
         return []
+
+    def _float32_activation(self, tensor: Tensor) -> Node | None:
+        source = self._shared.needs.flow.origin(tensor).node
+        choice = self._choices.of.get(source) or self._shared.earlier.get(source)
+        return source if choice and not choice.lowered and source.op in lists.SATURATING else None
 
     def _untouchable(self, node: Node) -> Choice | None:
         """The choice for a node that no mode and no rule may change."""
@@ -150,7 +160,7 @@ class Planner:
             self._followers[node] = choice._replace(insisted=True)
             return None
         self._insisted.add(node)
-        return choice._replace(float32_results=rule.results == FLOAT32)
+        return self._unrounded(node, choice) if rule.results == FLOAT32 else choice
 
     def _by_lists(self, node: Node) -> Choice | None:
         mode, device = self._options.mode, self._device(node)
@@ -169,6 +179,9 @@ class Planner:
             return excluded
         if mode.forced:
             return self._lowered(node, dtype, "force_fp16 lowers whatever has a kernel")
+        need = self._shared.needs.of.get(node)
+        if need and need.bits > precision.SIGNIFICANT_BITS[dtype]:
+            return Choice(need.reason, need.detail)
         objection = node.op not in lists.SHAPE_ONLY and rules.objection(node, dtype, self._ranges)
         if objection:
             return objection
@@ -177,6 +190,10 @@ class Planner:
             return Choice("the device has no usable 16-bit kernel for it", device.description)
         if mode.automatic and device.kind == "CPU" and node.op in lists.SLOW_ON_CPU:
             return Choice("it is slower in 16 bits on this device", device.description)
+        if is_matrix_op and mode.float32_results:
+            return self._unrounded(node, choice)
+        if is_matrix_op and node in self._shared.logits and mode.followers and self._has_mixed_kernel(node):
+            return self._unrounded(node, choice._replace(reason=_LOGITS))
         if is_matrix_op:
             return choice
         self._followers[node] = choice
@@ -188,7 +205,7 @@ class Planner:
         if scopes and not any(f"/{scope}/" in path for scope in scopes):
             return _OUT_OF_SCOPE
         if node.op in lists.ALLOW:
-            if GRADIENT.match(node.name) and self._pinned_operands.intersection(node.data()):
+            if node in self._shared.pinned:
                 return Choice("it is the gradient of an op that you keep in float32")
             return None
         if not self._options.mode.followers:
@@ -199,6 +216,19 @@ class Planner:
 
     def _lowered(self, node: Node, dtype: str, reason: str, detail: str = "") -> Choice:
         return Choice(reason, detail, dtype, self._device(node).emulates(node, dtype, self._body.compiled))
+
+    def _unrounded(self, node: Node, choice: Choice) -> Choice:
+        """The choice with 16-bit operands and a true float32 result."""
+        if node.op in lists.RECURRENT or node.op in lists.RECURRENT_GRADIENTS:
+            return choice
+        is_native = not choice.emulated and self._has_mixed_kernel(node)
+        how = "XLA gives its result in float32" if is_native else _AROUND
+        detail = f"{choice.detail}; {how}" if choice.detail else how
+        return choice._replace(detail=detail, emulated=not is_native, float32_results=True)
+
+    def _has_mixed_kernel(self, node: Node) -> bool:
+        # Auto-clustering may run any op uncompiled, and TensorFlow's own kernels have one type.
+        return self._body.compiled and mixed.has_form(node)
 
     def _no_type(self, node: Node) -> Choice:
         if self._options.mode.automatic:

@@ -1,15 +1,17 @@
 """The safety rules: each says why a listed op must stay in float32, or returns None.
 
-They judge an op by the values around it. What its consumers need is the matter of followers.py.
+They judge an op by the values around it. What its readers need is the matter of followers.py and
+analysis/needs.py.
 """
 
 from __future__ import annotations
 
 from typing import Callable, Optional
 
-from castwise.graph_rewrite.analysis.ranges import Ranges
+from castwise.graph_rewrite.analysis.ranges import Ranges, piles_up
 from castwise.graph_rewrite.analysis.values import Value
-from castwise.graph_rewrite.graph import lists, precision
+from castwise.graph_rewrite.graph import lists, precision, sizes
+from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node
 
 from .choice import Choice
@@ -18,6 +20,8 @@ from .choice import Choice
 _HEADROOM = 4
 # A factor up to this size cannot carry an ordinary value out of range.
 _MODEST_FACTOR = 8
+# Stands in for the length of a sum that is known only at run time.
+_ANY_LENGTH = 1 << 24
 
 Rule = Callable[[Node, str, Ranges], Optional[Choice]]
 
@@ -61,6 +65,19 @@ def matrix_product_leaves_range(node: Node, dtype: str, ranges: Ranges) -> Choic
     return None
 
 
+def long_sum_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+    """Terms of one sign, as in a Gram matrix, grow with their number. Loss scaling sees to gradients."""
+    operands = [ranges[tensor] for tensor in node.data()]
+    if node.op not in lists.ALLOW or GRADIENT.match(node.name) or not piles_up(node, operands):
+        return None
+    count = sizes.summed(node)
+    if _too_large(Value(0, (count or _ANY_LENGTH) * operands[0].size * operands[1].size), dtype):
+        return Choice(
+            "a long sum could overflow 16 bits", f"it adds {count or 'any number of'} terms of one sign"
+        )
+    return None
+
+
 def unbounded_product(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     """A square of 256 overflows float16, and a multiplication gains too little to risk it."""
     if node.op not in lists.PRODUCTS or dtype != precision.FLOAT16:
@@ -99,6 +116,7 @@ RULES: tuple[Rule, ...] = (
     value_overflows,
     value_vanishes,
     matrix_product_leaves_range,
+    long_sum_overflows,
     unbounded_product,
     offset_swamps_operand,
 )

@@ -149,9 +149,9 @@ def test_float16_with_a_loss_scale_under_a_strategy(keras):
     strategy = tf.distribute.MirroredStrategy(["CPU:0"])
     split, whole, sizes = twins(keras, simple, dict, LIMIT, "allow_mix_precision", strategy, loss_scale=256)
     assert_trains_alike(split, whole, sizes, X, Y, tolerance=1e-3)
-    before, overflowing = split.get_weights(), X.copy()
+    before, overflowing = split.get_weights(), Y.copy()
     overflowing[10] = 1e6
-    split.fit(overflowing, Y, batch_size=EXAMPLES, verbose=0)
+    split.fit(X, overflowing, batch_size=EXAMPLES, verbose=0)
     assert int(split.optimizer.skipped_steps) == 1
     assert all(map(np.array_equal, split.get_weights(), before))
 

@@ -236,7 +236,7 @@ def test_training_graph_through_grappler(batch, monkeypatch):
 def test_function_body(x):
     @tf.function
     def called(x):
-        return chain(tf.matmul(x, tf.eye(SHAPE[1]) * 2) - x, "a")
+        return chain(tf.matmul(x, tf.eye(SHAPE[1]) * 2) * 0.5, "a")
 
     config = castwise.session_config("allow_mix_precision_bf16")
     config.graph_options.rewrite_options.function_optimization = config.graph_options.rewrite_options.OFF

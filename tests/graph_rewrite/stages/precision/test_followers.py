@@ -24,7 +24,7 @@ def choice_for(follower, result, dtype="bfloat16"):
     choices = Choices()
     for node in (node for node in graph if node not in candidates):
         choices.of[node] = Choice("given", dtype=dtype if node.op == "MatMul" else "float32")
-    Followers(graph, ranges, choices, candidates, {}).decide()
+    Followers(graph, ranges, choices, candidates, {}, lambda _: None).decide()
     return choices.of[graph.by_name[follower.op.name]]
 
 

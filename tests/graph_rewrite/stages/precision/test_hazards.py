@@ -7,7 +7,7 @@ import castwise
 from castwise.graph_rewrite.graph import functions, sizes
 from support import TF1, graphs, v1
 
-HAZARDS = {**hazard_graphs.MAIN, **hazard_graphs.VARIANTS}
+HAZARDS = hazard_graphs.ALL
 
 
 def bodies_in_use(graph_def):
@@ -30,7 +30,7 @@ def test_in_a_session(name):
             assert hazard_graphs.error(mixed.values, reference) < 0.03, dtype
             types = graphs.matrix_types(mixed.nodes)
             if dtype in hazard.too_narrow:
-                assert "float32" in types
+                assert "float32" in types and types.count(dtype) >= hazard.layers
             else:
                 assert set(types) == {dtype}
 
@@ -50,5 +50,21 @@ def test_with_a_gpus_plan_and_no_other_optimizer(name, xla, monkeypatch):
     for dtype, mode in graphs.MODE.items():
         result = castwise.rewrite(graph.as_graph_def(), fetches, mode, target="gpu-8.0", xla=xla)
         assert hazard_graphs.error(graphs.run_graph_def(result.graph_def, fetches, feeds), reference) < 0.03
-        types = {type for nodes in bodies_in_use(result.graph_def) for type in graphs.matrix_types(nodes)}
-        assert "float32" in types if dtype in HAZARDS[name].too_narrow else types == {dtype}
+        types = [type for nodes in bodies_in_use(result.graph_def) for type in graphs.matrix_types(nodes)]
+        assert "float32" in types if dtype in HAZARDS[name].too_narrow else set(types) == {dtype}
+        assert types.count(dtype) >= HAZARDS[name].layers
+
+
+@pytest.mark.parametrize("name", hazard_graphs.PROGRAMS)
+def test_a_program_does_go_wrong_with_its_matrix_ops_lowered(name):
+    with tf.Graph().as_default():
+        parts = hazard_graphs.Parts()
+        fetches = HAZARDS[name].build(parts)
+        reference = graphs.run(fetches, parts.feeds).values
+        policy = {"ops": {"MatMul": "allow", "DepthwiseConv2dNative": "allow"}}
+        try:
+            mixed = graphs.run_mixed(fetches, parts.feeds, HAZARDS[name].too_narrow[-1], policy=policy).values
+        except tf.errors.InvalidArgumentError as error:
+            assert "Cholesky" in error.message or "not invertible" in error.message
+        else:
+            assert not hazard_graphs.error(mixed, reference) < 0.03

@@ -65,7 +65,7 @@ def test_a_compiled_step_keeps_no_more_than_under_keras_policy(name):
         theirs = traced(name, tf.function)
     finally:
         tf.keras.mixed_precision.set_global_policy("float32")
-    flops = [(sizes.flops(node), width(node.outputs[0])) for node in ours if node.op in lists.ALLOW]
+    flops = [(sizes.flops(node), min(map(width, node.inputs))) for node in ours if node.op in lists.ALLOW]
     assert sum(count for count, size in flops if size == 2) >= 0.99 * sum(count for count, _ in flops)
     assert 100e6 < kept_bytes(ours) <= 1.05 * kept_bytes(theirs)
 

@@ -21,6 +21,11 @@ PROGRAMS = {
     "value_overflows": ("float16", X, lambda x, w: (x * 1e6) @ (w * 1e-4)),
     "value_vanishes": ("float16", X, lambda x, w: (x * 1e-8) @ (w * 1e4)),
     "matrix_product_leaves_range": ("float16", X, lambda x, w: (x * 100) @ (w * 100)),
+    "long_sum_overflows": (
+        "float16",
+        X,
+        lambda x, w: tf.tile(tf.sigmoid(x + 3), [1, 2048]) @ tf.tile(tf.sigmoid(w + 3), [2048, 1]),
+    ),
     "unbounded_product": ("float16", X * 20, lambda x, w: ((x @ w) * (x @ w) * 1e-3) @ w),
     "offset_swamps_operand": ("bfloat16", X, lambda x, w: centred((x + 300) @ w)),
 }

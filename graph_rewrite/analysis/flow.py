@@ -1,0 +1,122 @@
+"""Where values go in a whole program: through ops, calls, branches, loops and the lists that loops fill."""
+
+from __future__ import annotations
+
+import collections
+from typing import Callable, Iterable, Iterator, Sequence
+
+from tensorflow.core.framework import types_pb2
+
+from castwise.graph_rewrite.graph import functions, lists
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.view import Node, Tensor
+
+from .likely import ADDS_ITEM
+
+_DISCRETE = frozenset(
+    value for name, value in types_pb2.DataType.items() if "INT" in name or "BOOL" in name or "STRING" in name
+)
+# Their result is their first input's value.
+_CARRIERS = lists.CONTROL_FLOW | frozenset(
+    """Identity StopGradient Conj ReadVariableOp TensorListPopBack StackPopV2 OptionalGetValue""".split()  # noqa: SIM905
+)
+
+
+class Flow:
+    """Follows real numbers only: integers and booleans carry no rounding error."""
+
+    def __init__(self, bodies: Sequence[Body]) -> None:
+        self.body = {node: body for body in bodies for node in body.analysed}
+        # Edges that no graph shows, in both directions.
+        self._from: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
+        self._to: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
+        self._origins: dict[Tensor, Tensor] = {}
+        self._calls = {call for body in bodies for call in body.callees}
+        for body in bodies:
+            for call, callees in body.callees.items():
+                for name, callee in callees.items():
+                    self._link_call(call, callee, functions.returns_from(call, name))
+        for push in (node for node in self.body if node.op == "StackPushV2"):
+            self._link(push.inputs[1], _outside_loops(push.inputs[0]))
+
+    def sources(self, tensor: Tensor) -> list[Tensor]:
+        node = tensor.node
+        if node in self._calls or node.op in lists.IGNORE_VALUES:
+            inputs = []
+        else:
+            inputs = [node.inputs[tensor.port]] if node.op == "IdentityN" else node.inputs
+        return [each for each in (*inputs, *self._from.get(tensor, ())) if is_real(each)]
+
+    def results(self, tensor: Tensor) -> list[Tensor]:
+        """The inverse of `sources`."""
+        found = list(self._to.get(tensor, ()))
+        for user, index in tensor.uses:
+            if user not in self._calls and user.op not in lists.IGNORE_VALUES:
+                found += [user.outputs[index]] if user.op == "IdentityN" else user.outputs
+        return [each for each in found if is_real(each)]
+
+    def origin(self, tensor: Tensor) -> Tensor:
+        """Where its value was computed. For a loop's variable, that is the value that it starts with."""
+        path: dict[Tensor, None] = {}
+        while tensor not in self._origins and tensor not in path:
+            path[tensor] = None
+            tensor = self._carried(tensor) or tensor
+        found = self._origins.get(tensor, tensor)
+        self._origins.update(dict.fromkeys(path, found))
+        return found
+
+    def _carried(self, tensor: Tensor) -> Tensor | None:
+        node, passed = tensor.node, self._from.get(tensor)
+        if node.op in ADDS_ITEM:
+            return node.inputs[ADDS_ITEM[node.op]]
+        # A list, or a branch's Optional, stands for what a later step or the other branch puts in it.
+        if tensor.slot.dtype == types_pb2.DT_VARIANT and (passed or node.op in lists.MERGES):
+            choices = passed or node.inputs
+            return next((t for t in reversed(choices) if not _adds_nothing(t)), choices[0])
+        if passed:
+            return passed[0]
+        if node.op == "IdentityN":
+            return node.inputs[tensor.port]
+        return node.inputs[0] if node.op in _CARRIERS or node.op == "OptionalFromValue" else None
+
+    def _link_call(self, call: Node, callee: Body, returns: bool) -> None:
+        arguments = callee.arguments()
+        for given, argument in zip(functions.arguments_of(call), arguments):
+            self._link(given, argument)
+        for index, (result, output) in enumerate(zip(callee.results(), call.outputs if returns else ())):
+            self._link(result, output)
+            if call.op in functions.LOOPS:
+                self._link(result, arguments[index])
+
+    def _link(self, source: Tensor, target: Tensor) -> None:
+        self._from[target].append(source)
+        self._to[source].append(target)
+
+
+def is_real(tensor: Tensor) -> bool:
+    return tensor.slot.dtype not in _DISCRETE
+
+
+def spread(
+    starts: Iterable[Tensor], step: Callable[[Tensor], Iterable[Tensor]], seen: set[Tensor] | None = None
+) -> Iterator[Tensor]:
+    """Gives each tensor once, starting with `starts`, and none that an earlier walk has `seen`."""
+    seen = set() if seen is None else seen
+    pending = list(starts)
+    for tensor in pending:
+        if tensor not in seen:
+            seen.add(tensor)
+            yield tensor
+            pending.extend(step(tensor))
+
+
+def _outside_loops(tensor: Tensor) -> Tensor:
+    while tensor.node.op in ("Enter", "Switch", "Identity"):
+        tensor = tensor.node.inputs[0]
+    return tensor
+
+
+def _adds_nothing(tensor: Tensor) -> bool:
+    while tensor.node.op in ("Identity", "NextIteration"):
+        tensor = tensor.node.inputs[0]
+    return tensor.node.op in ("OptionalNone", "TensorListPopBack")

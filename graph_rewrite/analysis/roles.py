@@ -1,0 +1,66 @@
+"""Tells a neural layer from a matrix op that does plain arithmetic, by where its operands come from."""
+
+from __future__ import annotations
+
+from tensorflow.core.framework import types_pb2
+
+from castwise.graph_rewrite.graph import constants, lists
+from castwise.graph_rewrite.graph.view import Node, Tensor
+
+from .flow import Flow, is_real, spread
+
+_VARIABLES = frozenset(("VariableV2", "Variable", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"))
+_ACTIVATIONS = (
+    lists.SATURATING
+    | lists.NORMS
+    | lists.RECURRENT
+    | {"Relu", "Relu6", "LeakyRelu", "Softplus", "Softmax", "LogSoftmax", "FusedBatchNorm"}
+)
+_OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
+
+
+class Roles:
+    def __init__(self, flow: Flow, products: list[Node]) -> None:
+        """`products` are the program's matrix ops."""
+        self._flow = flow
+        made = [tensor for node in products for tensor in node.outputs]
+        activated = (t for t in spread(made, flow.results) if t.node.op in _ACTIVATIONS)
+        # What has been through a hidden layer, and so carries the rounding of 16 bits in any case.
+        self.hidden = set(spread(activated, flow.results))
+        tensors = [tensor for node in flow.body for tensor in node.outputs if is_real(tensor)]
+        self.data = set(spread(filter(self._is_data, tensors), flow.results))
+        self._stored = set(spread((t for t in tensors if _is_stored(t.node)), flow.results))
+
+    def is_stored(self, tensor: Tensor) -> bool:
+        """Whether any weights have gone into it."""
+        return tensor in self._stored
+
+    def is_weights(self, tensor: Tensor) -> bool:
+        return tensor in self._stored and tensor not in self.data
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return tensor not in self._stored and tensor not in self.data
+
+    def weights_of(self, product: Node) -> Tensor | None:
+        """The weights of a layer, which is a product of those and data."""
+        operands = product.data()
+        weights = [tensor for tensor in operands if self.is_weights(tensor)]
+        return weights[0] if len(weights) == 1 and not self.data.isdisjoint(operands) else None
+
+    def _is_data(self, tensor: Tensor) -> bool:
+        node = tensor.node
+        if node in self._flow.body[node].analysed.fed or node.op.startswith(("Iterator", "QueueDequeue")):
+            return tensor.slot.dtype != types_pb2.DT_RESOURCE
+        if node.op in ("ResourceGather", "GatherV2", "Gather", "OneHot", "Cast"):
+            indices = node.inputs[0 if node.op in ("OneHot", "Cast") else 1]
+            return not is_real(indices) and indices.node.op not in ("Const", *_VARIABLES)
+        is_given = tensor.slot.dtype not in _OPAQUE and node.op not in ("Const", *_VARIABLES)
+        return is_given and not node.inputs and not self._flow.sources(tensor)
+
+
+def _is_stored(node: Node) -> bool:
+    if node.op == "Const":
+        numbers = constants.stored_numbers(node.attr("value").tensor)
+        # Windows and smoothing filters have one sign.
+        return numbers is not None and constants.look_trained(numbers) and numbers.min() < 0 < numbers.max()
+    return node.op in _VARIABLES

@@ -1,0 +1,240 @@
+"""Reads each tensor as a polynomial, to find the matrix ops that a subtraction cancels, or that count.
+
+A variance is `mean(x * x) - mean(x) * mean(x)`, and a distance `x * x - 2 * x @ y + y * y`. What they
+share is a matrix op on one side only, and another side that is built on that op's own operands. A norm
+after a layer has the same matrix op on both sides, so its rounding cancels too.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from typing import Mapping, NamedTuple, Sequence
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework import types_pb2
+
+from castwise.graph_rewrite.graph import constants, functions, lists, sizes
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.marks import GRADIENT
+from castwise.graph_rewrite.graph.view import Node, Tensor
+
+from .flow import is_real
+from .ranges import Ranges
+from .roles import Roles
+
+# A longer polynomial, such as a stream of residuals, counts as a new variable.
+_MOST_VARIABLES = 12
+# A function is read again for each call, up to this many times.
+_MOST_READINGS = 8
+# Terms whose sizes differ by more, such as scores and a mask, are not nearly equal.
+_LARGEST_RATIO = 2**12
+
+_DIAGONALS = frozenset(("DiagPart", "MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3"))
+_MOVES = (lists.EXACT - {"Relu", "Relu6", "ReluGrad", "Relu6Grad"}) | lists.CONTROL_FLOW | _DIAGONALS
+_MOVES |= {"Cast", "Conj", "ReadVariableOp", "ResourceGather", "CheckNumerics", "ExtractImagePatches"}
+_TOTALS = frozenset(("Sum", "Cumsum", "SegmentSum", "UnsortedSegmentSum"))
+_SQUARES = frozenset(("Square", "SquaredDifference", "Pow", "L2Loss", "EuclideanNorm"))
+_DIVISIONS = frozenset(("RealDiv", "Div", "DivNoNan"))
+_KEEP_WHOLE = _MOVES | lists.SUMS | lists.PRODUCTS | _TOTALS | lists.ALLOW | {"Relu", "Square"}
+_POLYNOMIAL = _KEEP_WHOLE - {"Relu"} | _SQUARES | _DIVISIONS | lists.AVERAGES | {"Sqrt"}
+_SUBTRACTIONS = ("Sub", "SquaredDifference")
+
+
+class Product:
+    """One evaluation of a matrix op, and the variables that its operands are built on."""
+
+    def __init__(self, node: Node, variables: frozenset[object], is_layer: bool) -> None:
+        self.node = node
+        self.variables = variables
+        self.is_layer = is_layer
+
+
+class Terms(NamedTuple):
+    variables: frozenset[object] = frozenset()
+    squared: frozenset[object] = frozenset()
+    products: frozenset[Product] = frozenset()
+    negated: bool = False
+    # If it holds only whole numbers, the largest that they can be.
+    whole: float | None = None
+
+    def reach(self) -> frozenset[object]:
+        return self.variables.union(*(product.variables for product in self.products))
+
+
+def _variable(whole: float | None = None) -> Terms:
+    return Terms(frozenset([object()]), whole=whole)
+
+
+class Reading:
+    def __init__(self, main: Body, ranges: Mapping[Body, Ranges], roles: Roles) -> None:
+        # For each matrix op, the subtraction that cancels it.
+        self.cancelled: dict[Node, Node] = {}
+        # For each matrix op on whole numbers, the largest that it must hold exactly, and where that is.
+        self.counting: dict[Node, tuple[float, Tensor]] = {}
+        self._ranges = ranges
+        self._roles = roles
+        self._readings: collections.Counter[Body] = collections.Counter()
+        self._read(main, ())
+
+    def _read(self, body: Body, arguments: Sequence[Terms]) -> list[Terms]:
+        self._readings[body] += 1
+        if self._readings[body] > _MOST_READINGS:
+            return []
+        known = dict(zip(body.arguments(), arguments))
+        for node in body.analysed:
+            # A loop's variable counts as the value that it starts with.
+            inputs = [known.get(tensor) for tensor in node.inputs]
+            if node in body.callees:
+                passed = [known.get(tensor) or Terms() for tensor in functions.arguments_of(node)]
+                for name, callee in body.callees[node].items():
+                    for tensor, result in zip(node.outputs, self._read(callee, passed)):
+                        if functions.returns_from(node, name):
+                            known[tensor] = _joined([known[tensor], result]) if tensor in known else result
+            elif node.op == "IdentityN":
+                known.update((tensor, terms) for tensor, terms in zip(node.outputs, inputs) if terms)
+            elif node.outputs and is_real(node.outputs[0]) and node.outputs[0] not in known:
+                operands = {index: terms for index, terms in enumerate(inputs) if terms}
+                terms = None if node in body.analysed.fed else self._evaluate(body, node, operands)
+                known.update((tensor, terms) for tensor in node.outputs if terms and is_real(tensor))
+            known.update((t, _variable()) for t in node.outputs if t not in known and is_real(t))
+        return [known.get(tensor) or Terms() for tensor in body.results()]
+
+    def _evaluate(self, body: Body, node: Node, operands: Mapping[int, Terms]) -> Terms | None:
+        op, terms = node.op, list(operands.values())
+        if op == "Const":
+            whole = _largest_whole(node)
+            return Terms(whole=whole) if self._roles.is_constant(node.outputs[0]) else _variable(whole)
+        if op == "Cast" and not is_real(node.inputs[0]):
+            return _variable(_largest_cast(node.inputs[0]))
+        if op == "OneHot":
+            return _variable(_joined(terms).whole)
+        if op in lists.IGNORE_VALUES:
+            return Terms(whole=1)
+        if op in ("Floor", "Ceil", "Round", "Rint", "Range"):
+            return _variable(math.inf if op != "Range" or _joined(terms).whole is not None else None)
+        if not terms or op not in _POLYNOMIAL or GRADIENT.match(node.name):
+            return _variable(terms[0].whole) if op == "Relu" else None
+        if op in lists.SUMS or op in _SUBTRACTIONS:
+            self._check_sum(body, node, operands)
+        result = _joined(terms[:1] if op in _DIVISIONS or op == "Pow" else terms)
+        result = result._replace(whole=_whole_result(node, terms))
+        if op in _SQUARES:
+            return result._replace(squared=result.variables, negated=False)
+        if op in _DIAGONALS:
+            # Its elements are rounded apart from those that they are subtracted from.
+            copies = (Product(each.node, each.variables, each.is_layer) for each in result.products)
+            return result._replace(products=frozenset(copies))
+        if op in lists.ALLOW:
+            self._check_counting(node, operands, result)
+            return self._product(node, operands, result)
+        if op in lists.PRODUCTS and all(each.variables for each in terms):
+            return _multiplied(terms, result)._replace(negated=False)
+        # Grappler turns `a - b + 1` into `a + (1 - b)`.
+        if op == "Sub" and (terms[1].products - terms[0].products or not terms[0].variables):
+            return result._replace(negated=not terms[1].negated)
+        is_scaling = op in lists.PRODUCTS or op in _DIVISIONS
+        if op == "Neg" or (is_scaling and any(self._ranges[body][t].hi < 0 for t in node.inputs)):
+            return result._replace(negated=not result.negated)
+        return result
+
+    def _product(self, node: Node, operands: Mapping[int, Terms], joined: Terms) -> Terms:
+        weights = self._roles.weights_of(node)
+        if weights:
+            own = operands[node.inputs.index(weights)].variables
+            # A matrix that is applied twice in a row projects.
+            if not any(own <= each.reach() for i, each in operands.items() if node.inputs[i] is not weights):
+                return _variable()._replace(
+                    products=frozenset([Product(node, joined.variables, True)]), negated=joined.negated
+                )
+        variables = joined.reach() if weights else joined.variables
+        products = joined.products | {Product(node, variables, False)}
+        return _multiplied(list(operands.values()), joined)._replace(variables=variables, products=products)
+
+    def _check_sum(self, body: Body, node: Node, operands: Mapping[int, Terms]) -> None:
+        if node.op not in _SUBTRACTIONS and len({each.negated for each in operands.values()}) < 2:
+            return
+        sizes = [self._ranges[body][tensor].size for tensor in node.inputs]
+        if max(sizes) > _LARGEST_RATIO * min(sizes) and max(sizes) > _LARGEST_RATIO:
+            return
+        sides = list(operands.values())
+        # In a sum of many, a term meets those of the other sign.
+        if node.op not in _SUBTRACTIONS:
+            sides = [_joined([each for each in sides if each.negated is sign]) for sign in (False, True)]
+        if any(_cancels(one, other) for one, other in (sides, sides[::-1])):
+            for product in sides[0].products ^ sides[1].products:
+                self.cancelled.setdefault(product.node, node)
+
+    def _check_counting(self, node: Node, operands: Mapping[int, Terms], result: Terms) -> None:
+        tensors = [node.inputs[index] for index in operands]
+        # What meets weights or a hidden layer's values is a feature, whose rounding is as harmless as theirs.
+        if result.whole is None and any(
+            self._is_learned(t, each) for t, each in zip(tensors, operands.values())
+        ):
+            return
+        found = zip((*operands.values(), result), (*tensors, node.outputs[0]))
+        wholes = [(each.whole, tensor) for each, tensor in found if each.whole is not None]
+        if wholes:
+            self.counting[node] = max(wholes, key=lambda pair: pair[0])
+
+    def _is_learned(self, tensor: Tensor, terms: Terms) -> bool:
+        return terms.whole is None and (self._roles.is_stored(tensor) or tensor in self._roles.hidden)
+
+
+def _joined(terms: Sequence[Terms]) -> Terms:
+    if len(terms) == 1:
+        return terms[0]
+    wholes = [each.whole for each in terms if each.whole is not None]
+    whole = max(wholes) if wholes and len(wholes) == len(terms) else None
+    variables = frozenset().union(*(each.variables for each in terms))
+    products = frozenset().union(*(each.products for each in terms))
+    if max(len(variables), len(products)) > _MOST_VARIABLES:
+        return _variable(whole)
+    squared = frozenset().union(*(each.squared for each in terms))
+    return Terms(variables, squared, products, any(each.negated for each in terms), whole)
+
+
+def _multiplied(factors: Sequence[Terms], joined: Terms) -> Terms:
+    return joined._replace(squared=joined.squared | (factors[0].variables & factors[-1].variables))
+
+
+def _cancels(one: Terms, other: Terms) -> bool:
+    reach = other.reach()
+    return any(
+        product.variables & other.squared or product.variables <= reach
+        if product.is_layer
+        else product.variables & other.variables
+        for product in one.products - other.products
+    )
+
+
+def _whole_result(node: Node, operands: Sequence[Terms]) -> float | None:
+    bounds = [each.whole for each in operands if each.whole is not None]
+    if node.op not in _KEEP_WHOLE or len(bounds) < len(operands):
+        return None
+    if node.op in lists.SUMS:
+        return sum(bounds)
+    if node.op in _MOVES or node.op == "Relu":
+        return max(bounds)
+    if node.op in _TOTALS or node.op == "Square":
+        return math.inf
+    count = (sizes.summed(node) or math.inf) if node.op in lists.ALLOW else 1
+    return 0 if 0 in bounds else count * float(np.prod(bounds))
+
+
+def _largest_whole(constant: Node) -> float | None:
+    numbers = constants.stored_numbers(constant.attr("value").tensor)
+    if numbers is None or any(np.any(part != np.rint(part)) for part in (numbers[:64], numbers)):
+        return None
+    return float(np.abs(numbers).max(initial=0))
+
+
+def _largest_cast(integers: Tensor) -> float | None:
+    if integers.node.op == "Const" and integers.slot.dtype in (types_pb2.DT_INT32, types_pb2.DT_INT64):
+        return _largest_whole(integers.node)
+    if integers.slot.dtype == types_pb2.DT_BOOL:
+        return 1
+    if integers.node.op == "Cast" and integers.node.slots[0].dtype == types_pb2.DT_BOOL:
+        return 1
+    return 255 if tf.as_dtype(integers.slot.dtype).size == 1 else math.inf
