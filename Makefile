@@ -1,7 +1,7 @@
 # TF picks the environment: latest, tf215 or tf115. Each is set up under .venv/ on first use.
 TF ?= latest
 ARGS ?=
-# How many of the two test runs go at once.
+# How many test runs go at once.
 JOBS ?= 2
 # Editable installs write to the checkout, so parallel set-ups pass a command such as flock here.
 LOCK ?=
@@ -15,7 +15,7 @@ BIN := .venv/$(TF)/bin
 READY := .venv/$(TF)/ready
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo distilbert test test-quick test-other-onednn test-models bench fuzz lint setup
+.PHONY: demo distilbert test test-core test-api test-other-onednn test-models bench fuzz lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -24,17 +24,23 @@ distilbert: $(READY)
 	$(BIN)/pip install -q -r requirements/examples.txt
 	$(BIN)/python examples/distilbert.py $(ARGS)
 
+PYTEST := $(BIN)/python -m pytest -m "not models"
+# The longest run comes first, so that two cores finish together.
+RUNS := test-core test-api $(if $(filter tf115,$(TF)),,test-other-onednn)
 test: $(READY)
-	$(MAKE) -j$(JOBS) --output-sync=target test-quick $(if $(ARGS)$(filter tf115,$(TF)),,test-other-onednn)
+	$(if $(ARGS),$(PYTEST) $(ARGS),$(MAKE) -j$(JOBS) --output-sync=target $(RUNS))
 
-test-quick: $(READY)
-	$(BIN)/python -m pytest -m "not models" $(ARGS)
+test-core: $(READY)
+	$(PYTEST) --ignore tests/api
+
+test-api: $(READY)
+	$(PYTEST) tests/api
 
 # oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
 # also run the other way. 1.15 has no such switch.
 OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)
-	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(BIN)/python -m pytest -m "not models" tests/graph_rewrite
+	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) tests/graph_rewrite
 
 # Whole models, two of them downloaded. The remapper fuses for a GPU only with oneDNN off.
 test-models: $(READY)

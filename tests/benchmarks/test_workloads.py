@@ -41,7 +41,12 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize(
-    "names", [("distilbert", "gpt2", "t5", "vit"), ("lstm", "rotary", "vgg16", "resnet50", "mobilenet")]
+    "names",
+    [
+        ("distilbert", "gpt2", "t5", "vit"),
+        ("vgg16", "resnet50", "mobilenet"),
+        ("mlp", "resnet", "transformer", "rotary", "lstm", "autoencoder", "recommender"),
+    ],
 )
 def test_at_least_95_percent_of_flops_are_lowered_with_a_known_or_an_unknown_batch(names):
     output = run_script(SCRIPT, *names, cwd=ROOT / "benchmarks", timeout=600).stdout
