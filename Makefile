@@ -37,10 +37,11 @@ test-api: $(READY)
 	$(PYTEST) tests/api
 
 # oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
-# also run the other way. 1.15 has no such switch.
+# also run the other way, but for the analyses', whose input it does not change. 1.15 has no such switch.
 OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)
-	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) tests/graph_rewrite
+	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) tests/graph_rewrite \
+		--ignore tests/graph_rewrite/analysis
 
 # Whole models, two of them downloaded. The remapper fuses for a GPU only with oneDNN off.
 test-models: $(READY)
