@@ -37,7 +37,8 @@ test-api: $(READY)
 	$(PYTEST) tests/api
 
 # oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
-# also run the other way, but for the analyses', whose input it does not change. 1.15 has no such switch.
+# also run the other way. 1.15 has no such switch. The analyses' tests are left out to save a minute, though
+# their library sweep runs kernels that oneDNN replaces.
 OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)
 	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) tests/graph_rewrite \
