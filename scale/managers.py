@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from castwise.base.tf import tf_compat
+from castwise.scale import marks
 from castwise.scale.state import State
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -26,7 +27,9 @@ class LossScaleManager(abc.ABC):
 
     def get_loss_scale(self) -> tf.Tensor:
         """The current scale, a float32 scalar."""
-        return (self._state or self.bind(for_session=True)).fetchable("loss_scale", self._read)
+        scale = (self._state or self.bind(for_session=True)).fetchable("loss_scale", self._read)
+        marks.put(scale, marks.one(marks.Kind.SCALE))
+        return scale
 
     @abc.abstractmethod
     def update_loss_scale(self, finite_grads: Any) -> tf.Operation | None:

@@ -10,10 +10,10 @@ import tensorflow as tf
 from castwise import ops
 from castwise.base.tf import tf_compat
 from castwise.base.tf.tf_compat import after
-from castwise.scale import gradients, replicas
+from castwise.scale import gradients, marks, origins, replicas
 from castwise.scale.companions import Accumulators, Masters
 from castwise.scale.ledger import Ledger
-from castwise.scale.managers import FixedLossScaleManager, LossScaleManager
+from castwise.scale.managers import LossScaleManager
 from castwise.scale.skips import Skips
 from castwise.scale.state import State
 
@@ -39,8 +39,7 @@ class Scaler:
         self._manager = manager
         self._accumulation_steps = accumulation_steps
         self._keeps_masters = masters
-        self._scales = not (isinstance(manager, FixedLossScaleManager) and manager.loss_scale == 1)
-        self._ledger = Ledger(manager.get_loss_scale)
+        self._ledger = Ledger(manager)
         self._shared = manager.bind(session)
         self.state = State(session)
         self.skips = Skips(self.state)
@@ -64,20 +63,24 @@ class Scaler:
             self.state.finish()
 
     def scale_loss(self, loss: Any) -> tf.Tensor:
-        loss = gradients.widen(loss)
-        return loss * tf.cast(self._ledger.scale(), loss.dtype) if self._scales else loss
+        return self._ledger.scaled(gradients.widen(loss))
 
     def unscale(self, grads: Sequence[Any]) -> list[Any]:
-        wide = self._widen(grads)
-        if not self._scales:
-            return wide
-        return self._ledger.unscale(grads, lambda scale: ops.unscale_and_check(wide, scale)[0])
+        scales = self._ledger.to_unscale(grads)
+        return _unscaled(self._widen(grads), scales)
 
     def step(self, grads: Sequence[Any], update: Update) -> tuple[Any, tf.Tensor]:
         """Returns the step's ops and whether this replica's gradients are finite. Every replica calls it."""
         self._check_strategy()
-        scale = self._ledger.settle() if self._scales else None
-        grads = self._widen(grads)
+        scales = self._ledger.to_apply(grads)
+        return origins.unfollowed(lambda: self._step(self._widen(grads), scales, update))
+
+    def _step(
+        self, grads: Sequence[Any], scales: Sequence[marks.Scale | None], update: Update
+    ) -> tuple[Any, tf.Tensor]:
+        scale = origins.value_of(scales[0]) if scales[0] and len(set(scales)) == 1 else None
+        if scale is None:
+            grads = _unscaled(grads, scales)
 
         if update.apply_fused and self._accumulation_steps == 1 and not tf.distribute.has_strategy():
             fused = update.apply_fused
@@ -91,6 +94,8 @@ class Scaler:
         grads, finite = (
             (grads, ops.all_finite(grads)) if scale is None else ops.unscale_and_check(grads, scale)
         )
+        if scale is not None:
+            origins.mark(grads, marks.one(marks.Kind.UNSCALED))
         if self._accumulation_steps > 1:
             done = replicas.together(lambda totals: self._accumulate(totals, update), replicas.total(grads))
         else:
@@ -133,6 +138,7 @@ class Scaler:
 
     def _record(self, finite: tf.Tensor, grads: Sequence[Any], update: Update) -> Any:
         at_floor = self._manager.at_floor()
+        self._ledger.before_update()
         with after(at_floor):
             adjusted = self._manager.update_loss_scale(finite)
         return adjusted, self.skips.record(finite, at_floor, grads, update.names)
@@ -154,3 +160,14 @@ class Scaler:
                 "The loss scale was created outside the distribution strategy that now uses it. Create the "
                 "optimizer and its loss scale manager under strategy.scope()."
             )
+
+
+def _unscaled(grads: Sequence[Any], scales: Sequence[marks.Scale | None]) -> list[Any]:
+    results = list(grads)
+    for scale in dict.fromkeys(filter(None, scales)):
+        positions = [position for position, each in enumerate(scales) if each == scale]
+        quotients = ops.unscale_and_check([grads[at] for at in positions], origins.value_of(scale))[0]
+        origins.mark(quotients, marks.one(marks.Kind.UNSCALED))
+        for position, quotient in zip(positions, quotients):
+            results[position] = quotient
+    return results

@@ -22,7 +22,7 @@ def keep_dtype_scope() -> Iterator[None]:
     seen_ops = False
 
     # A graph's attribute scope would miss the branches, loop bodies and functions traced within.
-    def stamp(op_type: str, outputs: Any, is_eager: bool) -> None:
+    def stamp(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
         nonlocal seen_ops
         # Creating a Keras layer's weights runs eager ops, but none that the scope is meant for.
         seen_ops = seen_ops or not is_eager or op_type in lists.ALLOW

@@ -85,7 +85,7 @@ def _warn_of_compiled(lowered: bool) -> None:
         )
 
 
-def _warn_if_eager(op_type: str, outputs: Any, is_eager: bool) -> None:
+def _warn_if_eager(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
     if is_eager and op_type in lists.ALLOW and outputs[0].dtype.name == "float32":
         notices.warn_once(
             f"a {op_type} ran eagerly, so in float32: castwise rewrites graphs. Put the step in a "

@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
-Listener = Callable[[str, Any, bool], None]
+Listener = Callable[[str, Any, Any, bool], None]
 
 
 class _Watching(threading.local):
@@ -73,7 +73,7 @@ def before_start(action: Callable[[], None]) -> None:
 
 
 def watch_ops(listener: Listener) -> Callable[[], None]:
-    """Calls `listener(type, outputs, is_eager)` for this thread's ops; returns what stops that."""
+    """Calls `listener(type, inputs, outputs, is_eager)` for this thread's ops; returns what stops that."""
     listeners, owner = _thread.listeners, threading.current_thread()
     # One callback serves all listeners, because a second would get the first one's result as outputs.
     if not _thread.remove_callback:
@@ -101,4 +101,4 @@ def _callback(
     op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
 ) -> None:
     for listener in _thread.listeners:
-        listener(op_type.decode() if isinstance(op_type, bytes) else op_type, outputs, graph is None)
+        listener(op_type.decode() if isinstance(op_type, bytes) else op_type, inputs, outputs, graph is None)

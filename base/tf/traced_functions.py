@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import tensorflow as tf
@@ -27,6 +28,8 @@ try:
 except ImportError:
     atomic_function = None
 
+Around = Callable[[str, Sequence[Any], Callable[[Sequence[Any]], Any]], Any]
+
 
 class Traced:
     """A function that TensorFlow has just defined and that nothing has called yet."""
@@ -35,6 +38,10 @@ class Traced:
         self.graph = graph
         self._function = function
         self._attributes = attributes
+
+    @property
+    def name(self) -> str:
+        return str(tf.compat.as_str(self._function.name))
 
     @property
     def definition(self) -> FunctionDef:
@@ -66,8 +73,12 @@ class Traced:
 
     def adjust_config(self, adjust: Callable[[bytes], bytes]) -> None:
         """Its calls get what `adjust` makes of the serialized config."""
+        self.wrap_calls(_with_config(adjust), "castwise_adjusted")
+
+    def wrap_calls(self, around: Around, label: str = "castwise_wrapped") -> None:
+        """Its calls, eager or not, become `around(name, flat arguments, the plain call)`."""
         kind: Any = type(self._function)
-        self._function.__class__ = _with_config(kind, adjust)
+        self._function.__class__ = _wrapping_calls(kind, around, label)
 
     def _callees(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -116,19 +127,29 @@ class Traced:
 
 
 @functools.lru_cache(maxsize=None)
-def _with_config(kind: type, adjust: Callable[[bytes], bytes]) -> type:
-    method = "call_flat" if atomic_function else "call"
+def _wrapping_calls(kind: Any, around: Around, label: str) -> type:
+    def call_flat(self: Any, *args: Any) -> Any:
+        return around(tf.compat.as_str(self.name), args, lambda given: kind.call_flat(self, *given))
 
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, ctx: Any, args: Any, **kwargs: Any) -> Any:
+        return around(tf.compat.as_str(self.name), args, lambda given: kind.call(self, ctx, given, **kwargs))
+
+    method = call_flat if atomic_function else call
+    return type(kind.__name__, (kind,), {"__slots__": (), method.__name__: method, label: True})
+
+
+@functools.lru_cache(maxsize=None)
+def _with_config(adjust: Callable[[bytes], bytes]) -> Around:
+    def around(name: str, args: Sequence[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
         options = context.context().function_call_options
         before = options.config_proto_serialized
         options._config_proto_serialized = before and adjust(before)
         try:
-            return getattr(kind, method)(self, *args, **kwargs)
+            return call(args)
         finally:
             options._config_proto_serialized = before
 
-    return type(kind.__name__, (kind,), {"__slots__": (), method: call, "castwise_adjusted": True})
+    return around
 
 
 def _shape(tensor: tf.Tensor) -> Shape:
@@ -144,9 +165,12 @@ def on_definition(listener: Callable[[Traced], None]) -> None:
         define = atomic_function.from_func_graph
 
         @functools.wraps(define)
-        def from_func_graph(name: Any, graph: tf.Graph, attrs: Any, *args: Any, **kwargs: Any) -> Any:
-            function = define(name, graph, attrs, *args, **kwargs)
-            listener(Traced(function, graph, attrs or {}))
+        def from_func_graph(*args: Any, **kwargs: Any) -> Any:
+            function, given = (
+                define(*args, **kwargs),
+                inspect.signature(define).bind(*args, **kwargs).arguments,
+            )
+            listener(Traced(function, given["graph"], given["attrs"] or {}))
             return function
 
         atomic_function.from_func_graph = from_func_graph
@@ -189,6 +213,11 @@ def function_being_traced() -> tf.Graph | None:
     while type(graph).__name__.endswith(("BranchFuncGraph", "BodyFuncGraph", "CondFuncGraph")):
         graph = graph.outer_graph
     return graph if graph.building_function else None
+
+
+def captures_of(graph: tf.Graph) -> dict[int, Any]:
+    """For the id of each tensor that stands for one outside the graph, that one."""
+    return {id(inner): outer for outer, inner in getattr(graph, "captures", ())}
 
 
 def jit_compile_of(function: Any) -> bool | None:

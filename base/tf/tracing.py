@@ -44,6 +44,11 @@ def in_xla() -> bool:
     return any(map(control_flow_util.InXlaContext, _enclosing_graphs()))
 
 
+def can_read(tensor: tf.Tensor) -> bool:
+    """Whether a graph's tensor belongs to the graph being built, or to one around that."""
+    return not tf.executing_eagerly() and any(tensor.graph is graph for graph in _enclosing_graphs())
+
+
 def forbid_export(reason: str) -> None:
     """Makes `tf.saved_model.save` refuse the trace in progress. It traces a `tf.function` anew."""
     if tf.executing_eagerly():
