@@ -76,13 +76,15 @@ def find_cxx() -> list[str]:
 def build(library: Library, cxx: Sequence[str], output: Path) -> dict[str, str]:
     """Writes the library to `output`, and its object files beside it. Returns what built it."""
 
-    def compile_unit(unit: Unit) -> str:
+    def compile_unit(unit: Unit, flags: list[str]) -> str:
         target = str(output.with_name(f"{unit.source.name}.o"))
-        run([*(unit.command or cxx), *_flags(unit), "-c", str(unit.source), "-o", target])
+        run([*(unit.command or cxx), *flags, "-c", str(unit.source), "-o", target])
         return target
 
+    # Asking for the flags imports TensorFlow. Another thread would wait for the import that called us.
+    flags = [_flags(unit) for unit in library.units]
     with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_unit, library.units))
+        objects = list(pool.map(compile_unit, library.units, flags))
     run([*cxx, "-shared", *objects, "-o", str(output), *_link_flags(library)])
     return {"compiler": run([*cxx, "--version"]).partition("\n")[0]}
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -104,3 +105,14 @@ def test_build_all_gives_the_cpu_libraries_and_survives_a_gpu_without_nvcc(monke
     paths = loader.build_all()
     assert [path.name.split("-")[0] for path in paths if path.is_file()] == ["bridge", "kernels", "fusion"]
     assert "no nvcc" in caplog.text
+
+
+def test_only_the_calling_thread_asks_tensorflow_for_flags(monkeypatch, tmp_path):
+    """The bridge may be built while that thread is still importing TensorFlow."""
+    threads = []
+    monkeypatch.setattr(
+        tf.sysconfig, "get_compile_flags", lambda: threads.append(threading.get_ident()) or []
+    )
+    monkeypatch.setattr(compiler, "run", lambda command: "")
+    compiler.build(Library("any", [Unit(tmp_path / "a.cc", [])]), ["c++"], tmp_path / "a.so")
+    assert threads == [threading.get_ident()]
