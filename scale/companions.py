@@ -6,6 +6,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
+from castwise.base import notices
 from castwise.base.tf import tf_compat
 from castwise.scale import gradients, replicas
 from castwise.scale.state import State
@@ -81,6 +82,18 @@ class Accumulators(_Companions):
     """Sums of the unscaled gradients since the last update, over all replicas."""
 
     kind = "accumulator"
+    # How many sums the first step that was built as a graph can apply.
+    _first_flush: int | None = None
+
+    def note_flush(self, variables: Sequence[Any]) -> None:
+        if self._first_flush is None and not tf.executing_eagerly():
+            self._first_flush = len(variables)
+        if self._first_flush is not None and len(variables) > self._first_flush:
+            notices.warn_once(
+                f"with accumulation_steps, a step that was built earlier does not know {variables[-1].name}, "
+                "and cannot apply its sum when it ends a round. Give every step all the variables, with "
+                "zeros for those that it does not train."
+            )
 
     def build(self, variables: Sequence[Any]) -> None:
         for variable in variables:

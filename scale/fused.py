@@ -7,6 +7,7 @@ from typing import Any, Sequence
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
+from castwise.base.tf import tf_compat
 from castwise.ops import updates
 from castwise.scale import gradients
 from castwise.scale.adapters.fused_hooks import Keras2Hooks, Keras3Hooks, LegacyHooks
@@ -68,11 +69,11 @@ class FusedSGD(_Fused):
 
     def _kernel(self: Any, state: Sequence[Any], grads: Sequence[Any], **common: Any) -> Any:
         # Without momentum or decay only the rows in a sparse gradient change, and a table may be huge.
-        touches_all = self._has_momentum() or common["weight_decay"] is not None
+        by_rows = self._momentum_is_lazy if self._has_momentum() else common["weight_decay"] is None
         done, variables, momentums, dense = [], [], [], []
         for (variable, *slots), grad in zip(state, grads):
-            if isinstance(grad, tf.IndexedSlices) and not touches_all:
-                done.append(_descend_rows(variable, grad, **common))
+            if isinstance(grad, tf.IndexedSlices) and by_rows:
+                done.append(self._descend_rows(variable, slots, grad, **common))
             else:
                 variables.append(variable)
                 momentums.extend(slots)
@@ -83,11 +84,25 @@ class FusedSGD(_Fused):
         )
         return done
 
+    def _descend_rows(self: Any, variable: Any, slots: Sequence[Any], grad: Any, **common: Any) -> Any:
+        lr, finite, weight_decay = common["lr"], common["finite"], common["weight_decay"]
 
-def _descend_rows(variable: Any, grad: Any, lr: Any, inv_scale: Any, finite: Any, weight_decay: None) -> Any:
-    step = grad.values * inv_scale * lr
-    step = tf.compat.v2.where(finite, step, 0.0)
-    return tf.raw_ops.ResourceScatterSub(resource=variable.handle, indices=grad.indices, updates=step)
+        def add(target: Any, values: tf.Tensor) -> Any:
+            change = tf.compat.v2.where(finite, values, 0.0)
+            return tf.raw_ops.ResourceScatterAdd(resource=target.handle, indices=rows, updates=change)
+
+        rows, step, done = grad.indices, -grad.values * common["inv_scale"] * lr, []
+        if weight_decay is not None:
+            done.append(variable.assign_sub(variable * (lr * weight_decay * tf.cast(finite, tf.float32))))
+        for slot in slots:
+            rows, positions = tf.unique(rows)
+            step = tf.math.unsorted_segment_sum(step, positions, tf.size(rows))
+            before, momentum = tf.gather(slot, rows), tf.cast(self.momentum, tf.float32)
+            velocity = before * momentum + step
+            done.append(add(slot, velocity - before))
+            step = velocity * momentum + step if self.nesterov else velocity
+        with tf_compat.after(done):
+            return add(variable, step)
 
 
 def concrete_class(public: Any, keras: Any) -> type:

@@ -1,8 +1,8 @@
 """Tells which loss scale each gradient carries, so that it is unscaled exactly once.
 
 Keras 3 loops hand over scaled gradients, Keras 2 loops unscale them first, and some loops never scale the
-loss. A gradient's marks show which. For one that has none, having been through NumPy or a feed, the calls that
-came before it do.
+loss. A gradient's marks show which. For one that has none, having been through NumPy or a feed, the calls
+that came before it do.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class _Entry:
 
 
 class Ledger:
-    """It keeps the latest scaled loss of each replica, in each graph and in eager mode, until that is applied."""
+    """It keeps each replica's latest scaled loss, in each graph and in eager mode, until it is applied."""
 
     def __init__(self, manager: LossScaleManager) -> None:
         self._manager = manager
@@ -57,8 +57,8 @@ class Ledger:
             return loss
         if marks.among(origins.of([loss])[0], Kind.LOSS):
             raise RuntimeError(
-                "This loss is scaled already, or is made from one that is. Call scale_loss once, on the whole "
-                "loss: every castwise optimizer can apply its gradients."
+                "This loss is scaled already, or is made from one that is. Call scale_loss once, on the "
+                "whole loss: every castwise optimizer can apply its gradients."
             )
         scale, entry = self._read(), self._entries.get(_place())
         if not (entry and entry.scale and (entry.differentiated or entry.unscaled)):
@@ -89,9 +89,9 @@ class Ledger:
     def to_apply(self, grads: Sequence[Any]) -> list[Scale | None]:
         """The scale of each gradient that is being applied, or None if it carries none."""
         entry, own, scales = self._open_entry(), self._entries.get(_place()), []
-        for found in origins.of(grads):
+        for grad, found in zip(grads, origins.of(grads)):
             scale = _carried(found)
-            if not scale and self._scales and not marks.among(found, Kind.UNSCALED):
+            if grad is not None and not scale and self._scales and not marks.among(found, Kind.UNSCALED):
                 scale = self._unmarked(found, entry, own)
             scales.append(scale)
         # A loss that another function scales is scaled again on every call, without a word to the ledger.
@@ -108,7 +108,8 @@ class Ledger:
         if entry is None and own and not own.unscaled:
             raise RuntimeError(
                 "The gradients of the last scaled loss have been applied already, and these do not come from "
-                "a scaled loss as far as LossScaleOptimizer can tell. Call optimizer.scale_loss(loss) on every step."
+                "a scaled loss as far as LossScaleOptimizer can tell. Call optimizer.scale_loss(loss) on "
+                "every step."
             )
         if marks.among(found, Kind.PLAIN) or not (entry or own):
             notices.warn_once(
@@ -170,8 +171,8 @@ def _carried(found: Marks) -> Scale | None:
         )
     if len(scales) > 1:
         raise RuntimeError(
-            "A gradient is made from losses with different scales. Scale the whole loss with one call, or call "
-            "get_unscaled_gradients on each part before combining them."
+            "A gradient is made from losses with different scales. Scale the whole loss with one call, or "
+            "call get_unscaled_gradients on each part before combining them."
         )
     return next(iter(scales), None)
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
 from castwise.scale.optimizer import LossScaleOptimizer
 
-_KEYS = ("loss_scale", "skipped_steps")
+# For each value: the attributes that may hold it, and what it is for an optimizer that does not scale.
+_VALUES = {
+    "loss_scale": (("loss_scale", "dynamic_scale", "loss_scale_factor"), 1.0),
+    "skipped_steps": (("skipped_steps",), 0.0),
+}
 
 
 class LossScaleLogger:
     """Adds `loss_scale` and `skipped_steps` to the logs of `fit`, and so to the progress bar and the history.
+
+    Without loss scaling they are 1 and 0. An optimizer that the model keeps in another attribute gets keys of
+    its own, such as `loss_scale_d_optimizer`.
 
     List it before `TensorBoard` or `CSVLogger` for them to see the values. It is a callback of `tf.keras`,
     or of the library given as `keras`. Reading the values waits for the device.
@@ -26,22 +33,25 @@ class LossScaleLogger:
         return object.__new__(cls if hasattr(cls, "_keras") else _concrete_class(cls, keras or tf.keras))
 
     def __init__(self: Any, keras: Any = None) -> None:
-        options = {"count_mode": "steps", "stateful_metrics": _KEYS} if self._is_progress_bar else {}
+        options = {"count_mode": "steps", "stateful_metrics": tuple(_VALUES)} if self._is_progress_bar else {}
         super().__init__(**options)
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)  # type: ignore[misc]
         self.params = params
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        if not isinstance(self.model.optimizer, LossScaleOptimizer):
-            raise TypeError(
-                "LossScaleLogger needs a model compiled with castwise.LossScaleOptimizer, not with "
-                f"{type(self.model.optimizer).__name__}."
-            )
+    def on_train_begin(self: Any, logs: Any = None) -> None:
+        found = dict(_optimizers(self.model))
+        main = next(
+            (each for each in found.values() if isinstance(each, LossScaleOptimizer)), self.model.optimizer
+        )
+        named = {"": main, **{f"_{name}": each for name, each in found.items() if name != "optimizer"}}
+        self._sources = {key + suffix: (each, key) for suffix, each in named.items() for key in _VALUES}
         # The oldest progress bar shows only the keys that are listed here.
         listed = self.params.get("metrics", [])
-        listed.extend(key for key in _KEYS if key not in listed)
+        listed.extend(key for key in self._sources if key not in listed)
+        if self._is_progress_bar:
+            self.stateful_metrics.update(self._sources)
         super().on_train_begin(logs)  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -55,10 +65,25 @@ class LossScaleLogger:
         super().on_epoch_end(epoch, logs)  # type: ignore[misc]
 
     def _add(self: Any, logs: dict[str, Any] | None) -> None:
-        if logs is not None:
-            for key in _KEYS:
-                value = getattr(self.model.optimizer, key)
-                logs[key] = float(value if hasattr(value, "numpy") else self._keras.backend.get_value(value))
+        for name, (optimizer, key) in self._sources.items() if logs is not None else ():
+            attributes, default = _VALUES[key]
+            values = (getattr(optimizer, attribute, None) for attribute in attributes)
+            value = next((each for each in values if each is not None), default)
+            # Keras's own wrapper has an object for its scale in 1.15.
+            value = value() if callable(value) else value
+            is_ready = hasattr(value, "numpy") or not tf.is_tensor(value)
+            logs[name] = float(value if is_ready else self._keras.backend.get_value(value))  # type: ignore[index]
+
+
+def _optimizers(model: Any) -> Iterator[tuple[str, Any]]:
+    """Those in the model's attributes, lists and dicts. The one that it was compiled with comes first."""
+    own = {name: value for name, value in vars(model).items() if not name.startswith("_")}
+    for name, value in {"optimizer": model.optimizer, **own}.items():
+        is_group = isinstance(value, (Mapping, list, tuple))
+        members = (value.items() if isinstance(value, Mapping) else enumerate(value)) if is_group else ()
+        for label, each in ((name, value), *((f"{name}_{key}", member) for key, member in members)):
+            if hasattr(each, "apply_gradients"):
+                yield label, each
 
 
 def _concrete_class(public: type, keras: Any) -> type:

@@ -6,9 +6,10 @@ from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
+from castwise import ops
 from castwise.base.keras import keras_compat
 from castwise.base.tf import tf_compat
-from castwise.scale import gradients, managers, replicas
+from castwise.scale import gradients, managers, marks, replicas
 from castwise.scale.managers import LossScaleManager
 from castwise.scale.scaler import Scaler, Update
 
@@ -94,6 +95,38 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
         """How many updates have been skipped."""
         return self._latest().skips.total()
 
+    # The names that Keras 2's and Keras 3's own wrappers have.
+
+    @property
+    def dynamic(self) -> bool:
+        return not isinstance(self._manager, managers.FixedLossScaleManager)
+
+    @property
+    def initial_scale(self) -> float:
+        return float(self._manager.get_config()["init_loss_scale" if self.dynamic else "loss_scale"])
+
+    @property
+    def dynamic_growth_steps(self) -> int | None:
+        return self._manager.get_config().get("incr_every_n_steps")
+
+    @property
+    def dynamic_counter(self) -> Any:
+        """The variable that counts finite steps in a row, or None for a fixed scale."""
+        return self._latest().variables.get("good_steps")
+
+    step_counter = dynamic_counter
+
+    @property
+    def dynamic_scale(self) -> Any:
+        """The variable that holds the scale, or a tensor if that is fixed."""
+        variable = self._latest().variables.get("loss_scale")
+        for copy in () if variable is None or self._for_session else replicas.local(variable):
+            marks.put(copy.handle, marks.one(marks.Kind.SCALE))
+        return self.loss_scale if variable is None else variable
+
+    def check_finite(self, grads: Iterable[Any]) -> tf.Tensor:
+        return ops.all_finite(grads)
+
     @tf_compat.untranslated
     def scale_loss(self, loss: Any) -> Any:
         """The loss to differentiate, in float32 or wider. A callable gives a callable."""
@@ -167,7 +200,7 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
             with self._strategy_scope():
                 scaler = Scaler(self._manager, self._steps, self._masters, self._for_session)
             with tf.init_scope():
-                vars(self).update(_scaler=scaler, _holder=tf.Module(name="loss_scaling"))
+                vars(self).update(_scaler=scaler, _holder=tf.Module(name="loss_scaling"), _known={})
                 self._track(scaler.variables)
                 tf_compat.track(self._inner, self._holder, "loss_scaling")
         return self._scaler
@@ -180,6 +213,7 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
     def _prepare(self, variables: Sequence[Any]) -> Scaler:
         """Creates the masters and accumulators of `variables`."""
         scaler = self._bound()
+        self._known.update((id(self._unwrap(variable)), variable) for variable in variables)
         with self._strategy_scope():
             scaler.build([self._unwrap(variable) for variable in variables])
         with tf.init_scope():
@@ -196,10 +230,13 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
         self, pairs: Sequence[tuple[Any, Any]], apply: Any, apply_fused: Any = None
     ) -> tuple[Any, tf.Tensor]:
         """One step. `apply` takes the pairs for the inner optimizer, and `apply_fused` two more arguments."""
-        present = [(grad, variable) for grad, variable in pairs if grad is not None]
-        if not present:
+        if all(grad is None for grad, _ in pairs):
             raise ValueError(f"No gradients provided for any variable: {[v.name for _, v in pairs]}.")
-        grads, variables = zip(*present)
+        if self._steps > 1:
+            # Another call of this round may have had gradients for the others.
+            given = {id(self._unwrap(variable)) for _, variable in pairs}
+            pairs = [*pairs, *((None, variable) for key, variable in self._known.items() if key not in given)]
+        grads, variables = zip(*pairs)
         targets = [self._target(variable) for variable in variables]
         types = [self._unwrap(target).dtype.base_dtype for target in targets]
 

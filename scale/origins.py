@@ -1,8 +1,8 @@
 """Follows the loss scale through a program, so that a gradient itself shows whether it carries one.
 
 `scale_loss` marks its result. A gradient is marked after the loss that it was taken of, and any other tensor
-after the inputs of its op: in eager mode as the op runs, in a graph by walking back from it. A traced function
-has a summary, which takes the marks across its calls. Only values that leave TensorFlow lose their marks.
+after the inputs of its op: in eager mode as the op runs, in a graph by walking back from it. A traced
+function has a summary, which takes the marks across its calls. Only values that leave TensorFlow lose them.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class _Traced:
 
     # How many of its ops have been searched for writes.
     searched: int = 0
-    # For the position of an input that was taken for a gradient: the scale that it was taken to carry, or None.
+    # For the position of an input that was taken for a gradient: its supposed scale, or None.
     assumed: dict[int, marks.Scale | None] = dataclasses.field(default_factory=dict)
     summaries: list[_Summary] = dataclasses.field(default_factory=list)
 

@@ -30,10 +30,12 @@ def scope_of(strategy: tf.distribute.Strategy | None) -> ContextManager[Any]:
 
 
 def total(values: Sequence[Any]) -> list[Any]:
-    """Each of `values` summed over the replicas. Called by every replica."""
+    """Each of `values` summed over the replicas, or None as it was. Called by every replica."""
     if count() == 1:
         return list(values)
-    return list(tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, list(values)))
+    present = [value for value in values if value is not None]
+    sums = iter(tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, present))
+    return [None if value is None else next(sums) for value in values]
 
 
 def everywhere(flag: tf.Tensor) -> tf.Tensor:

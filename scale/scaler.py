@@ -20,7 +20,7 @@ from castwise.scale.state import State
 
 @dataclasses.dataclass
 class Update:
-    """What a step updates, and how the inner optimizer does it."""
+    """What a step may update, and how the inner optimizer does it. A variable's gradient may be None."""
 
     variables: Sequence[Any]
     names: Sequence[str]
@@ -78,7 +78,8 @@ class Scaler:
     def _step(
         self, grads: Sequence[Any], scales: Sequence[marks.Scale | None], update: Update
     ) -> tuple[Any, tf.Tensor]:
-        scale = origins.value_of(scales[0]) if scales[0] and len(set(scales)) == 1 else None
+        common, *others = {scale for scale, grad in zip(scales, grads) if grad is not None}
+        scale = origins.value_of(common) if common and not others else None
         if scale is None:
             grads = _unscaled(grads, scales)
 
@@ -106,26 +107,49 @@ class Scaler:
             )
         return done, finite
 
-    def _apply_or_skip(self, finite: tf.Tensor, grads: Sequence[Any], update: Update) -> Any:
+    def _apply_or_skip(
+        self, finite: tf.Tensor, grads: Sequence[Any], update: Update, idle: Sequence[tuple[Any, Any]] = ()
+    ) -> Any:
+        """Each variable in `idle` keeps its value if its flag is true."""
+
         def apply() -> Any:
-            return self._on_masters(update, lambda: replicas.each(update.apply, grads))
+            targets = [(self.masters.target(variable), flag) for variable, flag in idle]
+            kept = [tf.raw_ops.Snapshot(input=target.read_value()) for target, _ in targets]
+            with after(kept):
+                applied = replicas.each(update.apply, grads)
+            with after(applied):
+                return applied, [
+                    replicas.assign(target, tf.compat.v2.where(flag, value, target.read_value()))
+                    for (target, flag), value in zip(targets, kept)
+                ]
 
         verdict = self._verdict(finite)
-        return tf_compat.group(tf_compat.run_if(verdict, apply), self._record(verdict, grads, update))
+        applied = tf_compat.run_if(verdict, lambda: self._on_masters(update, apply))
+        return tf_compat.group(applied, self._record(verdict, grads, update))
 
     def _accumulate(self, totals: Sequence[Any], update: Update) -> Any:
         sums = self._accumulators
+        given = {id(v): replicas.local(total)[0] for v, total in zip(update.variables, totals)}
+        summed = [variable for variable in update.variables if sums.key(variable)]
+        sums.note_flush(summed)
 
         def flush() -> Any:
             # An overflow in any part is still there in the sum. The inner optimizer will add up the replicas.
             share = 1 / (self._accumulation_steps * replicas.count())
-            means = [sums.read(variable) * share for variable in update.variables]
+            means = {id(variable): sums.read(variable) * share for variable in summed}
+            # A variable without a gradient now may have had one earlier in the round.
+            absent = [variable for variable in summed if given[id(variable)] is None]
+            idle = [(variable, tf.reduce_all(tf.equal(means[id(variable)], 0))) for variable in absent]
+            if tf.executing_eagerly():
+                means.update((id(variable), None) for variable, flag in idle if flag)
+                idle = []
+            grads = [means.get(id(variable)) for variable in update.variables]
             # One tensor handed to all replicas would be counted once.
-            copies = replicas.each(lambda: [tf.identity(mean) for mean in means])
-            with after(self._apply_or_skip(ops.all_finite(means), copies, update)):
-                return [sums.clear(variable) for variable in update.variables]
+            copies = replicas.each(lambda: [gradients.map_values(tf.identity, grad) for grad in grads])
+            with after(self._apply_or_skip(ops.all_finite(grads), copies, update, idle)):
+                return [sums.clear(variable) for variable in summed]
 
-        added = [sums.add(v, replicas.local(total)[0]) for v, total in zip(update.variables, totals)]
+        added = [sums.add(v, given[id(v)]) for v in summed if given[id(v)] is not None]
         position = (self.state.read("accumulated_steps") + 1) % self._accumulation_steps
         with after(added, self.state.write({"accumulated_steps": position})):
             return tf_compat.group(tf_compat.run_if(tf.equal(position, 0), flush))

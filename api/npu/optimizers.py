@@ -51,20 +51,6 @@ class NpuLossScaleOptimizer(LossScaleOptimizer):
             manager = FixedLossScaleManager(initial_scale)
         super().__init__(inner_optimizer, manager)
 
-    @property
-    def dynamic(self) -> bool:
-        return not isinstance(self.loss_scale_manager, FixedLossScaleManager)
-
-    @property
-    def initial_scale(self) -> float:
-        return float(
-            self.loss_scale_manager.get_config()["init_loss_scale" if self.dynamic else "loss_scale"]
-        )
-
-    @property
-    def dynamic_growth_steps(self) -> int | None:
-        return self.loss_scale_manager.get_config().get("incr_every_n_steps")
-
     def _step(self, pairs: Sequence[Any], *args: Any) -> tuple[Any, tf.Tensor]:
         done, finite = super()._step(pairs, *args)
         # Scripts loop until `iterations` reaches a number, and count on a skipped step to advance it.

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
@@ -97,6 +97,27 @@ def keras_3_variable(keras: Any, variable: Any, name: str) -> Any:
         wrapper = keras.Variable(0, dtype=variable.dtype.name, trainable=False, name=name)
     wrapper._value, wrapper._shape, wrapper._ndim = variable, tuple(variable.shape), len(variable.shape)
     return wrapper
+
+
+def keras_3_stand_in(keras: Any, storage: Any, variable: Any) -> Any:
+    """A Keras variable with the storage of a `tf.Variable`, which an optimizer takes for `variable`."""
+    stand_in = keras_3_variable(keras, storage, "stand_in")
+    # The name of a plain `tf.Variable` ends in ":0", which a slot's may not hold.
+    path = getattr(variable, "path", variable.name).partition(":")[0]
+    stand_in._name, stand_in._path = path.rpartition("/")[2], path
+    stand_in._trainable, stand_in._constraint = variable.trainable, variable.constraint
+    return stand_in
+
+
+def warn_of_missing_gradients(keras: Any, optimizer: Any, pairs: Sequence[Any]) -> None:
+    if is_keras_3(keras):
+        optimizer._filter_empty_gradients(*zip(*pairs))
+        return
+    base = next(
+        kind for kind in (modern_base(keras), legacy_base(keras)) if kind and isinstance(optimizer, kind)
+    )
+    module: Any = sys.modules[base.apply_gradients.__module__]  # type: ignore[attr-defined]
+    (getattr(module, "_filter_grads", None) or module.optimizer_utils.filter_empty_gradients)(pairs)
 
 
 def initialise_in_session(keras: Any, variable: Any) -> None:

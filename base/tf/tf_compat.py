@@ -112,6 +112,13 @@ def track(owner: Any, child: Any, name: str) -> None:
     owner._track_trackable(child, name, overwrite=True)
 
 
+def complete(optimizer: Any) -> None:
+    """Some `tf.train` optimizers that wrap another never run their base's constructor."""
+    for name, value in vars(v1.train.Optimizer(False, type(optimizer).__name__)).items():
+        if not hasattr(optimizer, name):
+            vars(optimizer)[name] = value
+
+
 class CheckpointedAsInner:
     """A wrapper whose keys in a checkpoint are those of its `_inner`."""
 

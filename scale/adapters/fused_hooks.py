@@ -28,6 +28,9 @@ _EXTRAS = (
 
 
 class _Hooks:
+    # Whether SGD's momentum rests in the rows that a sparse gradient leaves out.
+    _momentum_is_lazy = False
+
     def scaled_update(self: Any, variables: Sequence[Any]) -> Callable[..., Any] | None:
         """A whole step that also unscales and skips, if the kernel can do all that a step involves."""
         if any(getattr(self, extra, None) for extra in _EXTRAS):
@@ -114,6 +117,8 @@ class Keras2Hooks(_ModernHooks):
 
 class LegacyHooks(_Hooks):
     """These optimizers have no weight decay of their own, so it is added here."""
+
+    _momentum_is_lazy = True
 
     def __init__(self, *args: Any, weight_decay: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

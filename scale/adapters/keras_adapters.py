@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -57,7 +58,14 @@ class KerasAdapter(LossScaleOptimizer):
 
     def _fused_update(self, pairs: Sequence[Any]) -> Any:
         offer = getattr(self._inner, "scaled_update", None)
-        return offer and offer([self._target(variable) for grad, variable in pairs if grad is not None])
+        update = offer and offer([self._target(variable) for grad, variable in pairs if grad is not None])
+        return update and (lambda each, *rest: update(self._without_missing(each), *rest))
+
+    def _without_missing(self, pairs: Sequence[Any]) -> list[Any]:
+        """With the warning that the inner optimizer would give."""
+        if any(grad is None for grad, _ in pairs):
+            keras_compat.warn_of_missing_gradients(self._keras, self._inner, pairs)
+        return [pair for pair in pairs if pair[0] is not None]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the weights of a wrapped optimizer, or of a plain one, which leaves the scale as it is."""
@@ -130,7 +138,7 @@ class LegacyAdapter(KerasAdapter):
     def _clip(self, grad: Any) -> Any:
         # Before 2.4, Keras clips only as it computes gradients, which is too early: they are still scaled.
         inner = self._inner
-        if hasattr(inner, "_transform_gradients"):
+        if grad is None or hasattr(inner, "_transform_gradients"):
             return grad
         if hasattr(inner, "clipnorm"):
             grad = tf.clip_by_norm(grad, inner.clipnorm)
@@ -179,7 +187,8 @@ class ModernAdapter(KerasAdapter):
         targets = [self._target(variable) for variable in variables]
         for variable, target in zip(variables, targets):
             if self._scaler.masters.key(self._unwrap(variable)):
-                keras_compat.share_decay_exclusion(self._inner, variable, target)
+                for optimizer in (self._inner, *getattr(self._inner, "optimizers", ())):
+                    keras_compat.share_decay_exclusion(optimizer, variable, target)
         with tf.init_scope(), self._strategy_scope():
             self._inner.build(targets)
         vars(self)["_model_variables"] = variables
@@ -193,9 +202,15 @@ class ModernAdapter(KerasAdapter):
             self._step(pairs, apply, self._fused_update(pairs))
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        with self._on_masters(var_list):
+            self._inner.finalize_variable_values([self._target(variable) for variable in var_list])
+
+    @contextlib.contextmanager
+    def _on_masters(self, var_list: Iterable[Any]) -> Iterator[None]:
+        """For code that changes what the inner optimizer takes for the model's variables."""
         masters, variables = self._latest().masters, [self._unwrap(variable) for variable in var_list]
         masters.refresh(variables)
-        self._inner.finalize_variable_values([self._target(variable) for variable in var_list])
+        yield
         masters.publish(variables)
 
     def __dir__(self) -> Iterable[str]:
@@ -203,7 +218,7 @@ class ModernAdapter(KerasAdapter):
         return [
             name
             for name in super().__dir__()
-            if name not in ("_inner", "inner_optimizer", "_model_variables")
+            if name not in ("_inner", "inner_optimizer", "_model_variables", "_known", "_stand_ins")
         ]
 
 
@@ -242,6 +257,16 @@ class Keras3Adapter(ModernAdapter):
                 )
         super().build(var_list)
 
+    def _target(self, variable: Any) -> Any:
+        """A master needs its variable's name, path and constraint, which are not in the `tf.Variable`."""
+        key = self._scaler.masters.key(self._unwrap(variable))
+        if not key:
+            return super()._target(variable)
+        stand_ins = vars(self).setdefault("_stand_ins", {})
+        if key not in stand_ins:
+            stand_ins[key] = keras_compat.keras_3_stand_in(self._keras, self._scaler.variables[key], variable)
+        return stand_ins[key]
+
     @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs) -> Any:
         self._apply(list(grads_and_vars))
@@ -265,6 +290,20 @@ class Keras3Adapter(ModernAdapter):
             if key not in views:
                 views[key] = keras_compat.keras_3_variable(self._keras, variable, key)
         return [*self._inner.variables, *views.values()]
+
+
+def swap_masters_too(callback: Any) -> None:
+    """`SwapEMAWeights` reaches past the wrapper, and would swap the masters but not the model's variables."""
+    swap = callback._swap_variables
+
+    @functools.wraps(swap)
+    def swap_variables(self: Any) -> None:
+        optimizer = self.model.optimizer
+        is_ours = isinstance(optimizer, ModernAdapter)
+        with optimizer._on_masters(optimizer._known.values()) if is_ours else contextlib.nullcontext():
+            swap(self)
+
+    callback._swap_variables = swap_variables
 
 
 @functools.lru_cache(maxsize=None)

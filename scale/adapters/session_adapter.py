@@ -21,6 +21,9 @@ class SessionAdapter(LossScaleOptimizer):
     get_slot_names = forwarded("get_slot_names")
     _create_or_restore_slot_variable = forwarded("_create_or_restore_slot_variable")
 
+    def _adopt(self) -> None:
+        tf_compat.complete(self._inner)
+
     @tf_compat.untranslated
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
         """The inner optimizer's gradients, computed from the scaled loss and then unscaled."""

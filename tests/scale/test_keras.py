@@ -155,11 +155,6 @@ def test_the_logger_reaches_tensorboard(family, tmp_path):
     assert (written["epoch_loss_scale"], written["epoch_skipped_steps"]) == (512, 1)
 
 
-def test_the_logger_needs_the_wrapper(family):
-    with pytest.raises(TypeError, match=r"castwise\.LossScaleOptimizer"):
-        family.model("sgd").fit(*family.batch(1), callbacks=[LossScaleLogger(keras=family.keras)], verbose=0)
-
-
 def test_a_float32_model_is_fine_tuned_in_16_bits_and_comes_back(eager):
     full, optimizer = eager.model(eager.optimizers.SGD(1e-5)), eager.wrap(eager.optimizers.SGD(1e-5))
     half, start = eager.model(optimizer, dtype="float16"), full.get_weights()

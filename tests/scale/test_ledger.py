@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from castwise.scale import ExponentialUpdateLossScaleManager as Exponential
 from castwise.scale import FixedLossScaleManager, FusedSGD, LossScaleOptimizer
@@ -17,7 +17,7 @@ X = np.float32([1, 2])
 
 
 class Program:
-    """Three optimizers with a rate of 1. The first two share a manager, whose scale changes at every update."""
+    """Three optimizers with a rate of 1. The first two share a manager, whose scale changes each update."""
 
     def __init__(self, inner=lambda: v1.train.GradientDescentOptimizer(1.0)):
         shared = Exponential(2**4, 1)
@@ -266,11 +266,14 @@ class Calls(RuleBasedStateMachine):
 
     def __init__(self, mode):
         super().__init__()
-        self.mode, self.calls, self.has_gradients = mode, [], False
+        self.mode, self.calls = mode, []
+
+    @initialize(by=any_optimizer)
+    def begin(self, by):
+        self.differentiate(by)
 
     @rule(by=st.none() | any_optimizer)
     def differentiate(self, by):
-        self.has_gradients = True
         self.calls.append(
             lambda p, kept: kept.append((p.gradient() if by is None else p.scaled(p.optimizers[by]), 1))
         )
@@ -279,12 +282,10 @@ class Calls(RuleBasedStateMachine):
     def scale_a_loss_for_the_log(self, by):
         self.calls.append(lambda p, kept: p.optimizers[by].scale_loss(p.loss()))
 
-    @precondition(lambda self: self.has_gradients)
     @rule(which=any_gradient, by=any_optimizer)
     def unscale(self, which, by):
         self.on(which, lambda p, kept, grad, size: kept.append((p.unscaled(grad, p.optimizers[by]), size)))
 
-    @precondition(lambda self: self.has_gradients)
     @rule(which=any_gradient, other=any_gradient)
     def add(self, which, other):
         def add(p, kept, grad, size):
@@ -293,7 +294,6 @@ class Calls(RuleBasedStateMachine):
 
         self.on(which, add)
 
-    @precondition(lambda self: self.has_gradients)
     @rule(which=any_gradient, by=any_optimizer)
     def apply(self, which, by):
         def apply(p, kept, grad, size):
@@ -306,6 +306,9 @@ class Calls(RuleBasedStateMachine):
         self.calls.append(lambda p, kept: call(p, kept, *kept[-1 - which % len(kept)]))
 
     def teardown(self):
+        if self.calls:
+            self.apply(0, 0)
+
         def steps(program):
             kept, self.expected = [], 0
             for call in self.calls:

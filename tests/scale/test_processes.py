@@ -18,7 +18,10 @@ HERE = Path(__file__).parent
 
 
 def test_two_logical_devices_and_eager_mode():
-    files = ["mirrored_cases.py", *(["test_loops.py", "test_ledger.py", "eager_fit_cases.py"] if TF1 else [])]
+    files = [
+        "mirrored_cases.py",
+        *(["test_loops.py", "test_ledger.py", "test_transparency.py", "eager_fit_cases.py"] if TF1 else []),
+    ]
     source = """
         import sys
         import pytest
