@@ -44,7 +44,10 @@ def register() -> ctypes.CDLL:
     library = loader.bridge()
     library.castwise_register.restype = library.castwise_reply.restype = ctypes.c_bool
     library.castwise_reply.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
-    library.castwise_attach(_on_graph)
+    python = ctypes.pythonapi
+    library.castwise_attach(
+        _on_graph, python.PyGILState_Check, python.PyEval_SaveThread, python.PyEval_RestoreThread
+    )
     atexit.register(library.castwise_detach)
     library.castwise_register(NAME.encode())
     if not _real_adapter_is_loaded() and library.castwise_register(ALIAS.encode()):

@@ -12,7 +12,7 @@ import contextlib
 import gc
 import hashlib
 import os
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -21,15 +21,17 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from castwise.base.tf import Shape
 
+from .analysis import scaling
 from .analysis.inputs import Inputs
 from .analysis.program import Program
 from .devices import notes
 from .devices.device import Machine
-from .graph import functions
+from .graph import claims, functions
 from .graph.body import Body
 from .graph.linking import Linked
-from .graph.precision import FLOAT32
-from .graph.view import Graph
+from .graph.precision import FLOAT16, FLOAT32
+from .graph.scopes import Scopes
+from .graph.view import Graph, Node
 from .options.checked import Options
 from .plan import Call, Decision, Edit, Plan
 from .plan.changes import Entries, as_entries
@@ -160,13 +162,19 @@ class _Pass:
         own_ops: OwnOps,
         keep_alternatives: bool = False,
     ) -> None:
+        rules, scopes = Matcher(options.policy), Scopes(options.scopes)
+
+        def call_site(body: Body, call: Node) -> Hashable:
+            return rules.begun_by(f"{body.path}{call.name}/"), scopes.below(body, call), body.keeps(call)
+
         self.program = Program(
             library,
             Inputs(options.input_shapes),
             keep_alternatives,
             prepare=lambda body: self._run_stages(Reach.UNANALYSED, [body]),
+            call_site=call_site,
         )
-        self._context = Context(self.program, options, machine, Matcher(options.policy), own_ops)
+        self._context = Context(self.program, options, machine, rules, own_ops, scopes)
         self._entries: dict[Body, list[Decision | Edit]] = collections.defaultdict(list)
         self._warnings: list[str] = []
 
@@ -180,6 +188,8 @@ class _Pass:
         casts = sum(_casts(body.graph) - _casts(body.analysed) for body in lowered)
         self._run_stages(Reach.LOWERED, lowered)
         self._run_stages(Reach.MAIN, [main])
+        for body in self.program.bodies:
+            claims.mark(body, self._context.scopes if self._context.options.claims else None)
         return self._plan(main, name, casts)
 
     def _run_stages(self, reach: Reach, bodies: Sequence[Body]) -> None:
@@ -258,6 +268,9 @@ class _Pass:
                     self._context.is_compiled(main),
                 )
             ),
+            scaling.unscaled(
+                program.bodies, {(each.call, each.name) for each in decisions if _is_half(each)}
+            ),
         )
 
 
@@ -292,6 +305,10 @@ def _digest(nodes: Iterable[NodeDef], called: Iterable[str], library: Mapping[st
     for proto in (*nodes, *(library[name] for name in dict.fromkeys(called) if name in library)):
         digest.update(proto.SerializeToString(deterministic=True))
     return digest.hexdigest()
+
+
+def _is_half(decision: Decision) -> bool:
+    return decision.lowered and decision.dtype == FLOAT16 and decision.flops is not None
 
 
 def _casts(graph: Graph) -> int:

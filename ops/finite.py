@@ -36,7 +36,7 @@ def unscale_and_check(tensors: Iterable[Any], loss_scale: Any) -> tuple[list[Any
 
     def unscale(fused: Any, group: list[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
         if fused:
-            return fused.castwise_unscale(group, scale)
+            return fused.castwise_unscale(group, scale, name="unscale")
         quotients = [_divide(tensor, scale) for tensor in group]
         return quotients, _stock_check(quotients, None)
 
@@ -63,7 +63,7 @@ def _unscale_gradient(op: tf.Operation, *upstream: Any) -> list[tf.Tensor]:
 def _check(values: list[tf.Tensor], factor: tf.Tensor | None) -> tf.Tensor:
     def check(fused: Any, group: list[tf.Tensor]) -> tf.Tensor:
         if fused:
-            return fused.castwise_all_finite(group, 1.0 if factor is None else factor)
+            return fused.castwise_all_finite(group, 1.0 if factor is None else factor, name="all_finite")
         return _stock_check(group, factor)
 
     return _all([flag for _, flag in _on_each_device(values, check)])

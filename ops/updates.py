@@ -8,6 +8,7 @@ Under tf.distribute, pass one replica's variables: nothing is aggregated here.
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
@@ -45,17 +46,11 @@ def adam(
     rate_1 = arguments.scalar(1 - beta_1, "beta_1")
     rate_2 = arguments.scalar(1 - beta_2, "beta_2")
     epsilon = arguments.scalar(epsilon, "epsilon")
-
-    def rule(grad: tf.Tensor, variable: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> Tensors:
-        m += (grad - m) * rate_1
-        v += (tf.square(grad) - v) * rate_2
-        return variable - m * alpha / (tf.sqrt(v) + epsilon), m, v
-
     return _update(
         {"variables": variables, "ms": ms, "vs": vs},
         grads,
-        lambda fused, state, *rest: fused.castwise_adam(*state, *rest),
-        rule,
+        lambda fused, state, *rest: fused.castwise_adam(*state, *rest, name="adam"),
+        _adam,
         coefficients=[alpha, rate_1, rate_2, epsilon],
         decay=_decay(lr, weight_decay),
         inv_scale=inv_scale,
@@ -87,28 +82,54 @@ def sgd(
     lr = arguments.scalar(lr, "lr")
     momentum = arguments.scalar(momentum, "momentum")
 
-    def rule(grad: tf.Tensor, variable: tf.Tensor, m: tf.Tensor | None = None) -> Tensors:
-        descent = grad * lr
-        if m is None:
-            return (variable - descent,)
-        m = m * momentum - descent
-        return variable + (m * momentum - descent if nesterov else m), m
-
     def fused_op(fused: Any, state: list[Tensors], *rest: Any) -> Any:
         if has_slots:
-            return fused.castwise_momentum(*state, *rest, nesterov=bool(nesterov))
-        return fused.castwise_sgd(*state, *rest)
+            return fused.castwise_momentum(*state, *rest, nesterov=bool(nesterov), name="momentum")
+        return fused.castwise_sgd(*state, *rest, name="sgd")
 
     return _update(
         {"variables": variables, "momentums": slots} if has_slots else {"variables": variables},
         grads,
         fused_op,
-        rule,
+        functools.partial(_momentum, nesterov) if has_slots else _sgd,
         coefficients=[lr, momentum] if has_slots else [lr],
         decay=_decay(lr, weight_decay),
         inv_scale=inv_scale,
         finite=finite,
     )
+
+
+def _adam(coefficients: Tensors, grad: tf.Tensor, variable: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> Tensors:
+    alpha, rate_1, rate_2, epsilon = coefficients
+    m += (grad - m) * rate_1
+    v += (tf.square(grad) - v) * rate_2
+    return variable - m * alpha / (tf.sqrt(v) + epsilon), m, v
+
+
+def _sgd(coefficients: Tensors, grad: tf.Tensor, variable: tf.Tensor) -> Tensors:
+    return (variable - grad * coefficients[0],)
+
+
+def _momentum(
+    nesterov: bool, coefficients: Tensors, grad: tf.Tensor, variable: tf.Tensor, m: tf.Tensor
+) -> Tensors:
+    lr, momentum = coefficients
+    descent = grad * lr
+    m = m * momentum - descent
+    return variable + (m * momentum - descent if nesterov else m), m
+
+
+def stock_form(op: str, attr: Any, inputs: Tensors) -> None:
+    """Does with stock ops what a fused op with these attributes and inputs does."""
+    rules: dict[str, tuple[Callable[..., Tensors], int]] = {
+        "CastwiseAdam": (_adam, 4),
+        "CastwiseSgd": (_sgd, 1),
+        "CastwiseMomentum": (functools.partial(_momentum, "nesterov" in attr and attr["nesterov"].b), 2),
+    }
+    (rule, count), size = rules[op], attr["N"].i
+    *state, grads = (inputs[start : start + size] for start in range(0, len(inputs) - 2, size))
+    inv_scale, decay, *coefficients = tf.unstack(inputs[-2], 2 + count)
+    _stock_update(state, grads, functools.partial(rule, coefficients), decay, inv_scale, inputs[-1])
 
 
 def _update(
@@ -137,7 +158,8 @@ def _update(
                 packed = tf.stack([inv_scale, 0.0 if decay is None else decay, *coefficients])
                 done.append(fused_op(fused, local_state, local_grads, packed, finite))
             else:
-                done.append(_stock_update(local_state, local_grads, rule, decay, inv_scale, finite))
+                bound = functools.partial(rule, coefficients)
+                done.append(_stock_update(local_state, local_grads, bound, decay, inv_scale, finite))
     return None if tf.executing_eagerly() else tf.group(done)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Iterable
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from castwise.entry import precedence
 from castwise.graph_rewrite import history, pipeline
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import from_keywords
@@ -35,7 +36,7 @@ def rewrite(
     `outputs` are the tensors that will be fetched, by default those that nothing reads. `inputs` are
     any other than placeholders that will be fed. Both keep their names and types.
     """
-    chosen = from_keywords(locals())
+    chosen = precedence.flagged(from_keywords(locals()))
     fetches = None if outputs is None else _names(outputs)
     mixed, plan = pipeline.rewrite_graph(
         _checked(graph_def), chosen, _names(inputs), fetches, is_only_graph=True

@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from typing import Any, Iterator
 
+import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from castwise.base import notices
-from castwise.base.tf import eager_context, internals
-from castwise.graph_rewrite.graph import lists
+from castwise.base.tf import eager_context, internals, traced_functions
+from castwise.entry import trace_time
+from castwise.graph_rewrite import bridge
+from castwise.graph_rewrite.graph import functions, lists
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
+
+
+class _Thread(threading.local):
+    depth = 0
+    # How many functions have been called in a scope. One that is traced already builds no op.
+    calls = 0
+
+
+_thread = _Thread()
 
 
 @contextlib.contextmanager
 def keep_dtype_scope() -> Iterator[None]:
     """Ops built inside stay in the types that they are written in, as do their matrix gradients.
 
-    Use it where the ops are built: in a graph, a tf.function or a layer's `call`.
+    Use it where the ops are built: in a graph, a tf.function or a layer's `call`. It also holds
+    for a tf.function that is called inside it.
     """
-    seen_ops = False
+    seen_ops, calls = False, _thread.calls
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    earlier = len(graph.get_operations()) if graph else 0
 
     # A graph's attribute scope would miss the branches, loop bodies and functions traced within.
     def stamp(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
@@ -32,14 +49,45 @@ def keep_dtype_scope() -> Iterator[None]:
             if op_type in lists.ALLOW:
                 internals.set_attribute(outputs[0].op, "_grappler_do_not_remove", AttrValue(b=True))
 
+    _trace_apart()
     stop = eager_context.watch_ops(stamp)
+    _thread.depth += 1
     try:
         yield
     finally:
+        _thread.depth -= 1
         stop()
-    if not seen_ops:
+    new = graph.get_operations()[earlier:] if graph else []
+    for call in (op for op in new if op.type in functions.CALLS):
+        _reach_into(call)
+    if not (seen_ops or new or _thread.calls > calls):
         notices.warn_once(
             "keep_dtype_scope had no effect, because no graph op was built inside it. A Keras layer "
             "builds its ops when it is called in a step: use the scope in its `call`, or name the layer "
             "in a policy."
         )
+
+
+@functools.lru_cache(maxsize=None)
+def _trace_apart() -> None:
+    def key() -> str | None:
+        _thread.calls += bool(_thread.depth)
+        return KEEP_DTYPE if _thread.depth else None
+
+    traced_functions.trace_by(key)
+
+
+def _reach_into(call: tf.Operation) -> None:
+    """A concrete function, such as one from a SavedModel, cannot be traced again."""
+    caller = traced_functions.function_being_traced()
+    for callee in traced_functions.called_by(call):
+        if all(KEEP_DTYPE in node.attr for node in callee.node_def if node.op in lists.ALLOW):
+            continue
+        internals.set_attribute(call, KEEP_DTYPE, AttrValue(i=1))
+        if caller is not None:
+            trace_time.request_marks(caller)
+        if caller is None or trace_time.is_rewritten(callee.signature.name):
+            notices.warn_once(
+                f"keep_dtype_scope cannot reach into {bridge.readable(callee.signature.name)}, a concrete "
+                "function that was traced outside it. Trace it inside the scope, or name its ops in a policy."
+            )

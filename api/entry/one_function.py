@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
 import tensorflow as tf
 
@@ -38,7 +38,7 @@ def function(
 
     Use it as a call or as a decorator, with or without arguments. Beside castwise's options it takes
     tf.function's `input_signature`, `autograph` and `reduce_retracing`. Given a tf.function, it keeps
-    that one's signature and `jit_compile`. The mode defaults to "auto".
+    that one's signature and `jit_compile`. The mode defaults to that of the setting around it, or "auto".
     """
     given = dict(locals())
     settings = {key: given[key] for key in _TF_FUNCTION_ARGUMENTS if given[key] is not None}
@@ -60,9 +60,8 @@ def function(
             )
         settings["jit_compile"] = True
     name = getattr(func, "__name__", type(func).__name__)
-    return tf.function(
-        traced_functions.calling_first(
-            lambda: trace_time.request(chosen, name, compiles_unasked=False), func
-        ),
-        **settings,
-    )
+
+    def requested(*args: Any) -> ContextManager[None]:
+        return trace_time.requested(chosen, func, name, compiles_unasked=False)
+
+    return tf.function(traced_functions.calling_within(requested, func), **settings)

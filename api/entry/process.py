@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from castwise.base import notices
 from castwise.base.tf import eager_context
-from castwise.entry import keras_session, session, trace_time
+from castwise.entry import keras_session, precedence, session, trace_time
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.options import table
@@ -41,6 +41,7 @@ def enable(
 
 def turn_on(chosen: Options) -> None:
     global _stop_watching
+    chosen = precedence.flagged(chosen)
     bridge.register()
     if eager_context.config().graph_options.rewrite_options.disable_meta_optimizer:
         raise ValueError(
@@ -69,10 +70,11 @@ def disable() -> None:
 
 
 def _switch(options: Options | None) -> None:
+    precedence.process = options
     eager_context.adjust_config(functools.partial(session.configured, entries=[options]) if options else None)
-    trace_time.rewrite_compiled_functions(options)
+    trace_time.listen()
     if keras_session.in_use():
-        keras_session.reconfigure([options] if options else [])
+        keras_session.reconfigure()
 
 
 def _warn_of_compiled(lowered: bool) -> None:

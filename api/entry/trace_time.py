@@ -2,59 +2,87 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import hashlib
+from typing import Any, Iterator
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise.base import notices
-from castwise.base.tf import eager_context, traced_functions, tracing
+from castwise.base.tf import eager_context, exporting, traced_functions, tracing
 from castwise.base.tf.traced_functions import Traced
-from castwise.entry import compiling
+from castwise.entry import compiling, precedence
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.graph.linking import original_name
 from castwise.graph_rewrite.options.checked import Options
-from castwise.graph_rewrite.pipeline import rewrite_function
+from castwise.graph_rewrite.pipeline import rewrite_function, rewrite_graph
 
 # A request is a tag in the function's name, because TensorFlow names the functions that it derives
 # for a gradient after the original, and lets them inherit no attribute of ours.
-_requests: dict[str, list[Options]] = {}
-_lowered_by_enable: set[str] = set()
-_for_compiled: Options | None = None
+# Each has the number of settings around it in that function, and the innermost comes first.
+_requests: dict[str, list[tuple[int, Options]]] = {}
+_lowered_by_enable: dict[str, Options] = {}
+_MARKS_ONLY = Options(None, quiet=True)
+_OWN_OPS = (
+    "This function is one of Keras's steps and holds castwise's fused ops, so the SavedModel would not load "
+    "without them. Export the model, or a tf.function of your own that calls it."
+)
 
 
 @functools.lru_cache(maxsize=None)
-def _listen() -> None:
+def listen() -> None:
     traced_functions.on_definition(_rewrite)
+    traced_functions.trace_by(lambda: next((repr(each.options) for each in precedence.around()), None))
+    exporting.on_freezing(_rewrite_frozen)
 
 
-def rewrite_compiled_functions(options: Options | None) -> None:
-    """Sets the options for each jit_compile=True function traced from now on; None stops it."""
-    global _for_compiled
-    _listen()
-    _for_compiled = options
-
-
-def request(options: Options, what: str, compiles_unasked: bool = True) -> None:
-    """Asks for the function that is being traced to be rewritten; `what` names the asker in a warning."""
+@contextlib.contextmanager
+def requested(
+    own: Options, owner: Any, what: str, scope: str = "", private: bool = False, compiles_unasked: bool = True
+) -> Iterator[None]:
+    """Has the function that is being traced rewritten, or one name scope of it. `what` names the asker."""
     graph = traced_functions.function_being_traced()
-    if graph is not None:
-        _listen()
-        requests = merged(_requested(graph.name), _settled(options, compiles_unasked))
-        # By content, so that a function loaded from a file cannot pick up another's options.
-        tag = "_cw" + hashlib.sha256(repr(requests).encode()).hexdigest()[:8]
-        _requests[tag] = requests
-        graph.name = bridge.TAG.sub("", graph.name) + tag
-    elif tf.executing_eagerly():
-        notices.warn_once(
-            f"{what} is running eagerly, so in float32: castwise rewrites graphs. Call it inside a "
-            "tf.function, and turn off run_eagerly and run_functions_eagerly."
-        )
+    if graph is None:
+        if tf.executing_eagerly():
+            notices.warn_once(
+                f"{what} is running eagerly, so in float32: castwise rewrites graphs. Call it inside a "
+                "tf.function, and turn off run_eagerly and run_functions_eagerly."
+            )
+        yield
+        return
+    options, here = precedence.in_force(own), [each for each in precedence.around() if each.graph is graph]
+    if not here or here[0].options != options:
+        # What `auto` leaves alone on this machine, `castwise convert` may lower for another.
+        claims = options.names_mode and not (options.mode.automatic and tracing.is_exporting())
+        scopes = (f"/{scope}",) if scope else ()
+        request = dataclasses.replace(options, scopes=scopes, stays_in_process=private, claims=claims)
+        _add(graph, len(here), _settled(request, compiles_unasked))
+    with precedence.opened(precedence.Setting(owner, options, graph)):
+        yield
+
+
+def request_marks(graph: tf.Graph) -> None:
+    """Has the marks of a function's calls passed on to their callees."""
+    _add(graph, -1, _MARKS_ONLY)
+
+
+def _add(graph: tf.Graph, depth: int, options: Options) -> None:
+    listen()
+    earlier = _tagged(graph.name)
+    peers = merged([each for level, each in earlier if level == depth], options)
+    requests = [*(pair for pair in earlier if pair[0] != depth), *((depth, each) for each in peers)]
+    requests.sort(key=lambda pair: (-pair[0], not pair[1].scopes))
+    # By content, so that a function loaded from a file cannot pick up another's options.
+    tag = "_cw" + hashlib.sha256(repr(requests).encode()).hexdigest()[:8]
+    _requests[tag] = requests
+    graph.name = bridge.TAG.sub("", graph.name) + tag
 
 
 def _settled(options: Options, unasked: bool) -> Options:
@@ -92,27 +120,35 @@ def compiled_functions(lowered_by_enable: bool) -> list[str]:
         may_multiply = any(
             n.op in lists.ALLOW or "f" in n.attr or "body" in n.attr for n in function.node_def
         )
-        return compiled and may_multiply and not _is_rewritten(function.signature.name)
+        return compiled and may_multiply and not is_rewritten(function.signature.name)
 
     return sorted(
         {bridge.readable(f.signature.name) for f in traced_functions.live_functions() if matches(f)}
     )
 
 
-def _is_rewritten(name: str) -> bool:
-    return name in _lowered_by_enable or bool(_requested(name))
+def is_rewritten(name: str) -> bool:
+    return name in _lowered_by_enable or any(each.precision_mode for _, each in _tagged(name))
 
 
-def _requested(function_name: str) -> list[Options]:
+def _tagged(function_name: str) -> list[tuple[int, Options]]:
     tag = bridge.TAG.search(function_name)
     return _requests.get(tag.group(), []) if tag else []
 
 
 def _rewrite(traced: Traced) -> None:
-    requests = _requested(traced.graph.name)
-    by_enable = not requests and traced.must_compile and not tracing.is_exporting()
-    if by_enable and _for_compiled:
-        requests = [dataclasses.replace(_for_compiled, xla=False)]
+    requests = [options for _, options in _tagged(traced.graph.name)]
+    # Grappler will not see it, so what no inner setting covers is rewritten here.
+    is_covered = any(options.precision_mode and not options.scopes for options in requests)
+    by_enable = bool(
+        precedence.process and traced.must_compile and not (is_covered or tracing.is_exporting())
+    )
+    if by_enable:
+        outer = dataclasses.replace(precedence.in_force(Options(names_mode=False)), xla=False)
+        if precedence.around():
+            outer, by_enable = dataclasses.replace(outer, claims=outer.names_mode), False
+            _add(traced.graph, -1, outer)
+        requests.append(outer)
     if not traced.must_compile and (traced.calls_adjusted or any(options.xla for options in requests)):
         traced.adjust_config(_clustered)
         # A caller's own random ops must stay out of the clusters too.
@@ -135,4 +171,23 @@ def _rewrite(traced: Traced) -> None:
     if definition is not original:
         traced.replace(definition, clones, original_name)
         if by_enable:
-            _lowered_by_enable.add(name)
+            _lowered_by_enable[name] = outer
+        if any(
+            node.op.startswith("CastwiseFused") for each in (definition, *clones) for node in each.node_def
+        ):
+            tracing.forbid_export_of(traced.graph, _OWN_OPS)
+
+
+def _rewrite_frozen(function: Any, graph_def: GraphDef) -> None:
+    """Freezing starts from the float32 trace, not from the function that was made of it."""
+    by_enable = _lowered_by_enable.get(tf.compat.as_str(function.name))
+    requests = [options for _, options in _tagged(function.graph.name)] + ([by_enable] if by_enable else [])
+    name, outputs = f"{bridge.readable(function.graph.name)}, frozen", [t.name for t in function.outputs]
+    for options in requests:
+        claims = options.claims and not options.mode.automatic
+        options = dataclasses.replace(options, xla=False, claims=claims)
+        rewritten, plan = rewrite_graph(graph_def, options, (), outputs, name)
+        if rewritten is not graph_def:
+            graph_def.CopyFrom(rewritten)
+        if not options.quiet:
+            history.announce(plan)

@@ -8,7 +8,7 @@ from typing import Any
 from castwise.base import amounts, notices
 from castwise.base.keras import keras_compat
 from castwise.base.tf import TF1
-from castwise.entry import keras_session
+from castwise.entry import keras_session, precedence
 from castwise.graph_rewrite.devices.device import Machine
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.options import table
@@ -16,7 +16,8 @@ from castwise.graph_rewrite.options.checked import Options, from_keywords
 from castwise.keras_models import half_weights, opt_levels, splitting
 from castwise.keras_models.one_model import lower
 from castwise.keras_models.opt_levels import Level
-from castwise.scale import FixedLossScaleManager, LossScaleOptimizer
+from castwise.keras_models.wrapping import Wrapping
+from castwise.scale import LossScaleOptimizer
 
 _OMITTED: Any = object()
 
@@ -42,8 +43,8 @@ def initialize(
     """Makes a Keras model run in mixed precision, in its own steps and in any tf.function that calls it.
 
     Returns `(model, optimizer)`, or only the model if no optimizer is passed. The model is the same
-    object. The optimizer gets loss scaling if the type is float16, as does the one that the model is
-    already compiled with. Either may be a list; each optimizer then has a scale of its own.
+    object. The optimizer gets loss scaling if the type is float16, as does any that the model is
+    compiled with, now or later. Either may be a list; each optimizer then has a scale of its own.
 
     Args:
         precision_mode: Defaults to "auto", or with `opt_level` to that level's float16 mode.
@@ -56,7 +57,8 @@ def initialize(
     models, level = _listed(model), opt_levels.level_named(opt_level)
     chosen = _options(opt_level, level, locals())
     limit = None if memory_limit is None else amounts.to_bytes(memory_limit)
-    chosen = dataclasses.replace(chosen, limits_memory=limit is not None)
+    own = dataclasses.replace(chosen, limits_memory=limit is not None)
+    chosen = precedence.in_force(own)
     dtype = chosen.dtype_on(Machine(chosen.target).device())
     weights = dtype if level.half_weights else None
     for each in models:
@@ -66,10 +68,12 @@ def initialize(
     to_cast = [each for each in models if weights and not half_weights.stored_dtype(each)]
     if to_cast:
         _check_optimizers_for_cast(models, given, level)
-    if loss_scale is None and FLOAT16 in (dtype, *_types_in_rules(chosen)) and not level.pure:
-        wrapped = _wrapped(given, "dynamic", level, insist=False)
-    else:
-        wrapped = _wrapped(given, loss_scale, level, insist=loss_scale is not None)
+    if loss_scale is not None:
+        _check_loss_scale(loss_scale, given)
+    elif FLOAT16 in (dtype, *_types_in_rules(chosen)) and not level.pure:
+        loss_scale = "dynamic"
+    wrapping = Wrapping(loss_scale, level)
+    wrapped = [wrapping.wrapped(each) for each in given]
 
     # Nothing has changed so far, so that a mistake above leaves everything as it was.
     if weights and to_cast:
@@ -79,7 +83,8 @@ def initialize(
         for before, after in zip(given, wrapped):
             if before is unscaled and after is not before:
                 each.optimizer = after
-        lower(each, chosen)
+        wrapping.follow(each, wrapped if len(wrapped) != len(models) else [wrapped[models.index(each)]])
+        lower(each, own)
         splitting.limit_memory(each, chosen, limit)
     if optimizer is _OMITTED:
         return model
@@ -142,24 +147,12 @@ def _check_optimizers_for_cast(models: list[Any], optimizers: list[Any], level: 
             )
 
 
-def _wrapped(optimizers: list[Any], loss_scale: Any, level: Level, insist: bool) -> list[Any]:
-    """Wraps each optimizer that needs it, once. With `insist`, an idle `loss_scale` is an error."""
-    if insist:
-        opt_levels.manager_for(loss_scale)
-        if not any(optimizers):
-            raise ValueError("loss_scale needs an optimizer: pass one, or compile the model first")
-        if any(isinstance(optimizer, LossScaleOptimizer) for optimizer in optimizers):
-            raise ValueError("loss_scale conflicts with the LossScaleOptimizer's own manager: leave one out")
-    wrappers = {}
-    for optimizer in optimizers if loss_scale is not None or level.precision_mode else ():
-        if optimizer is None or isinstance(optimizer, LossScaleOptimizer) or id(optimizer) in wrappers:
-            continue
-        if loss_scale is None:
-            manager: Any = FixedLossScaleManager(1, enable_overflow_check=level != opt_levels.LEVELS["O0"])
-        else:
-            manager = opt_levels.manager_for(loss_scale)
-        wrappers[id(optimizer)] = LossScaleOptimizer(optimizer, manager, master_weights=not level.pure)
-    return [wrappers.get(id(optimizer), optimizer) for optimizer in optimizers]
+def _check_loss_scale(loss_scale: Any, optimizers: list[Any]) -> None:
+    opt_levels.manager_for(loss_scale)
+    if not any(optimizers):
+        raise ValueError("loss_scale needs an optimizer: pass one, or compile the model first")
+    if any(isinstance(optimizer, LossScaleOptimizer) for optimizer in optimizers):
+        raise ValueError("loss_scale conflicts with the LossScaleOptimizer's own manager: leave one out")
 
 
 def _cast_weights(models: list[Any], optimizers: list[Any], dtype: str, level: Level) -> None:

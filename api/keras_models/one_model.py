@@ -2,30 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import inspect
+import types
 import weakref
-from typing import Any
+from typing import Any, Callable, ContextManager, Iterator
 
 import tensorflow as tf
 
 from castwise.base import notices
 from castwise.base.keras import keras_model
 from castwise.base.tf import TF1, traced_functions, tracing
-from castwise.entry import keras_session, trace_time
+from castwise.entry import keras_session, precedence, trace_time
 from castwise.graph_rewrite.options.checked import Options
 
 _STEPS = ("train_step", "test_step", "predict_step")
-_options: weakref.WeakKeyDictionary[Any, Options] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(eq=False)
+class _Setting:
+    """A model's. It outlives the model if one of the layers does."""
+
+    what: str
+    options: Options
+    has_run: bool = False
+
+
+_own: weakref.WeakKeyDictionary[Any, _Setting] = weakref.WeakKeyDictionary()
+# For each layer, the settings of the models that it is part of, with their numbers of layers.
+_holders: weakref.WeakKeyDictionary[Any, dict[_Setting, int]] = weakref.WeakKeyDictionary()
 
 
 def lower(model: Any, options: Options) -> None:
-    hooked = model in _options
-    _options[model] = options
+    is_new = model not in _own
+    _own.setdefault(model, _Setting(f"the model {model.name!r}", options)).options = options
     if keras_session.in_use():
         _lower_in_session()
         return
-    if not hooked:
-        _hook(model)
+    _hook_layers(model)
+    for step in (step for step in _STEPS if is_new and hasattr(model, step)):
+        vars(model)[step] = traced_functions.calling_within(lambda *_: _in_step(model), getattr(model, step))
     if not keras_model.trace_steps_anew(model):
         notices.warn(
             f"fit, evaluate and predict of the model {model.name!r} stay in float32, because it was "
@@ -33,39 +51,81 @@ def lower(model: Any, options: Options) -> None:
         )
 
 
-def _hook(model: Any) -> None:
-    """Makes the model ask for a rewrite of each function that it is traced in."""
-
-    def request(whole_function: bool) -> None:
-        # An export should not depend on this machine; `castwise convert` lowers one for another.
-        if tracing.is_exporting():
-            return
-        # 1.15 gives a tape's gradient ops no scope to know them by.
-        scope = "" if whole_function or TF1 or tf.executing_eagerly() else _name_scope()
-        # Keras's own steps are never exported.
-        private = whole_function and not tracing.needs_stock_ops()
-        options = dataclasses.replace(
-            _options[model], scopes=(scope,) if scope else (), stays_in_process=private
-        )
-        trace_time.request(options, f"the model {model.name!r}")
-
-    model.call = traced_functions.calling_first(lambda: request(False), model.call)
-    for step in _STEPS:
-        if hasattr(model, step):
-            setattr(model, step, traced_functions.calling_first(lambda: request(True), getattr(model, step)))
+def _hook_layers(model: Any) -> None:
+    """Makes the model, and each of its layers, ask for a rewrite of the functions that it is traced in."""
+    layers = keras_model.layers_of(model)
+    for layer in layers:
+        if layer not in _holders:
+            vars(layer)["call"] = _hooked_call(layer)
+        _holders.setdefault(layer, {})[_own[model]] = len(layers)
 
 
-def _name_scope() -> str:
-    return str(tf.compat.v1.get_default_graph().get_name_scope())
+def _hooked_call(layer: Any) -> Callable[..., Any]:
+    call, converts = layer.call, keras_model.converts_calls(layer)
+    if not (inspect.ismethod(call) and call.__self__ is layer):
+        return traced_functions.calling_within(lambda *_: _in_call(layer), call, converts)
+    # As a method, it follows a copy of the layer.
+    return types.MethodType(_hooked_method(call.__func__, converts), layer)
+
+
+@functools.lru_cache(maxsize=256)
+def _hooked_method(function: Callable[..., Any], converts: bool) -> Callable[..., Any]:
+    return traced_functions.calling_within(lambda layer, *_: _in_call(layer), function, converts)
+
+
+@contextlib.contextmanager
+def _in_call(layer: Any) -> Iterator[None]:
+    own, holders = _own.get(layer), _holders.get(layer, {})
+    # A layer follows the model that calls it, and otherwise the smallest one that holds it.
+    if not holders or (own is None and any(each.owner in holders for each in precedence.around())):
+        yield
+        return
+    setting = own or min(reversed(list(holders)), key=holders.__getitem__)
+    with _name_scope(layer) as scope, _requested(setting, scope):
+        yield
+    # A model may make layers when it is first called.
+    if own and not (own.has_run and tf.executing_eagerly()):
+        own.has_run = True
+        _hook_layers(layer)
+
+
+def _in_step(model: Any) -> ContextManager[None]:
+    graph = traced_functions.function_being_traced()
+    # Under another setting in the same function, the layers speak for the model.
+    if any(each.graph is graph for each in precedence.around()):
+        return contextlib.nullcontext()
+    # Keras's own functions are never exported.
+    is_private = graph is not None and keras_model.is_step_function(graph) and not tracing.needs_stock_ops()
+    return _requested(_own[model], private=is_private)
+
+
+def _requested(setting: _Setting, scope: str = "", private: bool = False) -> ContextManager[None]:
+    # An export should not depend on this machine.
+    if not tf.executing_eagerly() and tracing.is_exporting():
+        notices.info_once(f"{setting.what} is exported in float32; `castwise convert` lowers the file")
+        return contextlib.nullcontext()
+    return trace_time.requested(setting.options, setting, setting.what, scope, private)
+
+
+@contextlib.contextmanager
+def _name_scope(layer: Any) -> Iterator[str]:
+    """Keras opens one, unless `call` is called directly. 1.15 gives a tape's gradient ops no scope."""
+    if TF1 or tf.executing_eagerly():
+        yield ""
+        return
+    graph = tf.compat.v1.get_default_graph()
+    with contextlib.nullcontext() if graph.get_name_scope() else graph.name_scope(layer.name):
+        yield graph.get_name_scope()
 
 
 def _lower_in_session() -> None:
     entries: list[Options] = []
-    for model, options in _options.items():
-        scopes = _scopes_in_graph(model)
+    for model, setting in _own.items():
+        scopes, options = _scopes_in_graph(model), precedence.in_force(setting.options)
         if scopes:
-            entries = trace_time.merged(entries, dataclasses.replace(options, scopes=scopes))
-    keras_session.reconfigure(entries, create=True)
+            entry = dataclasses.replace(options, scopes=scopes, claims=options.names_mode)
+            entries = trace_time.merged(entries, entry)
+    keras_session.reconfigure(entries)
 
 
 def _scopes_in_graph(model: Any) -> tuple[str, ...]:

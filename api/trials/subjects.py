@@ -12,7 +12,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from castwise.base.keras import keras_model
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import graph_state
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
 
 from . import captures
 
@@ -72,6 +72,10 @@ def of(given: Any, sample_inputs: Any, targets: Any) -> Subject:
             f"castwise has already lowered a part of {subject.name}, so there is no float32 to compare "
             "with; call the plain functions in it, not their castwise.function or compiled forms"
         )
+    # The comparison's own mode is the one to try, also where a function has one that lowered nothing.
+    for node in graph_state.all_nodes(subject.graph_def):
+        if CLAIMED in node.attr:
+            del node.attr[CLAIMED]
     return subject
 
 

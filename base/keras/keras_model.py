@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from typing import Any, Callable, Iterable, Iterator
 
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
 from castwise.base.tf import TF1
+
+_STEP_FUNCTION = re.compile(
+    r"((one|multi)_step_on_data(_distributed)?|(train|test|predict)_function)(_cw\w+)?"
+)
 
 
 @contextlib.contextmanager
@@ -35,8 +40,20 @@ def overrides(model: Any, method: str) -> bool:
 
 
 def layers_of(model: Any) -> list[Any]:
-    """At every depth."""
+    """At every depth, and the model itself."""
+    if TF1:
+        return [model, *(each for each in model.submodules if isinstance(each, tf.keras.layers.Layer))]
     return list(model._flatten_layers())
+
+
+def converts_calls(layer: Any) -> bool:
+    """Whether this layer's Keras has AutoGraph convert its `call`, as Keras 2 does."""
+    return hasattr(layer, "_functional_construction_call") or TF1
+
+
+def is_step_function(graph: tf.Graph) -> bool:
+    """Whether it is one of the functions that `fit`, `evaluate` and `predict` make for themselves."""
+    return bool(_STEP_FUNCTION.fullmatch(graph.name))
 
 
 def trace_steps_anew(model: Any) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Hashable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -191,18 +191,60 @@ def on_definition(listener: Callable[[Traced], None]) -> None:
     eager_function._EagerDefinedFunction.__init__ = __init__
 
 
-def calling_first(before: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with its signature, preceded by `before`. AutoGraph treats it as it would `function`."""
+def trace_by(key: Callable[[], Hashable]) -> None:
+    """From now on, a tf.function has a trace of its own for each value of `key` but None."""
+    if atomic_function:
+        from tensorflow.python.eager.polymorphic_function import function_context
+
+        make = function_context.make_function_context
+
+        def make_function_context(*args: Any, **kwargs: Any) -> Any:
+            made, extra = make(*args, **kwargs), key()
+            return made if extra is None else made._replace(context=(made.context, extra))
+
+        function_context.make_function_context = make_function_context
+        return
+
+    from tensorflow.python.eager import function as eager_function
+
+    cache_key = eager_function.Function._cache_key
+
+    def _cache_key(*args: Any, **kwargs: Any) -> Any:
+        made, extra = cache_key(*args, **kwargs), key()
+        return made if extra is None else made._replace(colocation_stack=(made.colocation_stack, extra))
+
+    eager_function.Function._cache_key = _cache_key
+
+
+def calling_within(
+    context_for: Callable[..., ContextManager[Any]], function: Callable[..., Any], converts: bool = False
+) -> Callable[..., Any]:
+    """`function` with its signature, run in the context that its positional arguments give.
+
+    AutoGraph treats it as it would `function`. `converts` says what it does where nothing has decided.
+    """
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        before()
-        converted = autograph.tf_convert(function, ag_ctx.control_status_ctx(), convert_by_default=False)
-        return converted(*args, **kwargs)
+        with context_for(*args):
+            converted = autograph.tf_convert(function, ag_ctx.control_status_ctx(), converts)
+            return converted(*args, **kwargs)
 
     decorated = tf_decorator.make_decorator(function, wrapper)
     # Tells AutoGraph to leave the wrapper itself alone; the attribute has had two names.
     decorated.autograph_info__ = decorated.__ag_compiled = None
     return decorated
+
+
+def called_by(op: tf.Operation) -> list[FunctionDef]:
+    """The functions that the op calls, at any depth."""
+    known, found, nodes = op.graph._functions, {}, [op.node_def]
+    for node in nodes:
+        values = node.attr.values()
+        for name in (node.op, *(each.name for value in values for each in (value.func, *value.list.func))):
+            if name in known and name not in found:
+                found[name] = known[name].definition
+                nodes.extend(found[name].node_def)
+    return list(found.values())
 
 
 def function_being_traced() -> tf.Graph | None:

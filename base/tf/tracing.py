@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
@@ -13,11 +14,15 @@ try:
 except ImportError:
     in_save_context = None
 
+_KERAS_EXPORT = ("keras.src.export.", "tf_keras.src.export.")
+
 
 def is_exporting(if_in_doubt: bool = False) -> bool:
     """Early releases give no sign of an export, so any function traced from eager code may be part of one."""
     if in_save_context:
-        return bool(in_save_context())
+        # Keras's ExportArchive traces its functions before it saves them, too.
+        callers = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(None))
+        return bool(in_save_context()) or any(name.startswith(_KERAS_EXPORT) for name in callers)
     return if_in_doubt and not is_for_session()
 
 
@@ -32,7 +37,7 @@ def needs_stock_ops() -> bool:
     if tf.executing_eagerly():
         return False
     # A function's gradient is traced outside its XLA context, yet is compiled if the function is.
-    is_gradient = any(getattr(graph, "name", "").startswith("__backward_") for graph in _enclosing_graphs())
+    is_gradient = any(getattr(graph, "name", "").startswith("__backward_") for graph in enclosing_graphs())
     return is_exporting(if_in_doubt=True) or in_xla() or is_gradient
 
 
@@ -41,24 +46,28 @@ def is_for_session() -> bool:
 
 
 def in_xla() -> bool:
-    return any(map(control_flow_util.InXlaContext, _enclosing_graphs()))
+    return any(map(control_flow_util.InXlaContext, enclosing_graphs()))
 
 
 def can_read(tensor: tf.Tensor) -> bool:
     """Whether a graph's tensor belongs to the graph being built, or to one around that."""
-    return not tf.executing_eagerly() and any(tensor.graph is graph for graph in _enclosing_graphs())
+    return not tf.executing_eagerly() and any(tensor.graph is graph for graph in enclosing_graphs())
 
 
 def forbid_export(reason: str) -> None:
     """Makes `tf.saved_model.save` refuse the trace in progress. It traces a `tf.function` anew."""
     if tf.executing_eagerly():
         return
-    for graph in _enclosing_graphs():
-        if hasattr(graph, "mark_as_unsaveable"):
-            graph.mark_as_unsaveable(reason)
+    for graph in enclosing_graphs():
+        forbid_export_of(graph, reason)
 
 
-def _enclosing_graphs() -> Iterator[tf.Graph]:
+def forbid_export_of(graph: tf.Graph, reason: str) -> None:
+    if hasattr(graph, "mark_as_unsaveable"):
+        graph.mark_as_unsaveable(reason)
+
+
+def enclosing_graphs() -> Iterator[tf.Graph]:
     graph = tf.compat.v1.get_default_graph()
     while graph is not None:
         yield graph

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Hashable, Iterable, Sequence
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -25,7 +25,10 @@ _SHALLOW = 4
 
 
 class Program:
-    """`bodies` lists callees before their callers. `prepare` gets each body just before it is analysed."""
+    """`bodies` lists callees before their callers. `prepare` gets each body just before it is analysed.
+
+    Two calls share a body only if they pass in the same, and `call_site` gives the same for both.
+    """
 
     def __init__(
         self,
@@ -33,6 +36,7 @@ class Program:
         inputs: Inputs,
         keep_alternatives: bool = False,
         prepare: Callable[[Body], None] = lambda body: None,
+        call_site: Callable[[Body, Node], Hashable] = lambda body, call: None,
     ) -> None:
         self.inputs = inputs
         self.library = {function.signature.name: function for function in library}
@@ -43,6 +47,7 @@ class Program:
         self._contents = Contents()
         self._keep_alternatives = keep_alternatives
         self._prepare = prepare
+        self._call_site = call_site
         self._analysed: dict[tuple, Body] = {}
         self._heights: dict[str, int] = {}
         self._open: list[str] = []
@@ -139,7 +144,8 @@ class Program:
         # the cuDNN one.
         if "api_implements" in function.attr and self._keep_alternatives:
             return None
-        key = (name, shapes, arguments, facts, caller[0].compiled, tracing.asks_for_xla(caller[1].proto.attr))
+        compiled = caller[0].compiled, tracing.asks_for_xla(caller[1].proto.attr)
+        key = (name, shapes, arguments, facts, compiled, self._call_site(*caller))
         if key not in self._analysed:
             _check_nesting(name, len(self._open))
             graph = Graph(functions.to_nodes(function, self.signatures), self.signatures)

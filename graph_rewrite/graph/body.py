@@ -11,6 +11,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from castwise.base.tf import Shape, tracing
 
 from . import sizes
+from .marks import KEEP_DTYPE
 from .view import Graph, Node, Tensor
 
 # These may be named after a tensor such as `split:1`, which reads like the unrelated node `split_1`.
@@ -44,14 +45,20 @@ class Body:
         self.compiled = bool(function and tracing.asks_for_xla(function.attr))
         # What the names of its nodes would begin with if it were inlined.
         self.path = self._device = ""
+        self._is_kept = False
         if caller:
             outer, call = caller
+            self._is_kept = outer.keeps(call)
             self.compiled |= outer.compiled or tracing.asks_for_xla(call.proto.attr)
             self.path, self._device = f"{outer.path}{call.name}/", outer.placement(call)
 
     def placement(self, node: Node) -> str:
         """The node's device, or else that of the nearest call that has one; empty if none has."""
         return str(node.proto.device or self._device)
+
+    def keeps(self, node: Node) -> bool:
+        """Whether the node, or a call that leads to it, was built in `keep_dtype_scope`."""
+        return self._is_kept or KEEP_DTYPE in node.proto.attr
 
     def arguments(self) -> list[Tensor]:
         nodes = sorted((n for n in self.analysed if n.op == "_Arg"), key=lambda n: n.attr("index").i)

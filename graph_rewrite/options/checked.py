@@ -16,7 +16,8 @@ from castwise.graph_rewrite.policy import Policy, ascend_files, op_names
 from .table import KEYS, MODES, STAGES, V2_MODES, Mode
 
 # Keys of a config entry that only castwise writes.
-_SCOPES_KEY, _QUIET_KEY, SETS_XLA_KEY = _PRIVATE_KEYS = ("_scopes", "_quiet", "_sets_xla")
+_PRIVATE_KEYS = ("_scopes", "_quiet", "_claims", "_sets_xla")
+_SCOPES_KEY, _QUIET_KEY, _CLAIMS_KEY, SETS_XLA_KEY = _PRIVATE_KEYS
 _SWITCH = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
 
 
@@ -26,7 +27,7 @@ class Options:
     precision_mode: str | None = "auto"
     policy: Policy = field(default_factory=Policy)
     target: str | None = None
-    # If any are given, only ops in these name scopes, and their gradients, are lowered.
+    # If any are given, only ops in these name scopes, and their gradients, are lowered. See graph/scopes.py.
     scopes: tuple[str, ...] = ()
     # Whether a traced function is sure to be neither exported nor compiled, so that it may hold our ops.
     stays_in_process: bool = False
@@ -40,6 +41,10 @@ class Options:
     quiet: bool = False
     # Whether XLA's auto-clustering compiles the graph. None leaves that to the entry point.
     xla: bool | None = None
+    # False if the mode is only the default.
+    names_mode: bool = True
+    # Whether the ops in scope are marked, so that no later pass changes them.
+    claims: bool = False
 
     @property
     def mode(self) -> Mode:
@@ -59,6 +64,7 @@ class Options:
             "xla": {True: "on", False: "off", None: None}[self.xla],
             _SCOPES_KEY: self.scopes and json.dumps(self.scopes),
             _QUIET_KEY: self.quiet and "yes",
+            _CLAIMS_KEY: self.claims and "yes",
         }
         for key, text in texts.items():
             if isinstance(text, str):
@@ -126,6 +132,8 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
         skip_stages=_stages(given.get("skip_stages", ())),
         quiet=_QUIET_KEY in given,
         xla=_switch("xla", given["xla"]) if "xla" in given else None,
+        names_mode=_mode(given) is not None,
+        claims=_CLAIMS_KEY in given,
     )
 
 

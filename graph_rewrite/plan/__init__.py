@@ -7,7 +7,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from castwise.base import files
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
@@ -75,7 +75,7 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """`print(plan)` gives a summary; `plan["dense/MatMul"]` one op's decision."""
+    """`print(plan)` gives a summary; `plan["dense/MatMul"]` one op's decision. It iterates over names."""
 
     graph: str
     precision_mode: str | None
@@ -98,6 +98,14 @@ class Plan:
     # Whether it is for XLA's auto-clustering.
     xla: bool = False
     notes: tuple[str, ...] = ()
+    # Where float16 gradients get to with no loss scale: "update", "output", or empty.
+    unscaled: str = ""
+
+    def __contains__(self, name: object) -> bool:
+        return any(name == each for each in self)
+
+    def __iter__(self) -> Iterator[str]:
+        return (decision.name for decision in self.decisions)
 
     def __getitem__(self, name: str) -> Decision:
         for decision in self.decisions:

@@ -134,6 +134,16 @@ class Matcher:
             if set(name) & set("*?")
         ]
         self.unused = set(policy.nodes)
+        # The beginnings of rules that a call's path, which ends in a slash, may match.
+        heads = {name[: cut.end()] for name in policy.nodes for cut in re.finditer(r"[/*?\]]", name)}
+        self._open_heads = [head for head in sorted(heads) if set(head) & set("*?")]
+        self._plain_heads = heads.difference(self._open_heads)
+
+    def begun_by(self, path: str) -> frozenset[str]:
+        """Two calls whose paths give the same here get the same rules for the nodes that they call."""
+        suffixes = (path[cut.end() :] for cut in re.finditer("^|/", path))
+        open_heads = (head for head in self._open_heads if fnmatch.fnmatchcase(f"/{path}", f"*/{head}"))
+        return frozenset((*self._plain_heads.intersection(suffixes), *open_heads))
 
     def for_node(self, path: str) -> Rule | None:
         if not self._policy.nodes:

@@ -10,6 +10,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.devices.device import Device, Machine
 from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.scopes import Scopes
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.plan.changes import Entries
@@ -28,6 +29,7 @@ class Context(NamedTuple):
     machine: Machine
     rules: Matcher
     own_ops: OwnOps
+    scopes: Scopes
 
     def device(self, body: Body, node: Node) -> Device:
         return self.machine.device(body.placement(node))

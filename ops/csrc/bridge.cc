@@ -45,6 +45,14 @@ using Status = decltype(std::declval<CustomGraphOptimizer>().Init(nullptr));
 using Pass = void (*)(const char* graph, size_t graph_size, const char* entry, size_t entry_size,
                       const char* facts, size_t facts_size, void* reply);
 
+// Python's own functions for its global lock, which the pass hands over so that we need not link to Python.
+struct Interpreter {
+  int (*holds_lock)();
+  void* (*release)();
+  void (*acquire)(void*);
+};
+
+Interpreter interpreter;
 std::atomic<Pass> python_pass{nullptr};
 std::atomic<int> calls_in_flight{0};
 
@@ -69,8 +77,12 @@ bool RunPass(const GraphDef& graph, const std::string& entry, const NodeDef& fac
     // A graph over protobuf's 2 GB serializes to nothing, which the pass reports.
     const std::string graph_bytes = graph.SerializeAsString();
     const std::string fact_bytes = facts.SerializeAsString();
-    pass(graph_bytes.data(), graph_bytes.size(), entry.data(), entry.size(), fact_bytes.data(),
-         fact_bytes.size(), &reply);
+    // Python runs signal handlers on its main thread. In a callback, what they raise would be lost.
+    void* const held = interpreter.holds_lock() ? interpreter.release() : nullptr;
+    std::thread(pass, graph_bytes.data(), graph_bytes.size(), entry.data(), entry.size(), fact_bytes.data(),
+                fact_bytes.size(), &reply)
+        .join();
+    if (held != nullptr) interpreter.acquire(held);
   }
   --calls_in_flight;
   return reply.given;
@@ -206,8 +218,10 @@ CASTWISE_EXPORT bool castwise_register(const char* name) {
   return true;
 }
 
-CASTWISE_EXPORT void castwise_attach(castwise::Pass pass) {
+CASTWISE_EXPORT void castwise_attach(castwise::Pass pass, int (*holds_lock)(), void* (*release)(),
+                                     void (*acquire)(void*)) {
   using tensorflow::OptimizationPassRegistry;
+  castwise::interpreter = {holds_lock, release, acquire};
   if (castwise::python_pass.exchange(pass) != nullptr) return;
   OptimizationPassRegistry::Global()->Register(
       OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 0,

@@ -1,11 +1,16 @@
 """The optimizer as TensorFlow calls it, from a hand-written config entry."""
 
+import os
+import signal
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import castwise
-from support import graphs, run_script, v1
+from castwise.graph_rewrite import history
+from support import graphs, probes, run_script, v1
 
 ALMOST_ONE = np.float32(1 + 2**-12)
 
@@ -173,3 +178,23 @@ def test_without_a_compiler_nothing_runs_in_float32_silently(tmp_path):
     assert done.stdout == "1.0\n"
     assert "RUNS IN FLOAT32" in done.stderr
     assert done.returncode and "BuildError" in done.stderr
+
+
+def test_ctrl_c_during_the_pass_reaches_the_program_and_spoils_nothing(monkeypatch):
+    announce = history.announce
+
+    def interrupting(plan):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.1)
+        announce(plan)
+
+    monkeypatch.setattr(history, "announce", interrupting)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with tf.Graph().as_default(), v1.Session(config=castwise.session_config(probes.MODE)) as session:
+        x = v1.placeholder(tf.float32, [None, 1])
+        y = tf.matmul(x, tf.ones([1, 1]))
+        with pytest.raises(KeyboardInterrupt):
+            session.run(y, {x: probes.X})
+        monkeypatch.undo()
+        signal.signal(signal.SIGINT, before)
+        assert probes.precision_of(session.run(y, {x: probes.X})) == "lowered"

@@ -20,7 +20,7 @@ def test_working_kernels_pass():
 
 def test_a_kernel_that_misses_bad_values_fails(monkeypatch):
     real = loader.kernels().castwise_all_finite
-    broken = types.SimpleNamespace(castwise_all_finite=lambda tensors, factor: real(tensors[1:], factor))
+    broken = types.SimpleNamespace(castwise_all_finite=lambda given, by, name: real(given[1:], by))
     monkeypatch.setattr(loader, "kernels", lambda: broken)
     line, ok = selfcheck.report()[0]
     assert not ok and "all_finite differ" in line
@@ -67,7 +67,7 @@ def test_gpu_kernels_are_checked_once_for_all_processes(cpu_as_gpu, monkeypatch)
 @needs_tf2
 def test_gpu_kernels_that_are_wrong_give_way_to_stock_ops(cpu_as_gpu, monkeypatch, caplog, tmp_path):
     real = loader.kernels().castwise_all_finite
-    broken = types.SimpleNamespace(castwise_all_finite=lambda tensors, factor: real(tensors[1:], factor))
+    broken = types.SimpleNamespace(castwise_all_finite=lambda given, by, name: real(given[1:], by))
     monkeypatch.setattr(loader, "kernels", lambda: broken)
     assert not cpu_as_gpu() and not cpu_as_gpu()
     assert caplog.text.count("all_finite differ") == 1 and not list(tmp_path.iterdir())

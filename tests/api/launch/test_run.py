@@ -158,7 +158,7 @@ def test_the_flags_reach_every_session_of_a_plain_script(write):
         "--precision-mode", "allow_mix_precision", "--modify-mixlist", "ops.json", "script.py"
     )
     assert printed(done) == [True, False, False]
-    assert done.stderr.count("adds no loss scaling") == 1
+    assert "no loss scale" not in done.stderr
 
 
 def test_a_keras_script_written_for_1x_runs_on_every_version(write):

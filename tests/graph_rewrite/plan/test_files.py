@@ -23,6 +23,12 @@ def test_a_version_1_plan_loads():
     assert "2  a value is too large for 16 bits (Mul, MatMul)" in str(plan)
 
 
+def test_a_plan_holds_the_names_of_its_ops():
+    plan = Plan.load(VERSION_1)
+    assert "dense/MatMul" in plan and "dense" not in plan
+    assert tuple(plan[name] for name in plan) == plan.decisions
+
+
 def test_the_suffix_picks_the_format(tmp_path):
     plan = Plan.load(VERSION_1)
     plan.save(tmp_path / "plan.json")

@@ -10,7 +10,7 @@ from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import lists, mixed, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import KEEP_DTYPE, SETTLED
+from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.stages import Context
@@ -78,9 +78,9 @@ class Planner:
         if choice is None:
             choice = self._by_rule(node, rule) if rule else self._by_lists(node)
             is_seed = rule or node.op in lists.ALLOW or self._options.mode.forced
-            if is_seed and choice is not _OUT_OF_SCOPE:
+            if is_seed:
                 self._choices.settled.add(node)
-        if node.op in lists.ALLOW and (KEEP_DTYPE in node.proto.attr or (rule and rule.compute == FLOAT32)):
+        if node.op in lists.ALLOW and (self._body.keeps(node) or (rule and rule.compute == FLOAT32)):
             self._shared.pinned.update(self._shared.needs.gradients_of(node))
         if choice is not None:
             self._choices.of[node] = choice
@@ -130,8 +130,12 @@ class Planner:
             return Choice("a function's arguments and results keep their types")
         if lists.RANDOM.match(node.op):
             return Choice("random numbers would differ in another type")
-        if KEEP_DTYPE in attr:
+        if self._body.keeps(node):
             return Choice("it was built in keep_dtype_scope")
+        if CLAIMED in attr:
+            return Choice("its own function or model has a mode, which keeps it in float32")
+        if not self._context.scopes.cover(self._body, node):
+            return _OUT_OF_SCOPE
         stores = any(slot.is_ref or slot.dtype == types_pb2.DT_RESOURCE for slot in slots)
         if stores or node.op in _STORAGE_OPS or node in self._body.graph.fed:
             return _STORAGE
@@ -201,9 +205,6 @@ class Planner:
 
     def _excluded(self, node: Node, dtype: str, device: Device) -> Choice | None:
         """Reasons, other than safety, to leave a listed op in float32."""
-        scopes, path = self._options.scopes, f"/{self._body.path}{node.name}"
-        if scopes and not any(f"/{scope}/" in path for scope in scopes):
-            return _OUT_OF_SCOPE
         if node.op in lists.ALLOW:
             if node in self._shared.pinned:
                 return Choice("it is the gradient of an op that you keep in float32")

@@ -1,0 +1,77 @@
+"""Which setting holds where several do.
+
+The innermost wins: `keep_dtype_scope`, then a function or model, then the process. One that names a mode
+stands alone, and one that does not builds on the next. A flag of `castwise run` beats the same option in
+any of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any, Iterator, NamedTuple
+
+import tensorflow as tf
+
+from castwise.base.tf import tracing
+from castwise.graph_rewrite.options.checked import Options
+from castwise.graph_rewrite.options.table import STAGES
+
+# Those of `castwise run`, and those of `enable`.
+flags: Options | None = None
+process: Options | None = None
+
+
+class Setting(NamedTuple):
+    """That of a function or model whose code is being traced."""
+
+    owner: Any
+    options: Options
+    graph: tf.Graph
+
+
+_open: dict[tf.Graph, list[Setting]] = {}
+
+
+def in_force(own: Options) -> Options:
+    """What holds here for a function or model with these options."""
+    outer = next((setting.options for setting in around()), process)
+    return flagged(own if own.names_mode or outer is None else _over(own, outer))
+
+
+def flagged(own: Options) -> Options:
+    return own if flags is None else _over(flags, own)
+
+
+def around() -> list[Setting]:
+    """Innermost first."""
+    graphs = tracing.enclosing_graphs() if _open and not tf.executing_eagerly() else ()
+    return [setting for graph in graphs for setting in reversed(_open.get(graph, ()))]
+
+
+@contextlib.contextmanager
+def opened(setting: Setting) -> Iterator[None]:
+    # By graph, because tf.distribute traces each replica in a thread of its own.
+    settings = _open.setdefault(setting.graph, [])
+    settings.append(setting)
+    try:
+        yield
+    finally:
+        settings[:] = [each for each in settings if each is not setting]
+        if not settings:
+            del _open[setting.graph]
+
+
+def _over(strong: Options, weak: Options) -> Options:
+    """Option by option. The rules of both stay in force."""
+    return dataclasses.replace(
+        weak,
+        precision_mode=strong.precision_mode if strong.names_mode else weak.precision_mode or "auto",
+        names_mode=strong.names_mode or weak.names_mode,
+        policy=weak.policy.merged(strong.policy),
+        target=strong.target or weak.target,
+        input_shapes=tuple(dict((*weak.input_shapes, *strong.input_shapes)).items()),
+        skip_stages=tuple(name for name in STAGES if name in (*weak.skip_stages, *strong.skip_stages)),
+        xla=weak.xla if strong.xla is None else strong.xla,
+        limits_memory=weak.limits_memory or strong.limits_memory,
+    )

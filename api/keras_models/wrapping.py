@@ -1,0 +1,89 @@
+"""Gives loss scaling to the optimizers of an initialized model, whenever it is compiled."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from typing import Any, Sequence
+
+from castwise.keras_models import half_weights, opt_levels
+from castwise.keras_models.opt_levels import Level
+from castwise.scale import FixedLossScaleManager, LossScaleOptimizer
+
+
+class Wrapping:
+    """What one call of `initialize` does to optimizers."""
+
+    def __init__(self, loss_scale: Any, level: Level) -> None:
+        self._loss_scale = loss_scale
+        self._level = level
+        self._wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def wrapped(self, optimizer: Any) -> Any:
+        """The same wrapper each time, or else `optimizer` if it needs none."""
+        level = self._level
+        is_wanted = self._loss_scale is not None or level.precision_mode
+        if optimizer is None or isinstance(optimizer, LossScaleOptimizer) or not is_wanted:
+            return optimizer
+        wrapper = self._wrappers.get(id(optimizer))
+        if wrapper is None:
+            if self._loss_scale is None:
+                manager: Any = FixedLossScaleManager(
+                    1, enable_overflow_check=level != opt_levels.LEVELS["O0"]
+                )
+            else:
+                manager = opt_levels.manager_for(self._loss_scale)
+            wrapper = LossScaleOptimizer(optimizer, manager, master_weights=not level.pure)
+            self._wrappers[id(optimizer)] = wrapper
+        return wrapper
+
+    def follow(self, model: Any, optimizers: Sequence[Any]) -> None:
+        """From now on, the model's `compile` wraps too. The first of `optimizers` has its master weights."""
+        hook = vars(model).get("compile")
+        if not isinstance(hook, _Compile):
+            hook = vars(model)["compile"] = _Compile(model)
+        hook.wrapping, hook.latest = self, next(iter(optimizers), None)
+
+
+class _Compile:
+    wrapping: Wrapping
+    latest: Any
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._compile = model, model.compile
+        functools.update_wrapper(self, model.compile, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._model
+        # An overridden `compile` may keep the optimizer elsewhere too.
+        bound = inspect.signature(self._compile).bind(*args, **kwargs)
+        given = bound.arguments.get("optimizer")
+        if hasattr(given, "apply_gradients"):
+            bound.arguments["optimizer"] = self._wrapped(given)
+        result = self._compile(*bound.args, **bound.kwargs)
+        # Keras makes one from a name, or by default.
+        made = None if hasattr(given, "apply_gradients") else getattr(model, "optimizer", None)
+        if hasattr(made, "apply_gradients"):
+            model.optimizer = self._wrapped(made)
+        return result
+
+    def _wrapped(self, optimizer: Any) -> Any:
+        if _scales_itself(optimizer):
+            return optimizer
+        wrapper, before = self.wrapping.wrapped(optimizer), self.latest
+        has_masters = all(isinstance(each, LossScaleOptimizer) for each in (wrapper, before))
+        if has_masters and wrapper is not before and half_weights.stored_dtype(self._model):
+            variables = self._model.trainable_variables
+            wrapper.set_master_weights(variables, before.get_master_weights(variables))
+        self.latest = wrapper
+        return wrapper
+
+
+def _scales_itself(optimizer: Any) -> bool:
+    """As Keras's own wrapper does."""
+    if isinstance(optimizer, LossScaleOptimizer):
+        return False
+    return "LossScaleOptimizer" in type(optimizer).__name__ or bool(
+        getattr(optimizer, "loss_scale_factor", None)
+    )
