@@ -73,7 +73,7 @@ class FusedSGD(_Fused):
         done, variables, momentums, dense = [], [], [], []
         for (variable, *slots), grad in zip(state, grads):
             if isinstance(grad, tf.IndexedSlices) and by_rows:
-                done.append(self._descend_rows(variable, slots, grad, **common))
+                done.append(_descend_rows(self, variable, slots, grad, **common))
             else:
                 variables.append(variable)
                 momentums.extend(slots)
@@ -84,25 +84,27 @@ class FusedSGD(_Fused):
         )
         return done
 
-    def _descend_rows(self: Any, variable: Any, slots: Sequence[Any], grad: Any, **common: Any) -> Any:
-        lr, finite, weight_decay = common["lr"], common["finite"], common["weight_decay"]
 
-        def add(target: Any, values: tf.Tensor) -> Any:
-            change = tf.compat.v2.where(finite, values, 0.0)
-            return tf.raw_ops.ResourceScatterAdd(resource=target.handle, indices=rows, updates=change)
+def _descend_rows(sgd: Any, variable: Any, slots: Sequence[Any], grad: Any, **common: Any) -> Any:
+    lr, finite, weight_decay = common["lr"], common["finite"], common["weight_decay"]
+    momentum, nesterov = sgd.momentum if slots else 0.0, sgd.nesterov
 
-        rows, step, done = grad.indices, -grad.values * common["inv_scale"] * lr, []
-        if weight_decay is not None:
-            done.append(variable.assign_sub(variable * (lr * weight_decay * tf.cast(finite, tf.float32))))
-        for slot in slots:
-            rows, positions = tf.unique(rows)
-            step = tf.math.unsorted_segment_sum(step, positions, tf.size(rows))
-            before, momentum = tf.gather(slot, rows), tf.cast(self.momentum, tf.float32)
-            velocity = before * momentum + step
-            done.append(add(slot, velocity - before))
-            step = velocity * momentum + step if self.nesterov else velocity
-        with tf_compat.after(done):
-            return add(variable, step)
+    def add(target: Any, values: tf.Tensor) -> Any:
+        change = tf.compat.v2.where(finite, values, 0.0)
+        return tf.raw_ops.ResourceScatterAdd(resource=target.handle, indices=rows, updates=change)
+
+    rows, step, done = grad.indices, -grad.values * common["inv_scale"] * lr, []
+    if weight_decay is not None:
+        done.append(variable.assign_sub(variable * (lr * weight_decay * tf.cast(finite, tf.float32))))
+    for slot in slots:
+        rows, positions = tf.unique(rows)
+        step = tf.math.unsorted_segment_sum(step, positions, tf.size(rows))
+        before, momentum = tf.gather(slot, rows), tf.cast(momentum, tf.float32)
+        velocity = before * momentum + step
+        done.append(add(slot, velocity - before))
+        step = velocity * momentum + step if nesterov else velocity
+    with tf_compat.after(done):
+        return add(variable, step)
 
 
 def concrete_class(public: Any, keras: Any) -> type:

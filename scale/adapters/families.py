@@ -28,6 +28,11 @@ def bases_for(candidates: Sequence[Any]) -> tuple[type, ...]:
             for base, bases in _keras_families(keras).items():
                 if isinstance(candidate, base):
                     return bases
+        # Some of tf.contrib's wrappers have no base class, and hand every call on to an optimizer.
+        if isinstance(
+            getattr(getattr(candidate, "minimize", None), "__self__", None), tf.compat.v1.train.Optimizer
+        ):
+            return SessionAdapter, tf.compat.v1.train.Optimizer
     raise TypeError(
         "`optimizer` must be an instance of a tf.compat.v1.train or Keras optimizer, such as "
         f"keras.optimizers.Adam(), not {candidates[0] if candidates else None!r}."

@@ -76,7 +76,10 @@ def in_session(make, wrap):
         session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
         for _ in range(2):
             session.run(step)
-        return session.run(weight), {variable.op.name for variable in v1.global_variables()}
+        # An optimizer's own branch comes after the wrapper's.
+        return session.run(weight), {
+            variable.op.name.replace("cond_1", "cond") for variable in v1.global_variables()
+        }
 
 
 def assert_same_in_a_session(makers):
@@ -151,7 +154,7 @@ def test_accumulation_updates_every_variable_that_had_a_gradient_in_the_round(mo
         step(tf.constant(first))
         step(None)
         assert bool(optimizer.last_step_finite) == finite
-    assert [float(variable) for variable in variables] == [-0.5, -1.5, 1]
+    assert [variable.numpy() for variable in variables] == [-0.5, -1.5, 1]
 
 
 def test_session_steps_for_two_heads_share_a_round(caplog):
@@ -199,7 +202,7 @@ def test_the_attributes_of_keras_s_own_wrapper(eager):
         None,
         None,
     )
-    assert float(weight) == 0.5 and not fixed.check_finite([None, tf.constant(np.inf)])
+    assert weight.numpy() == 0.5 and not fixed.check_finite([None, tf.constant(np.inf)])
 
 
 @pytest.mark.every_family
