@@ -38,7 +38,7 @@ def kernels() -> Any:
 
 
 def fusion() -> Any:
-    """The module of `CastwiseFused`, which runs a chain of cheap ops. Raises `BuildError` without it."""
+    """The module of the ops that the fusion and attention stages write. Raises `BuildError` without it."""
     return _fusion.get()[1]
 
 
@@ -141,7 +141,12 @@ def _fusion_recipe() -> Library:
     loops = [*LOOP_FLAGS, "-ffp-contract=fast"]
     flags = {"op": ["-O1"], "program": ["-O1"], "loops": loops}
     flags.update({name: ["-O2"] for name in ("binding", "sweep", "tiling")})
-    return Library("fusion", [Unit(sources / f"{name}.cc", chosen) for name, chosen in flags.items()])
+    units = [Unit(sources / f"{name}.cc", chosen) for name, chosen in flags.items()]
+    units += [
+        Unit(SOURCES / "attention/attention_ops.cc", ["-O1"]),
+        Unit(SOURCES / "attention/head.cc", loops),
+    ]
+    return Library("fusion", units)
 
 
 def _gpu_recipe() -> Library:

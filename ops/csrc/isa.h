@@ -3,6 +3,13 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#define CASTWISE_AVX2 __attribute__((target("avx2,f16c,fma")))
+#ifdef __clang__
+#define CASTWISE_AVX512 \
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"), min_vector_width(512)))
+#else
+#define CASTWISE_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma")))
+#endif
 #endif
 
 namespace castwise {

@@ -31,8 +31,7 @@ def load(
     `build` writes the library to the path it is given and returns facts to record beside it.
     `open_library` raises `OSError` for a library that does not load.
     """
-    key = _digest(json.dumps(inputs, sort_keys=True).encode())[:20]
-    filename = f"{name}-{key}.so"
+    filename = f"{name}-{_key(inputs)}.so"
     directories = _directories()
     for directory in directories:
         found = _open_if_sound(directory / filename, open_library)
@@ -52,6 +51,15 @@ def load(
             f"{path} was built but does not load: {error}. "
             "Set CXX to a compiler whose C++ library is the one that this Python uses."
         ) from error
+
+
+def path_of_note(name: str, inputs: Mapping[str, Any]) -> Path:
+    """Where to keep a finding that holds as long as `inputs` do."""
+    return _first_writable(_directories()) / f"{name}-{_key(inputs)}.txt"
+
+
+def _key(inputs: Mapping[str, Any]) -> str:
+    return _digest(json.dumps(inputs, sort_keys=True).encode())[:20]
 
 
 def _directories() -> list[Path]:

@@ -6,13 +6,6 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
-#define CASTWISE_AVX2 __attribute__((target("avx2,f16c,fma")))
-#ifdef __clang__
-#define CASTWISE_AVX512 \
-  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"), min_vector_width(512)))
-#else
-#define CASTWISE_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma")))
-#endif
 #endif
 
 // Two arrays are either the same or apart. The compiler's own overlap test would reject the first case.
