@@ -49,6 +49,11 @@ class Race:
             for task in self._arguments.tasks:
                 for number in range(rounds):
                     self._round(task, number)
+            for variant in list(self._running):
+                with self._surviving(variant):
+                    self.results[variant].peak = self._running[variant].call(
+                        self._arguments.max_seconds, "peak"
+                    )
         finally:
             for process in self._running.values():
                 process.close()

@@ -9,9 +9,14 @@ from dataclasses import dataclass, field
 from typing import Callable, Dict, Iterable, Iterator, Optional
 
 from speed_variants import (
+    ATTENTION_MEMORY,
+    ATTENTION_SPEED,
     BASELINE,
     GPU,
+    GPU_ATTENTION_MODEL,
+    GPU_ATTENTION_TARGET,
     KERAS,
+    LONG,
     PEERS,
     SMALL_MODEL,
     TARGETS,
@@ -35,6 +40,8 @@ class Measurement:
     outputs: list[float] = field(default_factory=list)
     # Why its process ended early, or what was wrong with its results.
     trouble: str = ""
+    # The resident bytes of its process.
+    peak: int | None = None
 
 
 # By variant.
@@ -70,6 +77,13 @@ def report(results: dict[str, Model], has_bfloat16: bool, family: str = KERAS) -
     yield "\nSeconds added to the first training step.\n"
     yield from _table(["", *results], [_first_step_row(results, variant) for variant in variants])
 
+    if family == LONG:
+        yield "\nPeak memory of the process, in MB.\n"
+        peaks = [
+            [str((m[v].peak or 0) // 10**6) if v in m else "" for m in results.values()] for v in variants
+        ]
+        yield from _table(["", *results], [[variant, *row] for variant, row in zip(variants, peaks)])
+
     comparisons = list(_comparisons(large, has_bfloat16, family))
     if comparisons:
         yield "\nAgainst the targets.\n"
@@ -80,6 +94,10 @@ def report(results: dict[str, Model], has_bfloat16: bool, family: str = KERAS) -
         if ratio:
             added, verdict = 1 / ratio - 1, _verdict(1 / ratio <= 1.03)
             yield f"- {variant} on {SMALL_MODEL} adds {added:+.1%} to a step (at most 3%): {verdict}"
+    lead = over_best_peer(results.get(GPU_ATTENTION_MODEL, {}), "training", "auto-xla")
+    if lead:
+        verdict = f"(at least {GPU_ATTENTION_TARGET}): {_verdict(lead >= GPU_ATTENTION_TARGET)}"
+        yield f"- auto-xla on {GPU_ATTENTION_MODEL}: {lead:.2f} of the best peer {verdict}"
     for name, model in results.items():
         yield from (f"- {variant} on {name} {m.trouble}" for variant, m in model.items() if m.trouble)
     yield ""
@@ -143,7 +161,29 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool, family: str) -> I
             "training: auto over float32", unedited, wanted, lambda mean, _: mean >= UNEDITED_GPU_TARGET
         )
         return filter(None, [first, training_row("auto"), training_row("auto-xla")])
+    fused = {
+        task: functools.partial(speedup, task=task, variant="auto", over="no-attention") for task in TASKS
+    }
+    title = "{}: with fused attention over without".format
+    if family == LONG:
+        rows = [
+            row(
+                title("training"),
+                fused["training"],
+                f"{ATTENTION_SPEED}",
+                lambda mean, _: mean >= ATTENTION_SPEED,
+            ),
+            row(title("inference"), fused["inference"]),
+            row(
+                title("peak memory"),
+                _peak_ratio,
+                f"{ATTENTION_MEMORY}",
+                lambda mean, _: mean <= ATTENTION_MEMORY,
+            ),
+        ]
+        return filter(None, rows)
     rows = [
+        *(row(title(task), fused[task]) for task in reversed(TASKS)),
         training_row("auto"),
         training_row("fused-adam"),
         row(
@@ -164,6 +204,11 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool, family: str) -> I
             figure = functools.partial(speedup, task=task, variant=variant, over=f"{variant}-unfused")
             rows.append(row(f"{task}: {variant} with fusion over without", figure))
     return filter(None, rows)
+
+
+def _peak_ratio(model: Model) -> float | None:
+    fused, unfused = (model[name].peak if name in model else None for name in ("auto", "no-attention"))
+    return fused / unfused if fused and unfused else None
 
 
 def _verdict(is_met: bool) -> str:

@@ -14,7 +14,8 @@ import numpy as np
 import tensorflow as tf
 import transformer_workloads
 import workloads
-from speed_variants import GPU, HUGGING_FACE, KERAS, VARIANTS, Variant
+from memory import peak_resident
+from speed_variants import GPU, HUGGING_FACE, KERAS, LONG, LONG_MODEL, VARIANTS, Variant
 
 _OUTPUTS_COMPARED = 4096
 
@@ -31,13 +32,18 @@ class Subject:
         loader.fusion()
         gpu = device.local_gpu()
         fastest = gpu or device.local_cpu()
-        families = {KERAS: workloads, HUGGING_FACE: transformer_workloads, GPU: gpu_workloads}
+        families = {
+            KERAS: [name for name in workloads.BY_NAME if name != LONG_MODEL],
+            HUGGING_FACE: list(transformer_workloads.BY_NAME),
+            LONG: [LONG_MODEL],
+            GPU: list(gpu_workloads.BY_NAME),
+        }
         return {
             "device": fastest.description,
             "has_gpu": gpu is not None,
             "has_bfloat16": "bfloat16" in fastest.fast,
             "versions": f"TensorFlow {tf.__version__}, Keras {keras.__version__}",
-            "families": {family: list(module.BY_NAME) for family, module in families.items()},
+            "families": families,
         }
 
     def build(self, model_name: str, variant_name: str, known_batch: bool = False) -> None:
@@ -68,6 +74,10 @@ class Subject:
             seconds = time.perf_counter() - start
             if seconds >= at_least:
                 return seconds / calls, bool(np.isfinite(result).all())
+
+    def peak(self) -> int:
+        """The most bytes that the whole process has held."""
+        return peak_resident()
 
 
 def steps(

@@ -28,6 +28,9 @@ VARIANTS = {
     "auto": Variant('castwise.enable("auto") with Keras\'s Adam', precision_mode="auto"),
     "auto-xla": Variant("auto with jit_compile=True", precision_mode="auto", xla=True),
     "auto-unfused": Variant("auto with the fusion stage off", precision_mode="auto", skip_stages=("fusion",)),
+    "no-attention": Variant(
+        "auto with the attention stage off", precision_mode="auto", skip_stages=("attention",)
+    ),
     "fused-adam": Variant("auto with FusedAdam", precision_mode="auto", fused_adam=True),
     "loss-scaled": Variant(
         "auto with FusedAdam and dynamic loss scaling",
@@ -44,18 +47,24 @@ VARIANTS = {
 BASELINE = "float32"
 PEERS = ("tf-pass", "keras", "keras-xla", "keras-f16")
 SMALL_MODEL = "tiny"
-KERAS, HUGGING_FACE, GPU = "Keras 3", "Hugging Face", "GPU"
+# It is a family of its own, since it would flatter the means.
+LONG_MODEL = "long"
+KERAS, HUGGING_FACE, LONG, GPU = "Keras 3", "Hugging Face", "Long sequences", "GPU"
 # Training speed over each model's best peer: as a geometric mean for each family, and for the worst model.
 TARGETS = {KERAS: {"auto": 1.15, "fused-adam": 1.3}, HUGGING_FACE: {"auto": 1.2}, GPU: {"auto-xla": 1.0}}
 WORST_MODEL_TARGET = 0.97
 # On a GPU, the training speed of `auto` over float32, in a program that does not ask for XLA.
 UNEDITED_GPU_TARGET = 3.0
+# With fused attention: speed and peak memory over those without it, and speed over the best peer on a GPU.
+ATTENTION_SPEED, ATTENTION_MEMORY, GPU_ATTENTION_TARGET, GPU_ATTENTION_MODEL = 1.2, 0.7, 1.3, "gpu-gpt"
 
 
 def usual(model: str, has_bfloat16: bool) -> list[str]:
     """The variants that mean something for this model on this machine."""
     if model.startswith("gpu-"):
         return [BASELINE, *PEERS, "auto", "auto-xla"]
+    if model == LONG_MODEL:
+        return [BASELINE, *(("keras", "auto", "no-attention") if has_bfloat16 else ())]
     if model == SMALL_MODEL:
         return [BASELINE, "auto", *(() if has_bfloat16 else ("auto-target",))]
     return [BASELINE, *PEERS[:-1], "auto", "fused-adam" if has_bfloat16 else "bf16"]

@@ -56,16 +56,21 @@ def resnet() -> Workload:
     return workload(source, layers.GlobalAveragePooling2D()(trunk), batch_size=32)
 
 
-def transformer() -> Workload:
+def transformer(length: int = 128, batch_size: int = 16) -> Workload:
     """Two encoder blocks of width 256 with four heads and GELU, on 128 tokens; batch 16."""
-    source = keras.Input((128,), dtype="int32")
+    source = keras.Input((length,), dtype="int32")
     tokens = layers.Embedding(4000, 256)(source)
     for _ in range(2):
         attended = layers.MultiHeadAttention(num_heads=4, key_dim=64)(tokens, tokens)
         tokens = layers.LayerNormalization()(tokens + attended)
         mixed = layers.Dense(256)(layers.Dense(1024, activation="gelu")(tokens))
         tokens = layers.LayerNormalization()(tokens + mixed)
-    return workload(source, layers.GlobalAveragePooling1D()(tokens), batch_size=16, vocabulary=4000)
+    return workload(source, layers.GlobalAveragePooling1D()(tokens), batch_size, vocabulary=4000)
+
+
+def long() -> Workload:
+    """The same on 1024 tokens; batch 8."""
+    return transformer(1024, 8)
 
 
 class RotaryAttention(layers.Layer):
@@ -166,4 +171,4 @@ def tiny() -> Workload:
 
 
 LARGE = (mlp, resnet, transformer, rotary, lstm, autoencoder, recommender, vgg16, resnet50, mobilenet)
-BY_NAME: dict[str, Callable[[], Workload]] = {build.__name__: build for build in (*LARGE, tiny)}
+BY_NAME: dict[str, Callable[[], Workload]] = {build.__name__: build for build in (*LARGE, tiny, long)}

@@ -55,6 +55,14 @@ def test_a_gpu_has_one_target_without_xla_and_one_with(speed_report):
     assert cells(lines, "training: auto-xla") == ["0.80", "0.80", "1.00, each 0.97", "MISSED"]
 
 
+def test_attention_is_judged_against_the_step_without_it(speed_report):
+    model = timed(speed_report, {"float32": 12, "auto": 4, "no_attention": 5})
+    model["auto"].peak, model["no-attention"].peak = 800, 1000
+    lines = list(speed_report.report({"long": model}, True, "Long sequences"))
+    assert cells(lines, "training: with fused") == ["1.25", "1.25", "1.2", "met"]
+    assert cells(lines, "peak memory:") == ["0.80", "0.80", "0.7", "MISSED"]
+
+
 def test_a_model_that_castwise_did_not_finish_meets_no_target(speed_report):
     results = {
         "a": timed(speed_report, {"float32": 12, "keras": 8, "auto": 4}),
