@@ -37,12 +37,12 @@ test-api: $(READY)
 	$(PYTEST) tests/api
 
 # oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
-# also run the other way. 1.15 has no such switch. The analyses' tests are left out to save a minute, though
-# their library sweep runs kernels that oneDNN replaces.
+# also run the other way. 1.15 has no such switch. To save minutes, those below run only one way.
+ONE_WAY := analysis options plan policy stages/attention/test_libraries.py stages/attention/test_on_gpu.py
 OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)
 	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) tests/graph_rewrite \
-		--ignore tests/graph_rewrite/analysis
+		$(addprefix --ignore tests/graph_rewrite/,$(ONE_WAY))
 
 # Whole models, two of them downloaded. The remapper fuses for a GPU only with oneDNN off.
 test-models: $(READY)

@@ -139,8 +139,8 @@ def own_ops(nodes: Iterable[NodeDef]) -> OwnOps:
 
 
 def _loads(op: str) -> bool:
-    if op == "CastwiseFused":
-        return bool(loader.or_warn(loader.fusion, "leaving chains of cheap ops unfused, which is slower"))
+    if op in ("CastwiseFused", "CastwiseAttention"):
+        return bool(loader.or_warn(loader.fusion, "leaving attention and cheap ops unfused, which is slower"))
     return bool(loader.or_warn(loader.kernels, "using only stock ops, which is slower"))
 
 

@@ -34,13 +34,15 @@ from .graph.scopes import Scopes
 from .graph.view import Graph, Node
 from .options.checked import Options
 from .plan import Call, Decision, Edit, Plan
-from .plan.changes import Entries, as_entries
+from .plan.changes import Entries, Remark, as_entries, as_notes
 from .policy import Matcher
 from .stages import (
     Context,
+    CudnnWorks,
     OwnOps,
     Reach,
     Stage,
+    attention,
     clusters,
     fusion,
     memory,
@@ -52,7 +54,9 @@ from .stages import (
 )
 from .verify import Invalid, verified
 
-STAGES = tuple(each.STAGE for each in (unfuse, norms, precision, clusters, products, memory, fusion, weights))
+STAGES = tuple(
+    each.STAGE for each in (unfuse, norms, precision, clusters, attention, products, memory, fusion, weights)
+)
 
 
 class Rewritten(NamedTuple):
@@ -109,10 +113,13 @@ def rewrite_function(
     options: Options,
     name: str,
     own_ops: OwnOps = None,
+    cudnn_works: CudnnWorks = None,
 ) -> RewrittenFunction:
     """Returns `function` itself if nothing changes. `shapes` are those of its arguments."""
     machine = Machine(options.target)
-    work = _Pass(library, options, machine, own_ops, keep_alternatives=machine.device().kind == "GPU")
+    work = _Pass(
+        library, options, machine, own_ops, cudnn_works, keep_alternatives=machine.device().kind == "GPU"
+    )
     main = _body_of(function, work.program.signatures, shapes)
     plan = work.run(main, name)
     linked = Linked(main)
@@ -160,6 +167,7 @@ class _Pass:
         options: Options,
         machine: Machine,
         own_ops: OwnOps,
+        cudnn_works: CudnnWorks = None,
         keep_alternatives: bool = False,
     ) -> None:
         rules, scopes = Matcher(options.policy), Scopes(options.scopes)
@@ -174,9 +182,10 @@ class _Pass:
             prepare=lambda body: self._run_stages(Reach.UNANALYSED, [body]),
             call_site=call_site,
         )
-        self._context = Context(self.program, options, machine, rules, own_ops, scopes)
+        self._context = Context(self.program, options, machine, rules, own_ops, scopes, cudnn_works)
         self._entries: dict[Body, list[Decision | Edit]] = collections.defaultdict(list)
         self._warnings: list[str] = []
+        self._remarks: list[Remark] = []
 
     def run(self, main: Body, name: str, is_only_graph: bool = False) -> Plan:
         """Leaves each body's new nodes in its `graph`."""
@@ -210,6 +219,8 @@ class _Pass:
         """Changes every body, or none."""
         outcomes = []
         for body, changes in stage.decide(bodies, self._context).items():
+            changes = list(changes)
+            self._remarks += [each for each in changes if isinstance(each, Remark)]
             entries = as_entries(changes, stage.name, body)
             outcomes.append((body, entries, _applied(stage, body, entries, self._context.runs_here(body))))
         for body, entries, graph in outcomes:
@@ -261,12 +272,13 @@ class _Pass:
             tuple(sorted(node.name for node in main.given.fetched)),
             tuple(map(_call, bodies)),
             bool(options.xla),
-            tuple(
-                notes.about(
+            (
+                *notes.about(
                     {(each.op, each.dtype) for each in decisions},
                     self._context.machine.device(),
                     self._context.is_compiled(main),
-                )
+                ),
+                *as_notes(self._remarks),
             ),
             scaling.unscaled(
                 program.bodies, {(each.call, each.name) for each in decisions if _is_half(each)}

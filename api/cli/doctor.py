@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import platform
 from typing import Iterator
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.base.tf import gpus
+from castwise.entry import cudnn_proof
 from castwise.entry.session import configured
 from castwise.graph_rewrite.devices import device
 from castwise.graph_rewrite.options.checked import Options
@@ -30,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not gpu:
         print("GPU: none")
     checks = [*_check_rewrite(), *([_check_xla()] if gpu and gpu.fast else []), *selfcheck.report()]
+    checks += _check_attention(gpu)
     for line, passed in checks:
         print(f"{'ok  ' if passed else 'FAIL'} {line}")
     return 0 if all(passed for _, passed in checks) else 1
@@ -63,3 +66,15 @@ def _check_xla() -> tuple[str, bool]:
     if not any(node.op == "_XlaRun" for graph in metadata.partition_graphs for node in graph.node):
         return "XLA is switched off or missing, so auto will gain little on the GPU", False
     return "XLA compiled and ran a cluster", True
+
+
+def _check_attention(gpu: device.Device | None) -> Iterator[tuple[str, bool]]:
+    if not (gpu and gpu.has_fused_attention):
+        yield "cuDNN's fused attention: not checked, since it needs a GPU of compute capability 8.0", True
+        return
+    for dtype, mask in itertools.product(gpu.fast, cudnn_proof.MASKS):
+        fault = cudnn_proof.fault(dtype, mask)
+        yield (
+            f"cuDNN's fused attention in {dtype} with mask {mask}: {fault or 'it matches float32'}",
+            not fault,
+        )

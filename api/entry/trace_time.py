@@ -17,12 +17,13 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from castwise.base import notices
 from castwise.base.tf import eager_context, exporting, traced_functions, tracing
 from castwise.base.tf.traced_functions import Traced
-from castwise.entry import compiling, precedence
+from castwise.entry import compiling, cudnn_calls, cudnn_proof, precedence
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.graph.linking import original_name
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import rewrite_function, rewrite_graph
+from castwise.graph_rewrite.stages import CudnnWorks
 
 # A request is a tag in the function's name, because TensorFlow names the functions that it derives
 # for a gradient after the original, and lets them inherit no attribute of ours.
@@ -30,6 +31,7 @@ from castwise.graph_rewrite.pipeline import rewrite_function, rewrite_graph
 _requests: dict[str, list[tuple[int, Options]]] = {}
 _lowered_by_enable: dict[str, Options] = {}
 _MARKS_ONLY = Options(None, quiet=True)
+_ONLY_IN_PROCESS = ("CastwiseFused", "CastwiseAttention")
 _OWN_OPS = (
     "This function is one of Keras's steps and holds castwise's fused ops, so the SavedModel would not load "
     "without them. Export the model, or a tf.function of your own that calls it."
@@ -153,29 +155,40 @@ def _rewrite(traced: Traced) -> None:
         traced.adjust_config(_clustered)
         # A caller's own random ops must stay out of the clusters too.
         requests = requests or [Options(None, xla=True, quiet=True)]
-    if not requests:
-        return
-    original = definition = traced.definition
-    library, shapes = traced.library(), traced.argument_shapes()
-    clones: list[FunctionDef] = []
-    name = original.signature.name
-    own_ops = bridge.own_ops(node for function in (original, *library) for node in function.node_def)
-    for options in requests:
-        allowed = own_ops if options.stays_in_process else None
-        definition, new, plan = rewrite_function(
-            definition, library + clones, shapes, options, bridge.readable(name), allowed
-        )
-        if not options.quiet:
-            history.announce(plan)
-        clones += new
-    if definition is not original:
-        traced.replace(definition, clones, original_name)
-        if by_enable:
-            _lowered_by_enable[name] = outer
-        if any(
-            node.op.startswith("CastwiseFused") for each in (definition, *clones) for node in each.node_def
-        ):
-            tracing.forbid_export_of(traced.graph, _OWN_OPS)
+    cudnn_calls.watch(traced, _replace(traced, requests, by_enable) if requests else None)
+
+
+def _replace(traced: Traced, requests: list[Options], by_enable: bool) -> cudnn_calls.Unfused | None:
+    """If the new function has cuDNN's calls, returns what makes it without them."""
+    original, library, shapes = traced.definition, traced.library(), traced.argument_shapes()
+
+    def rewritten(library: list[FunctionDef], cudnn_works: CudnnWorks, announces: bool) -> list[FunctionDef]:
+        """The function, followed by the new ones that it calls."""
+        definition, name = original, bridge.readable(original.signature.name)
+        own_ops = bridge.own_ops(node for function in (original, *library) for node in function.node_def)
+        clones: list[FunctionDef] = []
+        for options in requests:
+            allowed = own_ops if options.stays_in_process else None
+            definition, new, plan = rewrite_function(
+                definition, library + clones, shapes, options, name, allowed, cudnn_works
+            )
+            if announces and not options.quiet:
+                history.announce(plan)
+            clones += new
+        return [definition, *clones]
+
+    may_leave = tracing.is_exporting() or tracing.is_for_session()
+    functions = rewritten(library, None if may_leave else cudnn_proof.works, announces=True)
+    if functions[0] is original:
+        return None
+    traced.replace(functions[0], functions[1:], original_name)
+    if by_enable:
+        _lowered_by_enable[traced.name] = requests[-1]
+    if any(node.op.startswith(_ONLY_IN_PROCESS) for each in functions for node in each.node_def):
+        tracing.forbid_export_of(traced.graph, _OWN_OPS)
+    if not any(map(cudnn_calls.are_in, functions)):
+        return None
+    return lambda: rewritten(cudnn_calls.without(library), None, announces=False)
 
 
 def _rewrite_frozen(function: Any, graph_def: GraphDef) -> None:

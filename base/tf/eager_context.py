@@ -28,6 +28,11 @@ def config() -> ConfigProto:
     return context.context().config
 
 
+def device() -> str:
+    """The device that eager code has asked for; empty if none."""
+    return str(context.context().device_name)
+
+
 class _Adjusted(context.Context):
     """A context whose config gets a last adjustment, whenever the user's `tf.config` settings are made."""
 

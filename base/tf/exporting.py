@@ -1,4 +1,4 @@
-"""The private functions through which a session's graph is exported, and a function is frozen."""
+"""The private functions through which a graph is exported, and a function is frozen."""
 
 from __future__ import annotations
 
@@ -7,21 +7,32 @@ from typing import Any, Callable
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.python.framework import convert_to_constants, meta_graph
+from tensorflow.python.saved_model import save
 
 
 def on_meta_graph(edit: Callable[[GraphDef], bool]) -> None:
     """From now on, `edit` may change the graph of each MetaGraphDef. It returns whether it has."""
-    create = meta_graph.create_meta_graph_def
 
-    @functools.wraps(create)
-    def create_meta_graph_def(*args: Any, **kwargs: Any) -> Any:
-        made = create(*args, **kwargs)
+    def edited(made: Any) -> None:
         if edit(made.graph_def):
             listed = meta_graph.stripped_op_list_for_graph(made.graph_def)
             made.meta_info_def.stripped_op_list.CopyFrom(listed)
-        return made
 
-    meta_graph.create_meta_graph_def = create_meta_graph_def
+    _after(meta_graph, "create_meta_graph_def", edited)
+    if hasattr(save, "_build_meta_graph"):
+        _after(save, "_build_meta_graph", lambda results: edited(results[0]))
+
+
+def _after(module: Any, name: str, action: Callable[[Any], None]) -> None:
+    function = getattr(module, name)
+
+    @functools.wraps(function)
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        action(result)
+        return result
+
+    setattr(module, name, followed)
 
 
 def on_freezing(edit: Callable[[Any, GraphDef], None]) -> None:

@@ -54,6 +54,9 @@ class Traced:
     def library(self) -> list[FunctionDef]:
         return list(self.graph.as_graph_def().library.function) if self.graph._functions else []
 
+    def callee_names(self) -> list[str]:
+        return [tf.compat.as_str(name) for name in self.graph._functions]
+
     def argument_shapes(self) -> list[Shape]:
         return [_shape(tensor) for tensor in self.graph.inputs]
 
@@ -104,8 +107,13 @@ class Traced:
                 name, runtime, original.function_type, original.children, cached_graph=original._cached_graph
             )
             self._function.children.append(callees[name])
-        runtime.remove_function(self._function.name)
-        runtime.add_function_def(definition)
+        # The runtime counts a function's owners, and a frozen copy is one more.
+        owners = 0
+        while runtime.has_function(self._function.name):
+            runtime.remove_function(self._function.name)
+            owners += 1
+        for _ in range(owners):
+            runtime.add_function_def(definition)
         self._function._cached_definition = None
 
     def _replace_legacy(self, definition: FunctionDef, clones: Sequence[FunctionDef]) -> None:

@@ -41,6 +41,10 @@ class Device:
         """Whether its float32 matrix ops round their inputs to TF32, which has float16's 11 bits."""
         return self.table == "gpu-8" and gpus.allow_tf32()
 
+    @property
+    def has_fused_attention(self) -> bool:
+        return self.table == "gpu-8"
+
     def has_kernel(self, node: Node, dtype: str) -> bool:
         slots = (*node.slots, *(tensor.slot for tensor in node.outputs))
         types = {s.attribute: precision.ENUM[dtype] if s.lowerable else s.dtype for s in slots if s.attribute}

@@ -55,7 +55,7 @@ V2_MODES = {
     "fp16": "force_fp16",
     "origin": "must_keep_origin_dtype",
 }
-STAGES = ("unfuse", "norms", "precision", "clusters", "products", "memory", "fusion", "weights")
+STAGES = ("unfuse", "norms", "precision", "clusters", "attention", "products", "memory", "fusion", "weights")
 # For each, what its flag takes and what it means.
 OPTIONS = {
     "precision_mode": ("MODE", f"one of {', '.join(MODES)}"),

@@ -5,7 +5,8 @@ Such a tuple's class names the edit's kind. Its fields are `name`, `reason`, and
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence, TypeVar, Union
+import collections
+from typing import Any, Iterable, NamedTuple, Sequence, TypeVar, Union
 
 from castwise.graph_rewrite.graph.body import Body
 
@@ -16,13 +17,34 @@ T = TypeVar("T")
 Entries = Sequence[Union[Decision, Edit]]
 
 
+class Remark(NamedTuple):
+    """Why a stage leaves a node alone that a user may expect it to change."""
+
+    name: str
+    reason: str
+
+
+def as_notes(remarks: Iterable[Remark]) -> list[str]:
+    names = collections.defaultdict(list)
+    for remark in remarks:
+        names[remark.reason].append(remark.name)
+    return [
+        f"{reason} ({first}{f' and {len(rest)} more' if rest else ''})"
+        for reason, (first, *rest) in names.items()
+    ]
+
+
 def as_entries(changes: Iterable[Any], stage: str, body: Body) -> list[Decision | Edit]:
     def edit(change: Any) -> Edit:
         fields = tuple(change._asdict().items())[2:]
         kind = type(change).__name__.lower()
         return Edit(kind, change.name, change.reason, body.name, body.number, stage, fields)
 
-    return [change if isinstance(change, Decision) else edit(change) for change in changes]
+    return [
+        change if isinstance(change, Decision) else edit(change)
+        for change in changes
+        if not isinstance(change, Remark)
+    ]
 
 
 def of_kind(kind: type[T], entries: Entries) -> list[T]:

@@ -19,6 +19,8 @@ from castwise.graph_rewrite.policy import Matcher
 # Loads the op of ours that it is given the name of, and says whether that worked.
 # None for a graph that may be exported, or run in another process.
 OwnOps = Optional[Callable[[str], bool]]
+# Whether cuDNN's fused attention works in a type and with a kind of mask. None if it may not be used.
+CudnnWorks = Optional[Callable[[str, str], bool]]
 
 
 class Context(NamedTuple):
@@ -30,6 +32,7 @@ class Context(NamedTuple):
     rules: Matcher
     own_ops: OwnOps
     scopes: Scopes
+    cudnn_works: CudnnWorks
 
     def device(self, body: Body, node: Node) -> Device:
         return self.machine.device(body.placement(node))

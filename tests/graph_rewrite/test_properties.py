@@ -61,6 +61,7 @@ SMOOTH = {
     "reshape": lambda a, b: tf.reshape(tf.reshape(a, [-1])[::-1], SHAPE),
     "select": lambda a, b: tf.where(np.eye(4, dtype=bool), a, b),
     "masked softmax": lambda a, b: tf.nn.softmax(a + np.triu(np.full(SHAPE, -1e9, "f"), 1)),
+    "attention": lambda a, b: tf.nn.softmax(tf.matmul(a, b, transpose_b=True) * 0.5 + np.triu(KERNEL)) @ b,
     "offset norm": lambda a, b: normalized(a + 200),
     "huge and back": lambda a, b: tf.identity(a * 1e8) * 1e-8,
     "tiny and back": lambda a, b: tf.transpose(a * 1e-9) * 1e9,
@@ -168,8 +169,9 @@ def test_random_graphs(reached):
         suppress_health_check=list(HealthCheck),
     )
     @given(cases())
-    # Hypothesis draws other cases in each of its releases, so these two go through all the stages.
+    # Hypothesis draws other cases in each of its releases, so these go through all the stages.
     @example(fixed_case(["dense with constants", "offset norm", "convolution"] * 2, "cpu-bf16", xla=False))
+    @example(fixed_case(["attention", "add"] * 2, "cpu", xla=False))
     @example(fixed_case(["noise", "batch norm"], "gpu-8.0", xla=True))
     def fuzz(case):
         with control_flow(2 if case["functional"] else 1), tf.Graph().as_default() as graph:

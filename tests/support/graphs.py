@@ -9,7 +9,7 @@ import castwise
 from support import v1
 
 MODE = {"float16": "allow_mix_precision", "bfloat16": "allow_mix_precision_bf16"}
-_MATRIX_OPS = ("MatMul", "Conv2D", "Conv3D", "Einsum", "DepthwiseConv")
+_MATRIX_OPS = ("MatMul", "Conv2D", "Conv3D", "Einsum", "DepthwiseConv", "Attention")
 _PASS_THROUGH = (
     "Identity",
     "Enter",
@@ -62,6 +62,7 @@ def matrix_types(nodes):
     types = []
     for node in matrix_ops:
         inputs = [by_name[name.split(":")[0]] for name in node.input if name[0] != "^"]
+        inputs = inputs[:3] if "Attention" in node.op else inputs
         rounded = {_rounded_to(source, by_name) for source in inputs} - {None}
         if "fused" in rounded:
             # A fused chain rounds out of sight, so the op's own mark has to tell.

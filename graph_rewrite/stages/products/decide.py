@@ -35,7 +35,11 @@ def decide(body: Body, context: Context) -> Iterator[Restate | Contract]:
     graph = body.sized()
     pinned = {node.name for node in (*graph.fed, *graph.fetched)}
     for node in graph:
-        if node.name not in candidates or node.outputs[0].slot.dtype != DT_BFLOAT16:
+        if (
+            node.name not in candidates
+            or node.op not in _RESTATED
+            or node.outputs[0].slot.dtype != DT_BFLOAT16
+        ):
             continue
         device = context.device(body, node)
         if device.kind == "CPU" and node.op in _BATCHED:

@@ -1,0 +1,226 @@
+"""Builds each fused attention in a graph of its own, and splices that in."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from castwise.graph_rewrite.graph import lists, view
+from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.output import Output
+from castwise.graph_rewrite.graph.transposes import untransposed
+from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
+from castwise.graph_rewrite.plan.changes import Entries, of_kind
+from castwise.graph_rewrite.stages.attention import edits
+from castwise.graph_rewrite.stages.attention.edits import KEY, QUERY, Attention, Cudnn, Step
+
+from . import cudnn
+
+
+def apply(graph: Graph, entries: Entries) -> list[NodeDef]:
+    output, names = Output(graph), Names(graph.by_name)
+    # For each node that is gone, one that runs under the same conditions.
+    heirs: dict[str, str] = {}
+    for edit in of_kind(Attention, entries):
+        splice = _Splice(graph, edit, names)
+        for proto in splice.nodes():
+            output.put(proto)
+        heirs.update(dict.fromkeys((node.name for node in splice.removed), splice.anchor))
+    for name in heirs:
+        output.remove(name)
+    for proto in output.nodes():
+        waits = [name for name in proto.input if name[0] == "^"]
+        if any(name[1:] in heirs for name in waits) or not heirs.keys().isdisjoint(
+            view.colocated_with(proto)
+        ):
+            edited = output.edit(proto.name)
+            edited.input[len(proto.input) - len(waits) :] = dict.fromkeys(
+                f"^{heirs.get(n[1:], n[1:])}" for n in waits
+            )
+            view.keep_colocation(edited, lambda name: name not in heirs)
+    return output.nodes()
+
+
+class _Splice:
+    def __init__(self, graph: Graph, edit: Attention, names: Names) -> None:
+        self._graph, self._edit, self._names = graph, edit, names
+        self._cudnn = edit.cudnn and Cudnn(*edit.cudnn)
+        self._steps = [Step(*step) for step in edit.steps]
+        # By name, the tensor that each placeholder stands for, and the node that each result replaces.
+        self._given: dict[str, Tensor] = {}
+        self._replaced: dict[str, Node] = {}
+        with tf.Graph().as_default() as self._scratch:
+            self._build()
+        self._renamed = {op.name: self._new_name(op) for op in self._scratch.get_operations()}
+        self.anchor = self._renamed[self._shape.op.name]
+        self.removed = self._find_removed()
+
+    def _build(self) -> None:
+        edit = self._edit
+        given = {
+            role: untransposed(self._graph.by_name[product].inputs[index], axes, self._must_stay)
+            for role, product, index, axes in edit.operands
+        }
+        # Projections leave the heads after the tokens, and the CPU's op can read them there.
+        tokens_first = (
+            not self._cudnn and bool(edit.batch) and given["q"][1][-2:] == edit.batch[-1] + edits.WIDTH
+        )
+        wanted = {role: edit.batch + matrix for role, matrix in edits.MATRICES.items()}
+        layout = {role: a[:-3] + a[-2] + a[-3] + a[-1] if tokens_first else a for role, a in wanted.items()}
+        operands = {
+            role: _arranged(self._operand(*given[role]), given[role][1], layout[role]) for role in given
+        }
+        q, k = (tf.gather(tf.shape(operands[r]), list(map(layout[r].index, wanted[r]))) for r in "qk")
+        self._shape = tf.concat([tf.broadcast_dynamic_shape(q[:-2], k[:-2]), q[-2:-1], k[-2:-1]], 0)
+        steps = [step for step in self._steps if not self._cudnn or self._cudnn.mask == "bias"]
+        sides = [self._side(step) if step.side else None for step in steps]
+        if self._cudnn:
+            results = cudnn.attend(self._cudnn, operands, steps, sides)
+        else:
+            results = _attend(operands, steps, sides, tokens_first)
+        for role, name, axes in edit.results:
+            node, full = self._graph.by_name[name], layout[edits.RESULTS[role]]
+            lacking = [index for index, axis in enumerate(full) if axis not in axes]
+            result = tf.squeeze(results[role], lacking) if lacking else results[role]
+            result = _arranged(result, "".join(axis for axis in full if axis in axes), axes)
+            result = tf.cast(result, node.outputs[0].slot.dtype)
+            # Grappler cancels a Transpose against the program's own only if nothing is between them.
+            self._replaced[(result if result.op.type == "Transpose" else tf.identity(result)).op.name] = node
+        for name in dict.fromkeys(name for name, _, _ in edit.measures):
+            self._measure(
+                self._graph.by_name[name], {i: axes for each, i, axes in edit.measures if each == name}
+            )
+
+    def _must_stay(self, node: Node) -> bool:
+        return node.op != "Transpose" or bool(node.controls) or node in self._graph.fed
+
+    def _placeholder(self, tensor: Tensor, shape: Iterable[int] | None) -> tf.Tensor:
+        sizes = None if shape is None else [size if size > 0 else None for size in shape]
+        stand_in = tf.compat.v1.placeholder(tensor.slot.dtype, sizes)
+        self._given[stand_in.op.name] = tensor
+        return stand_in
+
+    def _operand(self, tensor: Tensor, axes: str) -> tf.Tensor:
+        size_of = {}
+        if self._cudnn:
+            size_of = dict(zip(self._edit.batch + QUERY + KEY + edits.WIDTH, self._cudnn.sizes))
+            size_of[edits.VALUE_WIDTH] = size_of[edits.WIDTH]
+        return tf.cast(self._placeholder(tensor, (size_of.get(axis, -1) for axis in axes)), self._edit.dtype)
+
+    def _side(self, step: Step) -> tf.Tensor:
+        name, port = view.split_name(step.side)
+        side = self._placeholder(self._graph.by_name[name].outputs[port], step.shape)
+        side = side if step.op in edits.SELECTIONS else tf.cast(side, tf.float32)
+        return _arranged(side, step.axes[len(step.axes) - len(step.shape) :], self._edit.batch + QUERY + KEY)
+
+    def _measure(self, node: Node, axes_of: dict[int, str]) -> None:
+        order = self._edit.batch + QUERY + KEY
+        shapes = [
+            tf.gather(self._shape, list(map(order.index, axes_of[index])))
+            if index in axes_of
+            else tf.shape(self._placeholder(tensor, None))
+            for index, tensor in enumerate(node.inputs)
+        ]
+        dtype = node.outputs[0].slot.dtype
+        if node.op in lists.SHAPE_ONLY:
+            measure = {"Size": tf.reduce_prod, "Rank": tf.size}.get(node.op, tf.identity)
+            results = [tf.cast(measure(shape), dtype) for shape in shapes]
+        else:
+            results = [tf.fill(shapes[0], tf.constant(float(node.op == "OnesLike"), dtype))]
+        result = tf.identity_n(results)[0] if node.op == "ShapeN" else tf.identity(results[0])
+        self._replaced[result.op.name] = node
+
+    def _new_name(self, op: tf.Operation) -> str:
+        if op.name in self._given:
+            return self._given[op.name].name
+        if op.name in self._replaced:
+            return self._replaced[op.name].name
+        return self._names.fresh(f"{self._edit.name}/castwise_{op.name}")
+
+    def _find_removed(self) -> list[Node]:
+        """All that follows from the scores and from the gradient of the probabilities."""
+        kept = set(self._replaced.values())
+        nodes = [self._graph.by_name[name] for name in self._edit.sources]
+        seen = {*nodes, *kept}
+        for node in nodes:
+            new = dict.fromkeys(
+                user for tensor in node.outputs for user, _ in tensor.uses if user not in seen
+            )
+            seen.update(new)
+            nodes += new
+        return nodes
+
+    def nodes(self) -> Iterable[NodeDef]:
+        device = self._graph.by_name[self._edit.name].proto.device
+        # In a loop, a constant must wait for something in the same frame.
+        start = self._names.fresh(f"{self._edit.name}/castwise_start")
+        first = next(iter(self._given.values()))
+        yield _settled(
+            NodeDef(name=start, op="Rank", input=[first.name], attr={"T": AttrValue(type=first.slot.dtype)}),
+            device,
+        )
+        for op in (op for op in self._scratch.get_operations() if op.name not in self._given):
+            proto = view.copy(op.node_def)
+            proto.name = self._renamed[op.name]
+            proto.input[:] = [self._reference(tensor) for tensor in op.inputs] or [f"^{start}"]
+            if op.name in self._replaced:
+                proto.input.extend(self._waits(self._replaced[op.name]))
+            yield _settled(proto, device)
+
+    def _waits(self, result: Node) -> list[str]:
+        """A result still waits for all that the nodes before it did."""
+        unseen, nodes = set(self.removed), [result]
+        for node in nodes:
+            nodes += [each for each in dict.fromkeys(t.node for t in node.inputs) if each in unseen]
+            unseen.difference_update(tensor.node for tensor in node.inputs)
+        return list(dict.fromkeys(f"^{control.name}" for node in nodes for control in node.controls))
+
+    def _reference(self, tensor: tf.Tensor) -> str:
+        name = self._renamed[tensor.op.name]
+        return f"{name}:{tensor.value_index}" if tensor.value_index else name
+
+
+def _settled(proto: NodeDef, device: str) -> NodeDef:
+    proto.device = device
+    proto.attr[SETTLED].b = True
+    return proto
+
+
+def _arranged(tensor: tf.Tensor, axes: str, wanted: str) -> tf.Tensor:
+    """With the `wanted` axes, of which those that it lacks have the size 1."""
+    present = [axis for axis in wanted if axis in axes]
+    if present != list(axes):
+        tensor = tf.transpose(tensor, list(map(axes.index, present)))
+    for index in (index for index, axis in enumerate(wanted) if axis not in axes):
+        tensor = tf.expand_dims(tensor, index)
+    return tensor
+
+
+def _attend(
+    operands: dict[str, tf.Tensor], steps: Sequence[Step], sides: Sequence[Any], tokens_first: bool
+) -> dict[str, tf.Tensor]:
+    def add(op: str, roles: Sequence[str], results: Sequence[str], last_phase: int) -> dict[str, tf.Tensor]:
+        used = [(step, side) for step, side in zip(steps, sides) if step.phase <= last_phase]
+        tensors = [side for _, side in used if side is not None]
+        numbers = iter(range(len(tensors)))
+        listed = AttrValue.ListValue
+        values = {
+            "Tsides": listed(type=[side.dtype.as_datatype_enum for side in tensors]),
+            "steps": listed(s=[step.op.encode() for step, _ in used]),
+            "phases": listed(i=[step.phase for step, _ in used]),
+            "operands": listed(i=[-1 if side is None else next(numbers) for _, side in used]),
+            "constants": listed(f=[float(step.constant) for step, _ in used]),
+        }
+        attributes = {key: AttrValue(list=value) for key, value in values.items()}
+        attributes["T"] = AttrValue(type=operands["q"].dtype.as_datatype_enum)
+        attributes["tokens_first"] = AttrValue(b=tokens_first)
+        inputs = [*(operands[role] for role in roles), *tensors]
+        return dict(zip(results, inputs[0].graph.create_op(op, inputs, attrs=attributes).outputs))
+
+    results = add("CastwiseAttention", "qkv", ["out"], edits.PROBABILITIES)
+    if "dy" in operands:
+        results.update(add("CastwiseAttentionGrad", [*"qkv", "dy"], ["dq", "dk", "dv"], edits.SCORE_GRADIENT))
+    return results

@@ -1,0 +1,164 @@
+"""Decides which attention is fused, and says why any other is not."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+
+from castwise.base.tf import internals
+from castwise.graph_rewrite.graph import functions, lists, precision
+from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.marks import CLAIMED, GRADIENT, SETTLED
+from castwise.graph_rewrite.graph.precision import FLOAT32
+from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.plan.changes import Remark
+from castwise.graph_rewrite.stages import Context
+from castwise.graph_rewrite.stages.attention import edits
+from castwise.graph_rewrite.stages.attention.edits import Attention, Cudnn, Step
+
+from . import cudnn
+from .axes import is_product
+from .matching import LeftAlone, Match, looks_like_attention
+
+_ON_CPU = "attention runs as one op, which never stores its scores"
+_ON_GPU = "attention runs as cuDNN's fused call, which never stores its scores"
+# Beyond this the products are most of the work, and oneDNN's kernels are the better ones.
+_WIDEST = 128
+# With fewer queries, rearranging the keys and values costs more than the scores do.
+_FEWEST_QUERIES = 16
+
+
+def decide(body: Body, context: Context) -> Iterator[Attention | Remark]:
+    softmaxes = [node for node in body.analysed if node.op == "Softmax" and node.data()]
+    live = _live(body) if softmaxes else set()
+    taken: set[Node] = set()
+    for softmax in (node for node in softmaxes if node in live):
+        try:
+            match = Match(softmax, body.analysed, live)
+            if not taken.isdisjoint(match.nodes()):
+                raise LeftAlone("its scores are the result of another attention")
+            edit = _edit(match, body, context)
+        except LeftAlone as reason:
+            if looks_like_attention(softmax, lambda node: not GRADIENT.match(node.name)):
+                yield Remark(body.path + softmax.name, f"attention is not fused, because {reason}")
+        else:
+            taken.update(match.nodes())
+            yield edit
+
+
+def _live(body: Body) -> set[Node]:
+    """A trace also holds gradients that nobody asked for, such as those of masks."""
+    graph = body.analysed
+    nodes = [graph.by_name[name] for name in body.must_run() if name in graph.by_name]
+    nodes += [node for node in graph if _has_effect(node)]
+    live = set(nodes)
+    for node in nodes:
+        new = {tensor.node for tensor in node.inputs} - live
+        live |= new
+        nodes += new
+    return live
+
+
+def _has_effect(node: Node) -> bool:
+    if node.definition is None or node.definition.is_stateful or node.op in (*functions.CALLS, "_Retval"):
+        return True
+    return node.op in lists.CONTROL_FLOW or any(
+        slot.is_ref or slot.dtype == DT_RESOURCE for slot in node.slots
+    )
+
+
+def _edit(match: Match, body: Body, context: Context) -> Attention:
+    nodes = list(match.nodes())
+    if any(_is_pinned(node, body, context) for node in nodes):
+        raise LeftAlone("a scope, a rule or another setting has decided the type of one of its ops")
+    if len({node.proto.device for node in nodes}) > 1:
+        raise LeftAlone("its ops are on several devices")
+    sides = [(phase, link) for phase, links in sorted(match.links.items()) for link in links]
+    if any(link.side and link.side.shape is None for _, link in sides):
+        raise LeftAlone("the rank of its mask is unknown")
+    # The types that the precision stage has given the products' operands.
+    types = {_lowered(node, body).slots[0].dtype for node in nodes if is_product(node)}
+    dtype = precision.NAME[types.pop()] if len(types) == 1 else FLOAT32
+    form = None
+    if context.device(body, match.softmax).kind == "CPU":
+        _check_cpu(match, body, context)
+    else:
+        form = _cudnn_form(match, dtype, body, context)
+    steps = [
+        Step(phase, link.op, side.name if side else "", match.inner[link.at], shape, repr(link.constant))
+        for phase, link in sides
+        for side in [link.side]
+        for shape in [tuple(max(size, -1) for size in (side and side.shape) or ())]
+    ]
+    return Attention(
+        match.softmax.name,
+        _ON_GPU if form else _ON_CPU,
+        dtype,
+        match.batch,
+        tuple(
+            (role, _lowered(each.product, body).name, each.place, each.axes)
+            for role, each in match.operands.items()
+        ),
+        tuple((role, _lowered(product, body).name, axes) for role, (product, axes) in match.results.items()),
+        tuple(tensor.node.name for tensor in match.inner if is_product(tensor.node)),
+        tuple(steps),
+        tuple(
+            (_lowered(node, body).name, index, match.inner[node.inputs[index]])
+            for node, index in match.measures
+        ),
+        form,
+    )
+
+
+def _lowered(node: Node, body: Body) -> Node:
+    """A node that is fetched has given its name to the float32 copy of its result."""
+    found = body.graph.by_name[node.name]
+    while found.op in ("Identity", "Cast", "CastwiseRound"):
+        found = found.inputs[0].node
+    return found
+
+
+def _is_pinned(node: Node, body: Body, context: Context) -> bool:
+    """The ops between the products run in float32, so a setting that asks for that is met."""
+    rule = context.rules.for_node(body.path + node.name) or context.rules.for_op(node.op)
+    is_marked = body.keeps(node) or CLAIMED in node.proto.attr or SETTLED in node.proto.attr
+    if not is_product(node):
+        return body.keeps(node) or bool(rule and rule.compute in precision.ENUM and rule.compute != FLOAT32)
+    return (
+        is_marked
+        or bool(rule and (rule.compute == FLOAT32 or rule.results))
+        or not context.scopes.cover(body, node)
+    )
+
+
+def _check_cpu(match: Match, body: Body, context: Context) -> None:
+    if not context.runs_here(body):
+        raise LeftAlone("this graph may be exported or compiled, so on a CPU it holds only stock ops")
+    size_of = {
+        name: size
+        for each in match.operands.values()
+        for name, size in zip(each.axes, each.tensor.likely or ())
+    }
+    if max(size_of.get(name, 0) for name in (edits.WIDTH, edits.VALUE_WIDTH)) > _WIDEST:
+        raise LeftAlone(f"its heads are wider than {_WIDEST} numbers")
+    if context.options.mode.automatic and size_of.get(edits.QUERY, _FEWEST_QUERIES) < _FEWEST_QUERIES:
+        raise LeftAlone("it has too few queries to gain")
+    # A described CPU says nothing of where the op will be placed.
+    if "GPU" in body.placement(match.softmax).upper() or not context.may_hold(body, "CastwiseAttention"):
+        raise LeftAlone("castwise's kernel for it is not available")
+
+
+def _cudnn_form(match: Match, dtype: str, body: Body, context: Context) -> Cudnn:
+    if not context.device(body, match.softmax).has_fused_attention or not internals.op_def("XlaCustomCallV2"):
+        raise LeftAlone("cuDNN's call needs a GPU of compute capability 8.0 or more, and a recent TensorFlow")
+    if not body.compiled:
+        raise LeftAlone("on a GPU that needs jit_compile=True")
+    if context.cudnn_works is None:
+        raise LeftAlone("this graph may be exported, or was traced before castwise was turned on")
+    if dtype == FLOAT32:
+        raise LeftAlone("cuDNN needs all of its products in one 16-bit type")
+    form = cudnn.form(match, context.program.ranges[body], body.analysed.fed)
+    if not context.cudnn_works(dtype, form.mask):
+        raise LeftAlone("cuDNN's call has failed its check on this GPU")
+    return form

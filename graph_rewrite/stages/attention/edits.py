@@ -1,0 +1,62 @@
+"""The change that the attention stage makes.
+
+Axes are named by letters. Those of the batch, which include the heads, are in lower case.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+QUERY, KEY, WIDTH, VALUE_WIDTH = "QKDE"
+# The last two axes of each operand. A gradient has those of its operand, and `out` those of `dy`.
+MATRICES = {"q": QUERY + WIDTH, "k": KEY + WIDTH, "v": KEY + VALUE_WIDTH, "dy": QUERY + VALUE_WIDTH}
+RESULTS = {"out": "dy", "dq": "q", "dk": "k", "dv": "v"}
+# The matrices that steps may change, numbered as in ops/csrc/attention/head.h.
+SCORES, PROBABILITIES, PROBABILITY_GRADIENT, SCORE_GRADIENT = range(4)
+# `keep` puts its constant where its mask is false, and `drop` where it is true.
+SELECTIONS = ("keep", "drop")
+
+
+class Step(NamedTuple):
+    """An elementwise op: mul, div, add, sub or a selection. Without a `side`, its operand is the constant."""
+
+    phase: int
+    op: str
+    side: str
+    # Those of the matrix at this point, to which the side is broadcast.
+    axes: str
+    # Of the side, with -1 for a size that is unknown.
+    shape: tuple[int, ...]
+    # As text, because JSON has no infinity.
+    constant: str
+
+
+class Cudnn(NamedTuple):
+    # The sizes of the batch's axes, the queries, the keys and the width.
+    sizes: tuple[int, ...]
+    scale: float
+    # What the steps amount to beside the scale: "none", "causal" or "bias".
+    mask: str
+    # Whether selected-out keys may still get weight, as in a row that is masked as a whole.
+    weighs_masked: bool = False
+    # Whether an added mask may be so large that float32 loses the scores beside it.
+    swallows: bool = False
+
+
+class Attention(NamedTuple):
+    """The attention around the Softmax of this name is fused."""
+
+    name: str
+    reason: str
+    dtype: str
+    batch: str
+    # For each role in MATRICES: the product that reads it, at which input, and its axes.
+    operands: tuple[tuple[str, str, int, str], ...]
+    # For each role in RESULTS: the product that gives it, and its axes.
+    results: tuple[tuple[str, str, str], ...]
+    # The products that give the scores and the gradient of the probabilities.
+    sources: tuple[str, ...]
+    steps: tuple[Step, ...]
+    # The ops that want only the shape of a matrix that is gone: which input that is, and its axes.
+    measures: tuple[tuple[str, int, str], ...]
+    cudnn: Cudnn | None

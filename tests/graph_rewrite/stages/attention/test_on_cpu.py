@@ -1,0 +1,222 @@
+"""Attention on a CPU, proven from the graph that ran and from its numbers."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import castwise
+from castwise.ops import loader
+from support import TF1, attention, graphs, needs_tf2, v1
+from support.attention import SCALE, assert_near, scores, where
+
+
+@pytest.fixture(autouse=True)
+def _graph():
+    with tf.Graph().as_default():
+        yield
+
+
+def build(form, data, open_axes=()):
+    def placeholder(array):
+        shape = [None if axis in open_axes else size for axis, size in enumerate(array.shape)]
+        return v1.placeholder(tf.as_dtype(array.dtype), shape)
+
+    q, k, v, dy, kept = inputs = list(map(placeholder, data))
+    out = form(q, k, v, kept)
+    return [out, *tf.gradients(out, [q, k, v], dy)], dict(zip(inputs, data))
+
+
+def own_ops(ran):
+    return sorted(node.op for node in ran.nodes if "Attention" in node.op or "Softmax" in node.op)
+
+
+def assert_fused(fetches, feeds, dtype="bfloat16", tolerance=0.01):
+    ran = graphs.run_mixed(fetches, feeds, dtype)
+    assert own_ops(ran) == ["CastwiseAttention", "CastwiseAttentionGrad"][: len(fetches)], castwise.plans()[
+        -1
+    ].notes
+    assert_near(ran.values, graphs.run(fetches, feeds).values, tolerance)
+    return ran
+
+
+@pytest.mark.parametrize("name", attention.FORMS)
+@pytest.mark.parametrize("open_axes", [(), (0,), (0, 2)])
+def test_each_form_is_fused_and_keeps_its_numbers(name, open_axes):
+    if TF1 and name in attention.BY_EINSUM:
+        pytest.skip("1.15 spells an einsum as reshapes")
+    ran = assert_fused(*build(attention.FORMS[name][0], attention.given(), open_axes))
+    assert not [node.name for node in ran.nodes if "MatMul" in node.op or node.op == "Einsum"]
+    assert [edit.kind for edit in castwise.plans()[-1].edits].count("attention") == 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
+def test_long_ragged_cross_attention(monkeypatch, isa, dtype):
+    monkeypatch.setenv("CASTWISE_CPU_ISA", isa)
+    data = attention.given(queries=531, keys=147, width=21, batch=1)
+    assert_fused(*build(attention.FORMS["selected"][0], data), dtype)
+
+
+def test_inference_and_a_gradient_of_only_some_operands():
+    fetches, feeds = build(attention.FORMS["added"][0], attention.given())
+    assert_fused(fetches[:1], feeds)
+    for gradient in fetches[1:]:
+        assert_fused([fetches[0], gradient], feeds)
+
+
+def test_a_mask_with_a_larger_batch_than_the_scores():
+    data = attention.given()
+    data = data._replace(q=data.q[:1], k=data.k[:1], v=data.v[:1])
+    assert_fused(*build(attention.FORMS["added"][0], data, open_axes=(0,)))
+
+
+def test_inf_and_nan_arrive_where_they_do_in_float32():
+    data = attention.given()
+    data.q[1, 1, 2, 0] = np.inf
+    fetches, feeds = build(attention.masked(lambda s, q, k, kept: where(kept, s, -np.inf)), data)
+    ours, theirs = graphs.run_mixed(fetches, feeds, "bfloat16").values, graphs.run(fetches, feeds).values
+    assert np.isnan(theirs[0][0, :, -1]).all() and np.array_equal(
+        np.isfinite(ours[0]), np.isfinite(theirs[0])
+    )
+    assert [np.isfinite(each).all() for each in ours] == [False] * 4
+
+
+def test_in_a_loop_and_in_a_branch_with_an_assertion():
+    data, form = attention.given(), attention.FORMS["selected"][0]
+    inputs = [v1.placeholder(tf.as_dtype(array.dtype), array.shape) for array in data]
+    (q, k, v, _, kept), feeds = inputs, dict(zip(inputs, data))
+    looped = tf.while_loop(lambda h: True, lambda h: form(h, k, v, kept), [q], maximum_iterations=2)
+    assert_fused([tf.identity(tf.nest.flatten(looped)[0])], feeds)
+
+    def checked():
+        logits = scores(q, k) * SCALE
+        with tf.control_dependencies([tf.Assert(k[0, 0, 0, 0] < 100, ["keys are too large"])]):
+            weights = tf.nn.softmax(logits)
+        return weights @ v
+
+    out = tf.cond(q[0, 0, 0, 0] > 0, checked, lambda: q)
+    assert_fused([out], feeds)
+    assert np.array_equal(graphs.run_mixed(out, {**feeds, q: -data.q}, "bfloat16").values, -data.q)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="keys are too large"):
+        graphs.run_mixed(out, {**feeds, k: data.k + 200}, "bfloat16")
+
+
+def second_reader(q, k, v, kept):
+    weights = tf.nn.softmax(scores(q, k) * SCALE)
+    return weights @ v + tf.reduce_sum(tf.square(weights), -1, keepdims=True)
+
+
+def learned_bias(q, k, v, kept):
+    return tf.nn.softmax(scores(q, k) * SCALE + tf.reduce_sum(v, -1)[:, :, None] * 0.1) @ v
+
+
+def in_scope(q, k, v, kept):
+    with castwise.keep_dtype_scope():
+        logits = scores(q, k)
+    return tf.nn.softmax(logits * SCALE) @ v
+
+
+def with_dropout(q, k, v, kept):
+    return tf.nn.dropout(tf.nn.softmax(scores(q, k) * SCALE), rate=0.2, seed=1) @ v
+
+
+NEAR_MISSES = {
+    "over the queries": (lambda q, k, v, _: tf.nn.softmax(scores(q, k) * SCALE, -2) @ v, "not over the keys"),
+    "over the heads": (lambda q, k, v, _: tf.nn.softmax(scores(q, k) * SCALE, 1) @ v, "not over the keys"),
+    "capped": (attention.masked(lambda s, *_: tf.tanh(s)), "neither a scale nor a mask"),
+    "a second reader": (second_reader, "something else reads"),
+    "a learned bias": (learned_bias, "needs a gradient"),
+    "in a scope": (in_scope, "has decided the type"),
+    "dropout": (with_dropout, "dropout is active"),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_left_alone_with_its_reason(name):
+    form, reason = NEAR_MISSES[name]
+    fetches, feeds = build(form, attention.given())
+    ran = graphs.run_mixed(fetches, feeds, "bfloat16")
+    assert not any("Attention" in op for op in own_ops(ran))
+    assert reason in str(castwise.plans()[-1])
+    assert_near(ran.values, graphs.run(fetches, feeds).values, 0.02)
+
+
+def test_fetched_probabilities_the_switch_and_a_graph_for_export():
+    q, k, v = inputs = [v1.placeholder(tf.float32, [3, 2, 20, 16]) for _ in range(3)]
+    weights = tf.nn.softmax(scores(q, k))
+    out, feeds = tf.identity(weights @ v), dict(zip(inputs, attention.given()))
+    assert "CastwiseAttention" not in own_ops(graphs.run_mixed([out, weights], feeds, "bfloat16"))
+    assert "CastwiseAttention" not in own_ops(graphs.run_mixed(out, feeds, skip_stages=["attention"]))
+    result = castwise.rewrite(out.graph.as_graph_def(), [out], "allow_mix_precision_bf16")
+    assert b"Castwise" not in result.graph_def.SerializeToString() and "may be exported" in str(result.plan)
+
+
+@needs_tf2
+def test_a_transposed_operand_that_is_fed():
+    data = attention.given()
+    q = tf.transpose(v1.placeholder(tf.float32, [3, 20, 2, 16]), [0, 2, 1, 3])
+    assert_fused(
+        [tf.identity(attention.FORMS["plain"][0](q, *map(tf.constant, data[1:3]), None))], {q: data.q}
+    )
+
+
+def test_a_classifier_gets_no_note():
+    x, w = v1.placeholder(tf.float32, [4, 8]), v1.Variable(tf.ones([8, 8]))
+    graphs.run_mixed(tf.gradients(tf.math.log(tf.nn.softmax(x @ w)), w), {x: np.ones((4, 8))})
+    assert not castwise.plans()[-1].notes
+
+
+def test_the_kernel_names_shapes_that_do_not_fit():
+    q, k = tf.ones([2, 3, 4]), tf.ones([2, 5, 3])
+    out = loader.fusion().castwise_attention(q, k, k, [], steps=[], phases=[], operands=[], constants=[])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"do not fit: \[2,3,4\] \[2,5,3\]"):
+        graphs.run(out)
+
+
+STEPS = {
+    "times": lambda s, kept: 0.7 * s,
+    "over": lambda s, kept: s / 1.5,
+    "plus": lambda s, kept: s + 0.5 * attention.as_float(kept),
+    "minus": lambda s, kept: s - 1e9 * attention.as_float(~kept[:, :, :1]),
+    "keep": lambda s, kept: where(kept, s, -1e9),
+    "drop": lambda s, kept: where(~kept[0, 0], -30.0, s),
+}
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(
+    orders=st.lists(st.permutations(range(4)), min_size=4, max_size=4),
+    steps=st.lists(st.sampled_from(sorted(STEPS)), max_size=3),
+    scaled=st.integers(0, 2),
+    swaps=st.tuples(st.booleans(), st.booleans()),
+    sizes=st.tuples(st.integers(2, 70), st.integers(4, 70), st.integers(2, 40)),
+    open_axes=st.sampled_from([(), (0,), (0, 2)]),
+)
+def test_random_forms(orders, steps, scaled, swaps, sizes, open_axes):
+    def product(left, right, terms, orders, swap):
+        """An einsum with its operands' axes in any order; on 1.15, the transposed BatchMatMul."""
+        if TF1:
+            flips = terms[1][-1] == terms[0][-1]
+            if swap:
+                return tf.linalg.matrix_transpose(tf.matmul(right, left, not flips, True))
+            return tf.matmul(left, right, transpose_b=flips)
+        pairs = [
+            (tf.transpose(tensor, order), "".join(term[axis] for axis in order))
+            for tensor, term, order in zip((left, right), terms, orders)
+        ][:: -1 if swap else 1]
+        return tf.einsum(f"{pairs[0][1]},{pairs[1][1]}->{terms[2]}", pairs[0][0], pairs[1][0])
+
+    def form(q, k, v, kept):
+        factors = [sizes[2] ** -0.5 if place == scaled else 1.0 for place in range(3)]
+        logits = product(q * factors[0], k * factors[1], ("bhqd", "bhkd", "bhqk"), orders, swaps[0])
+        logits = functools.reduce(lambda s, name: STEPS[name](s, kept), steps, logits * factors[2])
+        return product(tf.nn.softmax(logits), v, ("bhqk", "bhkd", "bhqd"), orders[2:], swaps[1])
+
+    with tf.Graph().as_default():
+        assert_fused(*build(form, attention.given(*sizes), open_axes))
+    json.loads(castwise.plans()[-1].to_json(), parse_constant=pytest.fail)
