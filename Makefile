@@ -16,12 +16,12 @@ READY := .venv/$(TF)/ready
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: demo distilbert test test-core test-api test-other-onednn test-models bench fuzz lint setup
+.PHONY: test-model-runs test-model-graphs example-packages
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
-distilbert: $(READY)
-	$(BIN)/pip install -q -r requirements/examples.txt
+distilbert: example-packages
 	$(BIN)/python examples/distilbert.py $(ARGS)
 
 PYTEST := $(BIN)/python -m pytest -m "not models"
@@ -30,11 +30,12 @@ RUNS := test-core test-api $(if $(filter tf115,$(TF)),,test-other-onednn)
 test: $(READY)
 	$(if $(ARGS),$(PYTEST) $(ARGS),$(MAKE) -j$(JOBS) --output-sync=target $(RUNS))
 
+FROM_OUTSIDE := tests/api tests/benchmarks tests/test_examples.py
 test-core: $(READY)
-	$(PYTEST) --ignore tests/api
+	$(PYTEST) $(addprefix --ignore ,$(FROM_OUTSIDE))
 
 test-api: $(READY)
-	$(PYTEST) tests/api
+	$(PYTEST) $(FROM_OUTSIDE)
 
 # oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
 # also run the other way. 1.15 has no such switch. To save minutes, those below run only one way.
@@ -44,11 +45,18 @@ test-other-onednn: $(READY)
 	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) tests/graph_rewrite \
 		$(addprefix --ignore tests/graph_rewrite/,$(ONE_WAY))
 
-# Whole models, two of them downloaded. The remapper fuses for a GPU only with oneDNN off.
-test-models: $(READY)
-	$(BIN)/pip install -q -r requirements/examples.txt
+# Whole models, two of them downloaded.
+test-models: test-model-runs $(if $(ARGS),,test-model-graphs)
+
+test-model-runs: example-packages
 	$(BIN)/python -m pytest -m models --ignore tests/graph_rewrite $(ARGS)
-	$(if $(ARGS),,TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest -m models tests/graph_rewrite)
+
+# The remapper fuses for a GPU only with oneDNN off.
+test-model-graphs: example-packages
+	TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest -m models tests/graph_rewrite
+
+example-packages: $(READY)
+	$(BIN)/pip install -q -r requirements/examples.txt
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
