@@ -13,12 +13,6 @@ from support.probes import ALMOST_ONE, MODE, X, precision_of
 both_compilers = pytest.mark.parametrize("jit_compile", [False, True])
 
 
-@pytest.fixture(autouse=True)
-def _clean_process():
-    yield
-    castwise.disable()
-
-
 def product(x):
     return tf.matmul(x, tf.ones([1, 1]))
 

@@ -12,14 +12,6 @@ pytestmark = pytest.mark.parametrize("keras", probes.kerases())
 xla = pytest.param({"jit_compile": True}, id="xla", marks=needs_tf2)
 
 
-@pytest.fixture(autouse=True)
-def _clean_process():
-    yield
-    castwise.disable()
-    if TF1:
-        tf.keras.backend.clear_session()
-
-
 @pytest.fixture(params=["enable", "initialize"])
 def lower(request):
     def apply(model, mode=MODE):

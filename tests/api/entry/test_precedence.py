@@ -19,13 +19,6 @@ opposites = pytest.mark.parametrize(("outer", "inner"), [(MODE, KEEP), (KEEP, MO
 each_keras = pytest.mark.parametrize("keras", probes.kerases())
 
 
-@pytest.fixture(autouse=True)
-def _clean_process():
-    yield
-    castwise.disable()
-    tf.keras.backend.clear_session()
-
-
 def product(x):
     return tf.matmul(x, tf.ones([1, 1]))
 

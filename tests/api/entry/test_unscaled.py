@@ -1,7 +1,5 @@
 """float16 training is never unscaled in silence."""
 
-import gc
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -13,14 +11,6 @@ from support.probes import MODE, X
 
 HALF = "allow_mix_precision"
 each_keras = pytest.mark.parametrize("keras", probes.kerases())
-
-
-@pytest.fixture(autouse=True)
-def _clean_process():
-    yield
-    castwise.disable()
-    tf.keras.backend.clear_session()
-    gc.collect()
 
 
 @each_keras
