@@ -32,6 +32,8 @@ NAME = "CastwiseOptimizer"
 ALIAS = "NpuOptimizer"
 # What a function that is rewritten at trace time carries in its name.
 TAG = re.compile(r"_cw[0-9a-f]{8}")
+# The ops of the fusion library. Its others have names that begin with one of these.
+FUSION_OPS = ("CastwiseFused", "CastwiseAttention")
 _our_names = {NAME}
 
 _BUFFER = (ctypes.c_void_p, ctypes.c_size_t)
@@ -139,7 +141,7 @@ def own_ops(nodes: Iterable[NodeDef]) -> OwnOps:
 
 
 def _loads(op: str) -> bool:
-    if op in ("CastwiseFused", "CastwiseAttention"):
+    if op in FUSION_OPS:
         return bool(loader.or_warn(loader.fusion, "leaving attention and cheap ops unfused, which is slower"))
     return bool(loader.or_warn(loader.kernels, "using only stock ops, which is slower"))
 

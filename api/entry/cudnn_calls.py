@@ -60,11 +60,11 @@ def without(library: Iterable[FunctionDef]) -> list[FunctionDef]:
     found: dict[str, FunctionDef] = {}
     for function in library:
         holder = _holders.get(function.signature.name)
+        if holder and holder.unfused:
+            found.update((each.signature.name, each) for each in holder.unfused())
         # A clone that has the calls serves only a function that is replaced here.
-        for each in (
-            holder.unfused() if holder and holder.unfused else () if are_in(function) else (function,)
-        ):
-            found[each.signature.name] = each
+        elif not are_in(function):
+            found[function.signature.name] = function
     return list(found.values())
 
 

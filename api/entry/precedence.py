@@ -17,6 +17,7 @@ from castwise.base.tf import tracing
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.options.table import STAGES
 
+NO_SETTING = Options(names_mode=False)
 # Those of `castwise run`, and those of `enable`.
 flags: Options | None = None
 process: Options | None = None

@@ -31,7 +31,6 @@ from castwise.graph_rewrite.stages import CudnnWorks
 _requests: dict[str, list[tuple[int, Options]]] = {}
 _lowered_by_enable: dict[str, Options] = {}
 _MARKS_ONLY = Options(None, quiet=True)
-_ONLY_IN_PROCESS = ("CastwiseFused", "CastwiseAttention")
 _OWN_OPS = (
     "This function is one of Keras's steps and holds castwise's fused ops, so the SavedModel would not load "
     "without them. Export the model, or a tf.function of your own that calls it."
@@ -146,7 +145,7 @@ def _rewrite(traced: Traced) -> None:
         precedence.process and traced.must_compile and not (is_covered or tracing.is_exporting())
     )
     if by_enable:
-        outer = dataclasses.replace(precedence.in_force(Options(names_mode=False)), xla=False)
+        outer = dataclasses.replace(precedence.in_force(precedence.NO_SETTING), xla=False)
         if precedence.around():
             outer, by_enable = dataclasses.replace(outer, claims=outer.names_mode), False
             _add(traced.graph, -1, outer)
@@ -184,7 +183,7 @@ def _replace(traced: Traced, requests: list[Options], by_enable: bool) -> cudnn_
     traced.replace(functions[0], functions[1:], original_name)
     if by_enable:
         _lowered_by_enable[traced.name] = requests[-1]
-    if any(node.op.startswith(_ONLY_IN_PROCESS) for each in functions for node in each.node_def):
+    if any(node.op.startswith(bridge.FUSION_OPS) for each in functions for node in each.node_def):
         tracing.forbid_export_of(traced.graph, _OWN_OPS)
     if not any(map(cudnn_calls.are_in, functions)):
         return None

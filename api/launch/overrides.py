@@ -11,9 +11,7 @@ from castwise.base.tf import eager_context, sessions
 from castwise.entry import precedence, process, session
 from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.options import checked
-from castwise.graph_rewrite.options.checked import Options
 
-_NO_SETTING = Options(names_mode=False)
 _has_enabled = False
 
 
@@ -29,7 +27,7 @@ def _enable_once() -> None:
     if not _has_enabled:
         _has_enabled = True
         if precedence.process is None:
-            process.turn_on(_NO_SETTING)
+            process.turn_on(precedence.NO_SETTING)
 
 
 def _config(config: Any) -> Any:
@@ -42,5 +40,5 @@ def _config(config: Any) -> Any:
     if precedence.flags and precedence.flags.names_mode:
         own = [dataclasses.replace(each, xla=None) for each in own]
     if all(each.scopes for each in own):
-        own.append(_NO_SETTING)
+        own.append(precedence.NO_SETTING)
     return session.configured(config, [precedence.flagged(each) for each in own])

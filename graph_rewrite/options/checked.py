@@ -122,7 +122,8 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
             raise TypeError(f"{key} must be a string, not {given[key]!r}")
     if "target" in given:
         device.describe(given["target"])
-    mode = _mode(given) or default_mode
+    named = _mode(given)
+    mode = named or default_mode
     return Options(
         mode,
         _policy(given, mode),
@@ -132,7 +133,7 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
         skip_stages=_stages(given.get("skip_stages", ())),
         quiet=_QUIET_KEY in given,
         xla=_switch("xla", given["xla"]) if "xla" in given else None,
-        names_mode=_mode(given) is not None,
+        names_mode=named is not None,
         claims=_CLAIMS_KEY in given,
     )
 

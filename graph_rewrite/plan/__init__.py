@@ -101,9 +101,6 @@ class Plan:
     # Where float16 gradients get to with no loss scale: "update", "output", or empty.
     unscaled: str = ""
 
-    def __contains__(self, name: object) -> bool:
-        return any(name == each for each in self)
-
     def __iter__(self) -> Iterator[str]:
         return (decision.name for decision in self.decisions)
 

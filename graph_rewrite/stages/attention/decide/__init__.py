@@ -9,7 +9,7 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import functions, lists, precision
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import CLAIMED, GRADIENT, SETTLED
+from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan.changes import Remark
@@ -19,6 +19,7 @@ from castwise.graph_rewrite.stages.attention.edits import Attention, Cudnn, Step
 
 from . import cudnn
 from .axes import is_product
+from .chains import Link
 from .matching import LeftAlone, Match, looks_like_attention
 
 _ON_CPU = "attention runs as one op, which never stores its scores"
@@ -40,7 +41,7 @@ def decide(body: Body, context: Context) -> Iterator[Attention | Remark]:
                 raise LeftAlone("its scores are the result of another attention")
             edit = _edit(match, body, context)
         except LeftAlone as reason:
-            if looks_like_attention(softmax, lambda node: not GRADIENT.match(node.name)):
+            if looks_like_attention(softmax):
                 yield Remark(body.path + softmax.name, f"attention is not fused, because {reason}")
         else:
             taken.update(match.nodes())
@@ -85,12 +86,6 @@ def _edit(match: Match, body: Body, context: Context) -> Attention:
         _check_cpu(match, body, context)
     else:
         form = _cudnn_form(match, dtype, body, context)
-    steps = [
-        Step(phase, link.op, side.name if side else "", match.inner[link.at], shape, repr(link.constant))
-        for phase, link in sides
-        for side in [link.side]
-        for shape in [tuple(max(size, -1) for size in (side and side.shape) or ())]
-    ]
     return Attention(
         match.softmax.name,
         _ON_GPU if form else _ON_CPU,
@@ -102,13 +97,18 @@ def _edit(match: Match, body: Body, context: Context) -> Attention:
         ),
         tuple((role, _lowered(product, body).name, axes) for role, (product, axes) in match.results.items()),
         tuple(tensor.node.name for tensor in match.inner if is_product(tensor.node)),
-        tuple(steps),
+        tuple(_step(phase, link, match.inner[link.at]) for phase, link in sides),
         tuple(
             (_lowered(node, body).name, index, match.inner[node.inputs[index]])
             for node, index in match.measures
         ),
         form,
     )
+
+
+def _step(phase: int, link: Link, axes: str) -> Step:
+    name, shape = (link.side.name, link.side.shape or ()) if link.side else ("", ())
+    return Step(phase, link.op, name, axes, tuple(max(size, -1) for size in shape), repr(link.constant))
 
 
 def _lowered(node: Node, body: Body) -> Node:

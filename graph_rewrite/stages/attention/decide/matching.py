@@ -262,14 +262,14 @@ def _upstream(top: Tensor, is_wanted: Callable[[Tensor], bool]) -> bool:
     return any(map(is_wanted, tensors))
 
 
-def looks_like_attention(softmax: Node, forward: Callable[[Node], bool]) -> bool:
+def looks_like_attention(softmax: Node) -> bool:
     """Whether products are close on both sides, so that a user would want to know why it stays."""
 
     def reaches_product(step: Callable[[Node], Iterable[Node]]) -> bool:
         nodes = [softmax]
         for node in nodes:
             if node.op not in lists.ALLOW and len(nodes) < _NEARBY // 8:
-                nodes += [each for each in step(node) if each not in nodes and forward(each)]
+                nodes += [each for each in step(node) if each not in nodes and not GRADIENT.match(each.name)]
         return any(map(is_product, nodes))
 
     def readers(node: Node) -> Iterator[Node]:
