@@ -124,8 +124,7 @@ def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, f
             notices.warn_once("the config entry says xla=on, but the config's global_jit_level does not")
         chosen = dataclasses.replace(chosen, xla=clusters)
     rewritten, plan = rewrite_graph(graph_def, chosen, feeds, fetches, name, machine, own_ops(graph_def.node))
-    if not chosen.quiet:
-        history.announce(plan)
+    (history.collect if chosen.quiet else history.announce)(plan)
     return rewritten
 
 

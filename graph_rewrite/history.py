@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import gc
+from typing import Iterator
 
 from castwise.base import notices
 
@@ -12,11 +14,27 @@ from .plan import Plan
 
 _LIMIT = 32
 _plans: collections.deque[Plan] = collections.deque(maxlen=_LIMIT)
+_collectors: list[list[Plan]] = []
 
 
 def plans() -> list[Plan]:
     """The plans of the last 32 graphs that held matrix ops or were changed, oldest first."""
     return list(_plans.copy())
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Plan]]:
+    """Lists the plans that quiet config entries make meanwhile, on any thread."""
+    _collectors.append([])
+    try:
+        yield _collectors[-1]
+    finally:
+        _collectors.pop()
+
+
+def collect(plan: Plan) -> None:
+    for collector in _collectors:
+        collector.append(plan)
 
 
 def announce(plan: Plan) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import hashlib
 import os
@@ -35,7 +36,7 @@ from .graph.view import Graph, Node
 from .options.checked import Options
 from .plan import Call, Decision, Edit, Plan
 from .plan.changes import Entries, Remark, as_entries, as_notes
-from .policy import Matcher
+from .policy.matching import Matcher
 from .stages import (
     Context,
     CudnnWorks,
@@ -43,6 +44,7 @@ from .stages import (
     Reach,
     Stage,
     attention,
+    checks,
     clusters,
     fusion,
     memory,
@@ -55,8 +57,11 @@ from .stages import (
 from .verify import Invalid, verified
 
 STAGES = tuple(
-    each.STAGE for each in (unfuse, norms, precision, clusters, attention, products, memory, fusion, weights)
+    each.STAGE
+    for each in (unfuse, norms, precision, clusters, checks, attention, products, memory, fusion, weights)
 )
+# They would hide the results that `check_finite` tests.
+_NOT_WITH_CHECKS = ("attention", "products", "memory", "fusion")
 
 
 class Rewritten(NamedTuple):
@@ -98,7 +103,9 @@ def rewrite_graph(
 
     If the options are for this graph alone, `input_shapes` that do not fit it are an error.
     """
-    work = _Pass(graph_def.library.function, options, machine or Machine(options.target), own_ops)
+    work = _Pass(
+        graph_def.node, graph_def.library.function, options, machine or Machine(options.target), own_ops
+    )
     signatures = work.program.signatures
     main = Body(Graph(graph_def.node, signatures, feeds, fetches), signatures)
     plan = work.run(main, name, is_only_graph)
@@ -117,9 +124,8 @@ def rewrite_function(
 ) -> RewrittenFunction:
     """Returns `function` itself if nothing changes. `shapes` are those of its arguments."""
     machine = Machine(options.target)
-    work = _Pass(
-        library, options, machine, own_ops, cudnn_works, keep_alternatives=machine.device().kind == "GPU"
-    )
+    is_gpu = machine.device().kind == "GPU"
+    work = _Pass(function.node_def, library, options, machine, own_ops, cudnn_works, keep_alternatives=is_gpu)
     main = _body_of(function, work.program.signatures, shapes)
     plan = work.run(main, name)
     linked = Linked(main)
@@ -163,6 +169,7 @@ def apply_plan(graph_def: GraphDef, plan: Plan) -> GraphDef:
 class _Pass:
     def __init__(
         self,
+        nodes: Iterable[NodeDef],
         library: Iterable[FunctionDef],
         options: Options,
         machine: Machine,
@@ -170,20 +177,32 @@ class _Pass:
         cudnn_works: CudnnWorks = None,
         keep_alternatives: bool = False,
     ) -> None:
-        rules, scopes = Matcher(options.policy), Scopes(options.scopes)
+        if options.check_finite:
+            skipped = tuple(dict.fromkeys((*options.skip_stages, *_NOT_WITH_CHECKS)))
+            options = dataclasses.replace(options, skip_stages=skipped)
+        library = list(library)
+        names = (node.name for each in (nodes, *(f.node_def for f in library)) for node in each)
+        rules, scopes = Matcher(options.policy, names), Scopes(options.scopes)
 
         def call_site(body: Body, call: Node) -> Hashable:
             return rules.begun_by(f"{body.path}{call.name}/"), scopes.below(body, call), body.keeps(call)
 
         self.program = Program(
             library,
-            Inputs(options.input_shapes),
+            Inputs(options.input_shapes, measured=options.policy.shapes),
             keep_alternatives,
             prepare=lambda body: self._run_stages(Reach.UNANALYSED, [body]),
             call_site=call_site,
         )
-        self._context = Context(self.program, options, machine, rules, own_ops, scopes, cudnn_works)
-        self._entries: dict[Body, list[Decision | Edit]] = collections.defaultdict(list)
+        entries: dict[Body, list[Decision | Edit]] = collections.defaultdict(list)
+
+        def decisions(body: Body) -> list[Decision]:
+            return [entry for entry in entries[body] if isinstance(entry, Decision)]
+
+        self._context = Context(
+            self.program, options, machine, rules, own_ops, scopes, cudnn_works, decisions
+        )
+        self._entries = entries
         self._warnings: list[str] = []
         self._remarks: list[Remark] = []
 
@@ -242,7 +261,7 @@ class _Pass:
                 lowered[body] = None
             elif body.graph is not body.given:
                 body.graph = body.given
-                self._entries[body] = [entry for entry in self._entries[body] if isinstance(entry, Decision)]
+                self._entries[body] = [*self._context.decisions(body)]
         return list(lowered)
 
     def _plan(self, main: Body, name: str, casts: int) -> Plan:
@@ -251,7 +270,6 @@ class _Pass:
         entries = [entry for body in reversed(program.bodies) for entry in self._entries[body]]
         decisions = tuple(entry for entry in entries if isinstance(entry, Decision))
         bodies = sorted(program.bodies, key=lambda body: body.number)
-        unused = () if precision.STAGE.name in options.skip_stages else sorted(self._context.rules.unused)
         return Plan(
             name,
             options.precision_mode,
@@ -265,7 +283,8 @@ class _Pass:
             (
                 *self._warnings,
                 *program.inputs.mistakes(),
-                *(f"the rule for node {pattern!r} matches no node" for pattern in unused),
+                *(() if precision.STAGE.name in options.skip_stages else self._context.rules.complaints()),
+                *as_notes(each for each in self._remarks if each.is_warning),
             ),
             _digest(main.given.protos, [body.name for body in bodies], program.library),
             tuple(sorted(node.name for node in main.given.fed)),
@@ -278,7 +297,7 @@ class _Pass:
                     self._context.machine.device(),
                     self._context.is_compiled(main),
                 ),
-                *as_notes(self._remarks),
+                *as_notes(each for each in self._remarks if not each.is_warning),
             ),
             scaling.unscaled(
                 program.bodies, {(each.call, each.name) for each in decisions if _is_half(each)}

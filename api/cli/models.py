@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+from pathlib import Path
 from typing import Iterator
 
 from castwise import model_files
@@ -14,7 +15,7 @@ from castwise.graph_rewrite.analysis.inputs import InputShapes
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
-from castwise.model_files import Model, ModelError
+from castwise.model_files import Model, ModelError, saved_model
 
 
 @contextlib.contextmanager
@@ -41,13 +42,20 @@ def planned(
             options,
             model.inputs,
             model.outputs,
-            arguments.model.resolve().name,
+            name_of(arguments.model),
             is_only_graph=True,
         )
     except ValueError as error:
         raise CommandError(f"{arguments.model}: {error}") from None
     history.warn(result.plan)
     return model, options, result
+
+
+def name_of(path: Path) -> str:
+    """A served model is a folder of numbered versions."""
+    path = path.resolve()
+    path = path.parent if path.name in saved_model.FILE_NAMES else path
+    return f"{path.parent.name}/{path.name}" if path.name.isdigit() else path.name
 
 
 def _by_tensor(shapes: InputShapes, model: Model) -> InputShapes:

@@ -31,6 +31,7 @@ def session_config(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    check_finite: bool | None = None,
 ) -> ConfigProto:
     """A copy of `base` that makes a session run in mixed precision. The mode defaults to "auto".
 

@@ -39,6 +39,7 @@ def initialize(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    check_finite: bool | None = None,
 ) -> Any:
     """Makes a Keras model run in mixed precision, in its own steps and in any tf.function that calls it.
 
@@ -96,8 +97,9 @@ def _listed(one_or_many: Any) -> list[Any]:
 
 
 def _options(opt_level: str | None, level: Level, given: dict[str, Any]) -> Options:
-    names_mode = given["precision_mode"] is not None or given["precision_mode_v2"] is not None
-    chosen = from_keywords(given if names_mode else {**given, "precision_mode": level.precision_mode})
+    chosen = from_keywords(given)
+    if level.precision_mode and not chosen.names_mode:
+        chosen = from_keywords({**given, "precision_mode": level.precision_mode})
     lowers = bool(chosen.mode.dtype or chosen.mode.automatic)
     if opt_level is not None and lowers == (opt_level == "O0"):
         raise ValueError(f"opt_level {opt_level!r} conflicts with precision_mode {chosen.precision_mode!r}")

@@ -7,6 +7,8 @@ import numbers
 import re
 from typing import Any, Mapping, Tuple
 
+from tensorflow.core.framework import types_pb2
+
 from castwise.base.spelling import suggestion
 from castwise.base.tf import Shape
 from castwise.graph_rewrite.graph.sizes import ASSUMED_BATCH, ASSUMED_LENGTH
@@ -55,11 +57,20 @@ def _parsed(text: str) -> Any:
 
 
 class Inputs:
-    """Fills in the open sizes of one program's tensors, and keeps a record of it."""
+    """Fills in the open sizes of one program's tensors, and keeps a record of it.
 
-    def __init__(self, given: InputShapes = (), batch_size: int | None = None) -> None:
+    The `measured` shapes come from another graph of the model, whose inputs may have had other names.
+    """
+
+    def __init__(
+        self,
+        given: InputShapes = (),
+        batch_size: int | None = None,
+        measured: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> None:
+        self._measured = {} if given else measured or {}
         self._given = {_canonical(name): shape for name, shape in given}
-        self._batch_size = batch_size or batch_size_in(given)
+        self._batch_size = batch_size or batch_size_in(given or tuple(self._measured.items()))
         self._seen: set[str] = set()
         self._conflicts: list[str] = []
         # By tensor name.
@@ -73,8 +84,8 @@ class Inputs:
         self._seen.update(names)
         shape = next((self._given[name] for name in names if name in self._given), None)
         if shape is None:
-            return None
-        if known is not None and (len(known) != len(shape) or any(0 <= a != b for a, b in zip(known, shape))):
+            return self._like_measured(tensor, names)
+        if known is not None and not _fits(known, shape):
             declared = [size if size >= 0 else None for size in known]
             self._conflicts.append(
                 f"input_shapes gives {tensor.name!r} {list(shape)}, but its shape is {declared}"
@@ -82,6 +93,17 @@ class Inputs:
             return None
         self.assumed[tensor.name] = shape
         return shape
+
+    def _like_measured(self, tensor: Tensor, names: list[str]) -> Shape:
+        known = tensor.shape
+        if not known or min(known) >= 0 or tensor.slot.dtype == types_pb2.DT_RESOURCE:
+            return None
+        fitting = [name for name, shape in self._measured.items() if _fits(known, shape)]
+        if fitting:
+            # Of `ids` and `decoder_ids`, the longer name says more.
+            best = max(fitting, key=lambda name: len(name) * any(name in each for each in names))
+            self.assumed[tensor.name] = self._measured[best]
+        return self.assumed.get(tensor.name)
 
     def guess(self, name: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], bool]:
         """The shape without open sizes, and whether any of them rests on no word of the user's."""
@@ -99,6 +121,10 @@ class Inputs:
             for name in self._given
             if name not in self._seen
         ]
+
+
+def _fits(known: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return len(known) == len(shape) and not any(0 <= a != b for a, b in zip(known, shape))
 
 
 def _canonical(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 from dataclasses import dataclass, field
@@ -13,12 +14,15 @@ from castwise.graph_rewrite.analysis import inputs
 from castwise.graph_rewrite.devices import device
 from castwise.graph_rewrite.policy import Policy, ascend_files, op_names
 
-from .table import KEYS, MODES, STAGES, V2_MODES, Mode
+from .table import FILE_KEYS, KEYS, MODES, STAGES, V2_MODES, Mode
 
 # Keys of a config entry that only castwise writes.
 _PRIVATE_KEYS = ("_scopes", "_quiet", "_claims", "_sets_xla")
 _SCOPES_KEY, _QUIET_KEY, _CLAIMS_KEY, SETS_XLA_KEY = _PRIVATE_KEYS
 _SWITCH = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
+_AS_TEXT = {True: "on", False: "off", None: None}
+_SWITCHES = ("xla", "check_finite")
+_MODE_KEYS = ("precision_mode", "precision_mode_v2")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Options:
     names_mode: bool = True
     # Whether the ops in scope are marked, so that no later pass changes them.
     claims: bool = False
+    check_finite: bool | None = None
 
     @property
     def mode(self) -> Mode:
@@ -61,7 +66,8 @@ class Options:
             "target": self.target,
             "input_shapes": self.input_shapes and json.dumps(dict(self.input_shapes)),
             "skip_stages": self.skip_stages and ",".join(self.skip_stages),
-            "xla": {True: "on", False: "off", None: None}[self.xla],
+            "xla": _AS_TEXT[self.xla],
+            "check_finite": _AS_TEXT[self.check_finite],
             _SCOPES_KEY: self.scopes and json.dumps(self.scopes),
             _QUIET_KEY: self.quiet and "yes",
             _CLAIMS_KEY: self.claims and "yes",
@@ -81,7 +87,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> Options:
 def from_adapter(settings: Mapping[str, Any]) -> Options:
     """Options as Ascend's config objects hold them: an empty one is not set, and no mode means no change."""
     return _checked(
-        {key: value for key, value in settings.items() if value or (key == "xla" and value is False)},
+        {key: value for key, value in settings.items() if value or (key in _SWITCHES and value is False)},
         default_mode=None,
     )
 
@@ -117,7 +123,9 @@ def misspelt(key: str) -> bool:
 
 
 def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
-    for key in ("precision_mode", "precision_mode_v2", "target"):
+    own = _own_policy(given.get("policy", Policy()))
+    given = {**_saved_options(own, given), **given}
+    for key in (*_MODE_KEYS, "target"):
         if not isinstance(given.get(key, ""), str):
             raise TypeError(f"{key} must be a string, not {given[key]!r}")
     if "target" in given:
@@ -126,7 +134,7 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
     mode = named or default_mode
     return Options(
         mode,
-        _policy(given, mode),
+        _policy(given, mode, dataclasses.replace(own, options={})),
         given.get("target"),
         tuple(json.loads(given.get(_SCOPES_KEY, "[]"))),
         input_shapes=inputs.checked(given.get("input_shapes", {})),
@@ -135,7 +143,18 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
         xla=_switch("xla", given["xla"]) if "xla" in given else None,
         names_mode=named is not None,
         claims=_CLAIMS_KEY in given,
+        check_finite=_switch("check_finite", given["check_finite"]) if "check_finite" in given else None,
     )
+
+
+def _saved_options(policy: Policy, given: Mapping[str, Any]) -> dict[str, Any]:
+    known = [key for key in KEYS if key not in FILE_KEYS]
+    for key in (key for key in policy.options if key not in known):
+        raise ValueError(f"a policy's options are {', '.join(known)}, not {key!r}{suggestion(key, known)}")
+    overridden = _MODE_KEYS if any(key in given for key in _MODE_KEYS) else ()
+    return {
+        key: value for key, value in policy.options.items() if key not in overridden and value is not None
+    }
 
 
 def _switch(key: str, option: Any) -> bool:
@@ -170,7 +189,7 @@ def _mode(given: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _policy(given: Mapping[str, Any], mode: str | None) -> Policy:
+def _policy(given: Mapping[str, Any], mode: str | None, own: Policy) -> Policy:
     """The rules of all three options in one policy, the weakest first."""
     policy = Policy()
     mixlist, dtypes = _path(given, "modify_mixlist"), _path(given, "customize_dtypes")
@@ -183,7 +202,6 @@ def _policy(given: Mapping[str, Any], mode: str | None) -> Policy:
         policy = ascend_files.read_mixlist(mixlist)
     if dtypes:
         policy = policy.merged(ascend_files.read_dtypes(dtypes))
-    own = _own_policy(given.get("policy", Policy()))
     for op, rule in own.ops.items():
         op_names.warn_if_unknown(op, rule.source)
     return policy.merged(own)

@@ -55,20 +55,25 @@ V2_MODES = {
     "fp16": "force_fp16",
     "origin": "must_keep_origin_dtype",
 }
-STAGES = ("unfuse", "norms", "precision", "clusters", "attention", "products", "memory", "fusion", "weights")
+STAGES = (
+    *("unfuse", "norms", "precision", "clusters", "checks"),
+    *("attention", "products", "memory", "fusion", "weights"),
+)
 # For each, what its flag takes and what it means.
 OPTIONS = {
     "precision_mode": ("MODE", f"one of {', '.join(MODES)}"),
     "precision_mode_v2": ("MODE", f"in place of that, one of {', '.join(V2_MODES)}"),
-    "policy": ("FILE", "your own rules by node name and op type"),
+    "policy": ("FILE", "your own rules by node name and op type, or the settings that tune has saved"),
     "modify_mixlist": ("FILE", "changes to the op lists, in Ascend's format"),
     "customize_dtypes": ("FILE", "types by node name and op type, in Ascend's format"),
     "target": ("DEVICE", "plan for cpu, cpu-bf16, cpu-amx or a GPU such as gpu-8.0, not for this machine"),
     "input_shapes": ("NAME:N,N;...", "the sizes to plan for, where the inputs leave them open"),
     "xla": ("on|off", "whether XLA compiles the graphs in clusters; by default it does for auto on a GPU"),
     "skip_stages": ("STAGE,...", f"the stages of the pass to switch off, among {', '.join(STAGES)}"),
+    "check_finite": ("on|off", "whether to fail at the first lowered op that gives inf or NaN, and name it"),
 }
 KEYS = tuple(OPTIONS)
+TUNING_SECONDS = 120
 FILE_KEYS = tuple(key for key, (takes, _) in OPTIONS.items() if takes == "FILE")
 
 

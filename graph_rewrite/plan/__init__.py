@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
 from castwise.base import files
+from castwise.graph_rewrite.graph import naming
+from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 
 from . import report
@@ -17,6 +19,7 @@ from . import report
 _FORMAT = "castwise-plan"
 _VERSION = 2
 _SHAPES_SHOWN = 6
+_LEADS_SHOWN = 5
 
 
 class Decision(NamedTuple):
@@ -44,6 +47,8 @@ class Decision(NamedTuple):
     results: str = ""
     # True if it gets a mark that keeps it in float32 in a later pass.
     settled: bool = False
+    # For a float32 matrix op, the rule that would lower it; empty if none would.
+    remedy: str = ""
 
     @property
     def is_change(self) -> bool:
@@ -71,6 +76,19 @@ class Call(NamedTuple):
     path: str
     # For each call that it makes, the node's name and an index into the plan's `calls`.
     callees: tuple[tuple[str, int], ...]
+
+
+class Lead(NamedTuple):
+    """A matrix op in float32, with its share of the matrix FLOPs and the policy that would lower it."""
+
+    op: Decision
+    share: float
+    policy: str
+
+    def __str__(self) -> str:
+        detail = f" ({self.op.detail})" if self.op.detail else ""
+        remedy = f"\n{'':9}  to lower it: policy={self.policy}" if self.policy else ""
+        return f"{self.share:7.1%}  {self.op.name}: {self.op.reason}{detail}{remedy}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -121,10 +139,26 @@ class Plan:
     @property
     def flops_lowered(self) -> float:
         """The share of matrix FLOPs in 16 bits. An op of unknown size counts as an average one."""
-        known = [op.flops for op in self.matrix_ops if op.flops]
+        shares = self._shares()
+        low = [share for op, share in shares if op.dtype in (FLOAT16, BFLOAT16)]
+        return sum(low) / sum(share for _, share in shares) if low else 0.0
+
+    def _shares(self) -> list[tuple[Decision, float]]:
+        matrix_ops = self.matrix_ops
+        known = [op.flops for op in matrix_ops if op.flops]
         average = sum(known) / len(known) if known else 1.0
-        weights = [(op.flops or average, op.dtype in (FLOAT16, BFLOAT16)) for op in self.matrix_ops]
-        return sum(w for w, low in weights if low) / sum(w for w, _ in weights) if weights else 0.0
+        return [(op, (op.flops or average) / (average * len(matrix_ops))) for op in matrix_ops]
+
+    def _leads(self) -> list[Lead]:
+        """The matrix ops that are left in float32, the largest first."""
+        left = sorted(
+            (pair for pair in self._shares() if pair[0].dtype == FLOAT32), key=lambda pair: -pair[1]
+        )
+        selectors = naming.Selectors(op.name for op in self.matrix_ops)
+        return [
+            Lead(op, share, op.remedy and json.dumps({"nodes": {selectors.of(op.name): op.remedy}}))
+            for op, share in left
+        ]
 
     def headline(self) -> str:
         lowered = self.lowered
@@ -142,6 +176,16 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [self.headline(), f"precision_mode {self.precision_mode or 'not set'}, on {self.device}"]
+        leads = self._leads()
+        if leads:
+            lines += [
+                "The largest matrix ops in float32, by share of matrix FLOPs:",
+                *map(str, leads[:_LEADS_SHOWN]),
+            ]
+        if leads[_LEADS_SHOWN:]:
+            lines.append(
+                f"{sum(each.share for each in leads[_LEADS_SHOWN:]):7.1%}  {len(leads) - _LEADS_SHOWN} more"
+            )
         if self.assumed_shapes:
             shown = ", ".join(f"{name} {list(shape)}" for name, shape in self.assumed_shapes[:_SHAPES_SHOWN])
             others = len(self.assumed_shapes) - _SHAPES_SHOWN
@@ -179,9 +223,16 @@ class Plan:
     def save(self, path: str | os.PathLike) -> None:
         """Writes an offline page to browse if the name ends in .html, and otherwise JSON."""
         is_page = Path(path).suffix.lower() in (".html", ".htm")
-        files.write_atomically(
-            path, report.page(self.headline(), self.to_json()) if is_page else self.to_json()
-        )
+        files.write_atomically(path, self._page() if is_page else self.to_json())
+
+    def _page(self) -> str:
+        order = {id(decision): index for index, decision in enumerate(self.decisions)}
+        leads = [(order[id(lead.op)], lead.share, lead.policy) for lead in self._leads()]
+        forward = (op.name for op in self.matrix_ops if not GRADIENT.match(op.name))
+        # Keras puts all layers in a scope that it names after the model.
+        scopes = {name.split("/")[0] for name in map(naming.as_written, forward) if "/" in name}
+        title = scopes.pop() if len(scopes) == 1 else self.graph
+        return report.page(title, self.headline(), self.to_json(), json.dumps(leads))
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Plan:

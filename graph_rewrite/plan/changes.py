@@ -22,6 +22,7 @@ class Remark(NamedTuple):
 
     name: str
     reason: str
+    is_warning: bool = False
 
 
 def as_notes(remarks: Iterable[Remark]) -> list[str]:

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import fnmatch
 import json
+import numbers
 import os
-import re
 from dataclasses import dataclass, field
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping, NamedTuple
 
 from castwise.base import files
 from castwise.base.spelling import suggestion
-from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
+from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32, LARGEST, SMALLEST
+
+from .numbering import Place
 
 # As if the op were on the allow list, or followed its input. A type holds in every mode.
 ALLOW = "allow"
 FOLLOW = "follow"
 _TYPES = (FLOAT32, FLOAT16, BFLOAT16)
-_SECTIONS = ("nodes", "ops")
 _FORMAT = "castwise-policy"
-_VERSION = 1
+_VERSION = 2
+# Other data will have larger values than the sample.
+_HEADROOM = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,19 @@ class Rule:
     source: str = field(default="policy", compare=False)
 
 
+class Range(NamedTuple):
+    """Each of an op's operands and results had a largest magnitude: these are the least and the greatest."""
+
+    low: float
+    high: float
+
+    def overflows(self, dtype: str) -> bool:
+        return self.high > LARGEST[dtype] / _HEADROOM
+
+    def vanishes(self, dtype: str) -> bool:
+        return 0 < self.low < SMALLEST[dtype]
+
+
 @dataclass(frozen=True)
 class Policy:
     """Rules by node name and by op type. A node's rule beats its type's.
@@ -39,28 +54,47 @@ class Policy:
     `?`, and also matches below a prefix, such as the one that inlining a function adds.
 
         Policy(nodes={"head/*": "float32"}, ops={"Softmax": "follow"}).save("policy.json")
+
+    `castwise.tune` fills the other fields: the `options` that hold where an entry point is given no others,
+    the `ranges` of ops and the `shapes` of inputs that it measured, and the places of the `layers` in the
+    names, by which they are found again when Keras has numbered them differently.
     """
 
     nodes: Mapping[str, Any] = field(default_factory=dict)
     ops: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    ranges: Mapping[str, Any] = field(default_factory=dict)
+    shapes: Mapping[str, Any] = field(default_factory=dict)
+    layers: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for section in _SECTIONS:
-            rules = getattr(self, section)
-            if not isinstance(rules, Mapping):
-                raise ValueError(f"a policy's {section!r} must map names to rules, not be {rules!r}")
-            object.__setattr__(self, section, {str(name): _rule(name, rule) for name, rule in rules.items()})
+        for section, check in _SECTIONS.items():
+            entries = _entries(section, getattr(self, section))
+            object.__setattr__(
+                self, section, {str(name): check(name, each) for name, each in entries.items()}
+            )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle lacks the later fields."""
+        vars(self).update(vars(Policy()), **state)
 
     def __bool__(self) -> bool:
-        return bool(self.nodes or self.ops)
+        return any(vars(self).values())
+
+    def __repr__(self) -> str:
+        return f"Policy({', '.join(f'{key}={each!r}' for key, each in vars(self).items() if each)})"
 
     def merged(self, stronger: Policy) -> Policy:
-        # Among patterns the last one wins, so a repeated name must move to the end.
-        nodes = {name: rule for name, rule in self.nodes.items() if name not in stronger.nodes}
-        return Policy({**nodes, **stronger.nodes}, {**self.ops, **stronger.ops})
+        def joined(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+            # Among patterns the last one wins, so a repeated name must move to the end.
+            return {**{name: each for name, each in weak.items() if name not in strong}, **strong}
+
+        return Policy(**{key: joined(getattr(self, key), getattr(stronger, key)) for key in _SECTIONS})
 
     def to_json(self, sources: bool = True) -> str:
-        def written(rule: Rule) -> Any:
+        def written(rule: Any) -> Any:
+            if not isinstance(rule, Rule):
+                return rule
             fields = {"compute": rule.compute}
             if rule.results:
                 fields["results"] = rule.results
@@ -68,24 +102,32 @@ class Policy:
                 fields["source"] = rule.source
             return fields if len(fields) > 1 else rule.compute
 
-        sections = {key: {n: written(rule) for n, rule in getattr(self, key).items()} for key in _SECTIONS}
-        return json.dumps({"format": _FORMAT, "version": _VERSION, **sections}, indent=2)
+        sections = {
+            key: {name: written(each) for name, each in getattr(self, key).items()}
+            for key in _SECTIONS
+            if key in _RULES or getattr(self, key)
+        }
+        # Earlier releases can read a file that holds only rules.
+        version = 1 if tuple(sections) == _RULES else _VERSION
+        return json.dumps({"format": _FORMAT, "version": version, **sections}, indent=2)
 
     @classmethod
     def from_document(cls, document: Any, where: str, cite_lines: bool = False) -> Policy:
         """With `cite_lines`, a rule's source is the line of `files.read_json5`'s document that holds it."""
-        sections: dict[str, dict[str, Rule]] = {}
+        sections: dict[str, dict[str, Any]] = {}
         at = None
         try:
-            for section, rules in files.without_header(document, _FORMAT, _VERSION).items():
+            for section, entries in files.without_header(document, _FORMAT, _VERSION).items():
                 at = section
                 if section not in _SECTIONS:
-                    raise ValueError(f"unknown section {section!r}; a policy has 'nodes' and 'ops'")
-                if not isinstance(rules, (Mapping, type(None))):
-                    raise ValueError(f"a policy's {section!r} must map names to rules, not be {rules!r}")
+                    raise ValueError(
+                        f"unknown section {section!r}; a policy has 'nodes' and 'ops'"
+                        + suggestion(str(section), _SECTIONS)
+                    )
                 sections[section] = {}
-                for at, rule in (rules or {}).items():
-                    sections[section][at] = _rule(at, rule, at.where if cite_lines else Rule.source)
+                for at, each in _entries(section, {} if entries is None else entries).items():
+                    cited = (at.where,) if cite_lines and section in _RULES else ()
+                    sections[section][at] = _SECTIONS[section](at, each, *cited)
         except ValueError as error:
             raise ValueError(f"{getattr(at, 'where', where)}: {error}") from None
         return cls(**sections)
@@ -96,6 +138,13 @@ class Policy:
     @classmethod
     def load(cls, path: str | os.PathLike) -> Policy:
         return cls.from_document(files.read_json5(path), os.fspath(path), cite_lines=True)
+
+
+def _entries(section: str, given: Any) -> Mapping[Any, Any]:
+    if not isinstance(given, Mapping):
+        what = "rules" if section in _RULES else "values"
+        raise ValueError(f"a policy's {section!r} must map names to {what}, not be {given!r}")
+    return given
 
 
 def _rule(name: Any, given: Any, source: str = Rule.source) -> Rule:
@@ -123,38 +172,38 @@ def _rule(name: Any, given: Any, source: str = Rule.source) -> Rule:
     return Rule(str(compute), results and str(results), str(source))
 
 
-class Matcher:
-    """Looks rules up for the nodes of one graph, and remembers which node rules found no node."""
+def _range(name: str, given: Any) -> Range:
+    if not (_are_numbers(given, numbers.Real) and len(given) == 2 and 0 <= given[0] <= given[1]):
+        raise ValueError(f"the range of {name!r} must be two magnitudes, the smaller first, not {given!r}")
+    return Range(*map(float, given))
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._patterns = [
-            (name, re.compile(f"(?:.*/)?{fnmatch.translate(name)}"))
-            for name in policy.nodes
-            if set(name) & set("*?")
-        ]
-        self.unused = set(policy.nodes)
-        # The beginnings of rules that a call's path, which ends in a slash, may match.
-        heads = {name[: cut.end()] for name in policy.nodes for cut in re.finditer(r"[/*?\]]", name)}
-        self._open_heads = [head for head in sorted(heads) if set(head) & set("*?")]
-        self._plain_heads = heads.difference(self._open_heads)
 
-    def begun_by(self, path: str) -> frozenset[str]:
-        """Two calls whose paths give the same here get the same rules for the nodes that they call."""
-        suffixes = (path[cut.end() :] for cut in re.finditer("^|/", path))
-        open_heads = (head for head in self._open_heads if fnmatch.fnmatchcase(f"/{path}", f"*/{head}"))
-        return frozenset((*self._plain_heads.intersection(suffixes), *open_heads))
+def _place(name: str, given: Any) -> Place:
+    if not (_are_numbers(given, numbers.Integral) and len(given) == 2 and 1 <= given[0] <= given[1]):
+        raise ValueError(
+            f"the layer {name!r} needs a place such as [2, 3], the second of three, not {given!r}"
+        )
+    return int(given[0]), int(given[1])
 
-    def for_node(self, path: str) -> Rule | None:
-        if not self._policy.nodes:
-            return None
-        scopes = path.split("/")
-        suffixes = ("/".join(scopes[start:]) for start in range(len(scopes)))
-        # The most specific rule wins: a whole name, else the last pattern given.
-        matches = [name for name in suffixes if name in self._policy.nodes]
-        matches += [name for name, pattern in reversed(self._patterns) if pattern.match(path)]
-        self.unused.difference_update(matches)
-        return self._policy.nodes[matches[0]] if matches else None
 
-    def for_op(self, op: str) -> Rule | None:
-        return self._policy.ops.get(op)
+def _shape(name: str, given: Any) -> tuple[int, ...]:
+    if not (_are_numbers(given, numbers.Integral) and all(0 < size < 2**31 for size in given)):
+        raise ValueError(f"the shape of {name!r} must list sizes from 1 to 2**31, not {given!r}")
+    return tuple(map(int, given))
+
+
+def _are_numbers(given: Any, kind: type) -> bool:
+    return isinstance(given, (list, tuple)) and all(isinstance(each, kind) for each in given)
+
+
+# What checks an entry of each section. Version 1 has the first two.
+_SECTIONS: dict[str, Callable[[str, Any], Any]] = {
+    "nodes": _rule,
+    "ops": _rule,
+    # options/checked.py knows these.
+    "options": lambda name, given: given,
+    "ranges": _range,
+    "shapes": _shape,
+    "layers": _place,
+}
+_RULES = ("nodes", "ops")

@@ -13,8 +13,9 @@ from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.scopes import Scopes
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.options.checked import Options
+from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.plan.changes import Entries
-from castwise.graph_rewrite.policy import Matcher
+from castwise.graph_rewrite.policy.matching import Matcher
 
 # Loads the op of ours that it is given the name of, and says whether that worked.
 # None for a graph that may be exported, or run in another process.
@@ -33,6 +34,8 @@ class Context(NamedTuple):
     own_ops: OwnOps
     scopes: Scopes
     cudnn_works: CudnnWorks
+    # The types that the precision stage has chosen for a body.
+    decisions: Callable[[Body], Sequence[Decision]]
 
     def device(self, body: Body, node: Node) -> Device:
         return self.machine.device(body.placement(node))

@@ -12,7 +12,7 @@ from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Graph, Node
-from castwise.graph_rewrite.policy import Matcher
+from castwise.graph_rewrite.policy.matching import Matcher
 from castwise.graph_rewrite.stages import Context
 
 from .edits import Share, Weight

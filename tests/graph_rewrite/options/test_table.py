@@ -9,7 +9,7 @@ from castwise.graph_rewrite import pipeline
 from castwise.graph_rewrite.options import table
 from support import graphs, v1
 
-ENTRY_POINTS = ("enable", "session_config", "rewrite", "function", "initialize", "compare")
+ENTRY_POINTS = ("enable", "session_config", "rewrite", "function", "initialize", "compare", "tune")
 
 
 @pytest.mark.parametrize("name", ENTRY_POINTS)
@@ -23,7 +23,9 @@ def test_an_entry_point_names_and_documents_each_option(name):
         function(skip_stage=["fusion"])
 
 
-@pytest.mark.parametrize("command", [["explain", "m"], ["convert", "m", "n"], ["run"]])
+@pytest.mark.parametrize(
+    "command", [["explain", "m"], ["convert", "m", "n"], ["run"], ["tune", "m", "--data", "d"]]
+)
 def test_a_command_has_a_flag_for_each(command):
     assert set(table.KEYS) <= set(vars(flags.parser().parse_args(command)))
 

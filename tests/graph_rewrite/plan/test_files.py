@@ -81,3 +81,26 @@ def test_a_plan_that_cannot_be_applied_says_why():
     ):
         with pytest.raises(ValueError, match=message):
             castwise.apply_plan(graph_def, given)
+
+
+def test_the_text_leads_with_the_largest_float32_ops_and_each_rule_lowers_its_own():
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [8, 8])
+        tf.matmul(x * 1e6, tf.tile(x, [1, 5]))
+        with tf.name_scope("inner"):
+            tf.sin(tf.matmul(x, tf.tile(x, [1, 3])))
+        with castwise.keep_dtype_scope():
+            tf.matmul(x, x, name="kept")
+        tf.matmul(x, x, name="lowered")
+
+    def plan(**options):
+        return castwise.rewrite(graph.as_graph_def(), None, "allow_mix_precision", **options).plan
+
+    lines = str(plan()).splitlines()[3:9]
+    assert lines[0].startswith("  50.0%  MatMul: a value is too large") and lines[2].startswith(
+        "  30.0%  inner/"
+    )
+    assert lines[4] == "  10.0%  kept: it was built in keep_dtype_scope" and "policy=" not in lines[5]
+    for line, name in ((lines[1], "MatMul"), (lines[3], "inner/MatMul")):
+        mended = plan(policy=json.loads(line.partition("policy=")[2]))
+        assert {op.name for op in mended.matrix_ops if op.lowered} == {name, "lowered"}

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import pytest
@@ -61,7 +62,7 @@ def test_a_user_finds_why_an_op_stayed_in_float32(show):
             tf.matmul(scores, x, name="logits")
     plan = castwise.rewrite(graph.as_graph_def(), precision_mode="allow_mix_precision").plan
     page = show(plan)
-    assert page.inner_text("h1") == plan.headline()
+    assert page.inner_text("#headline") == plan.headline()
     assert page.locator(".scope b").all_inner_texts() == ["attention/"]
     assert page.locator("#graph path").count() == 3
 
@@ -82,6 +83,31 @@ def test_a_user_finds_why_an_op_stayed_in_float32(show):
     assert page.inner_text("#results").startswith("attention/weights")
 
 
+@pytest.mark.models
+def test_a_real_model_opens_on_its_layers_and_leads_to_a_rule(show):
+    import transformers
+
+    model = transformers.TFAutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    head = {"nodes": {f"{model.name}/MatMul": "float32"}}
+    forward = castwise.function(lambda ids: model(ids).logits, "allow_mix_precision_bf16", policy=head)
+    forward.get_concrete_function(tf.TensorSpec([1, 8], tf.int32))
+    page = show(castwise.plans()[-1])
+    assert page.inner_text("h1") == model.name and page.title().startswith(model.name)
+    assert {f"h_._{i}/" for i in range(6)} <= set(page.locator(".scope b").all_inner_texts())
+    assert not page.locator(".op:has-text('_Arg'), .op:has-text('NoOp')").count()
+
+    page.click("#results .row >> nth=0")
+    assert "your rule" in page.inner_text("#reason") and re.search(
+        r"47\.\d% of matrix", page.inner_text("#details")
+    )
+    assert page.inner_text("#policy") == f'policy={{"nodes": {{"{model.name}/MatMul": "allow"}}}}'
+    page.click(".scope:has-text('transformer/')")
+    for scope in ("h_._3", "attn"):
+        page.click(f".scope:has-text('{scope}')")
+    page.click(".op:has-text('Softmax')")
+    assert "probabilities" in page.inner_text("#reason")
+
+
 def test_markup_in_any_field_stays_text(show):
     decisions = [
         Decision(f"__proto__/{MARKUP}", MARKUP, "float32", MARKUP, MARKUP, function=MARKUP),
@@ -97,7 +123,7 @@ def test_markup_in_any_field_stays_text(show):
     assert page.inner_text("#name") == f"__proto__/{MARKUP}"
     assert page.inner_text("#reason") == f"Why: {MARKUP}"
     assert page.inner_text("#details .row").startswith("constructor")
-    assert page.title() == f"castwise: {plan.headline()}"
+    assert page.title() == f"{MARKUP}: castwise plan"
     assert page.locator("img").count() == 0
 
 
@@ -142,4 +168,4 @@ def test_loose_ops_do_not_bury_the_scopes(show):
 
 def test_an_empty_plan_says_why(show):
     page = show(plan_of([], why_unchanged="the graph has no matrix ops"))
-    assert "no matrix ops" in page.inner_text("h1")
+    assert "no matrix ops" in page.inner_text("#headline")

@@ -9,7 +9,7 @@ import tensorflow as tf
 import castwise
 from castwise import Policy
 from castwise.graph_rewrite.options.checked import from_keywords
-from castwise.graph_rewrite.policy import Matcher
+from castwise.graph_rewrite.policy.matching import Matcher
 from support import graphs, v1
 
 EVERY_KIND = Policy(
@@ -53,7 +53,10 @@ def test_a_policy_file_is_read_as_leniently_as_the_others(tmp_path):
         ('{\n\n"op": {}}', ":3: unknown section 'op'"),
         ('{"ops": ["Exp"]}', ":1: a policy's 'ops' must map names to rules"),
         ('{"format": "castwise-plan"}', ": this is a 'castwise-plan' file"),
-        ('{"version": 2}', ": version 2 is not one that this castwise reads"),
+        ('{"version": 3}', ": version 3 is not one that this castwise reads"),
+        ('{"ranges": {\n"a": [2, 1]}}', ":2: the range of 'a' must be two magnitudes"),
+        ('{"layers": {"a": [4, 3]}}', ":1: the layer 'a' needs a place"),
+        ('{"shapes": {"x": "8,8"}}', ":1: the shape of 'x' must list sizes"),
         ('{"version": "1"}', ": the version must be a number"),
         ("[]", ": expected a JSON object"),
     ],
@@ -85,7 +88,7 @@ def test_a_whole_name_beats_a_pattern_and_a_later_pattern_an_earlier():
     matcher = Matcher(Policy({"a/MatMul": "float16", "*": "float32", "a/*": "bfloat16", "b/?": "allow"}))
     chosen = [matcher.for_node(name).compute for name in ("f/a/MatMul", "a/Tanh", "aa/Tanh")]
     assert chosen == ["float16", "bfloat16", "float32"]
-    assert matcher.unused == {"b/?"}
+    assert list(matcher.complaints()) == ["the rule for node 'b/?' matches no node"]
 
 
 def test_the_stronger_policy_wins_among_patterns():
@@ -109,3 +112,39 @@ def test_each_rule_gives_its_numbers(rule, expected):
         total = tf.reduce_sum(tf.matmul(x, y, name="product"))
         config = castwise.session_config("allow_mix_precision", policy=Policy({"product": rule}))
         assert graphs.run(total, {x: [[1 + 2**-12]], y: [[1 + 2**-9]]}, config).values == np.float32(expected)
+
+
+def test_a_leading_slash_keeps_a_name_from_matching_below_a_scope():
+    matcher = Matcher(Policy({"/MatMul": "float32"}))
+    names = ("MatMul", "StatefulPartitionedCall/MatMul", "gradients/MatMul_grad/MatMul_1", "dense/MatMul")
+    assert [bool(matcher.for_node(name)) for name in names] == [True, True, True, False]
+
+
+def test_only_a_policy_that_holds_more_than_rules_needs_version_2(tmp_path):
+    whole = Policy({"a/b": "float32"}, {}, {"xla": False}, {"a/c": [1, 1e5]}, {"x": [8, 4]}, {"a": [2, 3]})
+    for policy, version in ((Policy(whole.nodes), 1), (whole, 2)):
+        policy.save(tmp_path / "policy.json")
+        assert f'"version": {version}' in (tmp_path / "policy.json").read_text()
+        assert Policy.load(tmp_path / "policy.json") == policy
+
+
+@pytest.mark.parametrize(
+    ("layers", "found"),
+    [
+        (["m/block/dense", "m/block/dense_1", "m/block_1/dense_2", "m/block_1/dense_3"], 2),
+        (["m_1/block_9/dense_8", "m_1/block_9/dense_9", "m_1/block_10/dense_10", "m_1/block_10/dense_11"], 2),
+        # The old name is there, but is another layer's now.
+        (["block_1/dense_2", "block_1/dense_3", "block_2/dense_4", "block_2/dense_5"], 2),
+        # Another model, and two copies of which neither is known to be meant.
+        (["block_4/dense_8", "block_5/dense_9", "block_6/dense_10"], None),
+        ([f"m_{i // 4}/block_{4 + i // 2}/dense_{8 + i}" for i in range(8)], None),
+    ],
+)
+def test_a_layer_is_found_by_its_place_when_it_has_another_number(layers, found):
+    policy = Policy(
+        {"block_1/dense_2/MatMul": "float32"}, layers={"block_1": [2, 2], "block_1/dense_2": [1, 2]}
+    )
+    names = [f"{layer}/MatMul" for layer in layers]
+    matcher = Matcher(policy, names)
+    assert [i for i, name in enumerate(names) if matcher.for_node(name)] == ([] if found is None else [found])
+    assert bool(list(matcher.complaints())) == (found is None)

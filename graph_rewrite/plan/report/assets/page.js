@@ -2,10 +2,14 @@
 // However large the graph, the page holds only this many boxes, and lists grow by this many rows.
 const BOXES_PER_PAGE = 300;
 const ROWS_PER_STEP = 100;
+const LEADS_SHOWN = 5;
 
 const byId = (id) => document.getElementById(id);
 const plan = JSON.parse(byId("plan").textContent);
 const { ops, root } = buildScopes(plan);
+const leads = JSON.parse(byId("leads").textContent).map(([order, share, policy]) =>
+  Object.assign(ops[order], { share: `${(100 * share).toFixed(1)}% of matrix FLOPs`, policy }),
+);
 const state = { scope: root, boxes: [], page: 0, selected: null, type: null, reason: null, matches: null };
 
 /** Strings among `children` become text nodes: nothing from the plan is ever parsed as markup. */
@@ -22,8 +26,9 @@ const row = (type, onclick, text, note) =>
   element("button", { className: "row", type, onclick }, text, element("small", {}, note));
 const opRow = (op) => row(op.type, () => select(op), op.name, `${op.op}, ${op.type}: ${op.reason}`);
 
-function list(values, rowOf, start = 0) {
-  const end = start + ROWS_PER_STEP;
+const leadRow = (op) => row(op.type, () => select(op), op.name, `${op.share}: ${op.reason}`);
+
+function list(values, rowOf, start = 0, end = start + ROWS_PER_STEP) {
   const rows = values.slice(start, end).map(rowOf);
   if (end >= values.length) return rows;
   const more = link(`Show more (${values.length - end} left)`, () => more.replaceWith(...list(values, rowOf, end)));
@@ -56,8 +61,10 @@ function drawFinder() {
   const edits = groupBy(plan.edits, (edit) => edit.reason).map(([reason, group]) =>
     row(NO_FLOATS, () => drawEdits(reason, group), reason, count(group.length, "change")),
   );
-  byId("found").replaceChildren("Reasons");
-  byId("results").replaceChildren(...reasons, edits.length ? element("h2", {}, "Other changes") : "", ...edits);
+  const largest = leads.length ? [...list(leads, leadRow, 0, LEADS_SHOWN), element("h2", {}, "Reasons")] : [];
+  const changes = edits.length ? [element("h2", {}, "Other changes"), ...edits] : [];
+  byId("found").replaceChildren(leads.length ? "Largest matrix ops in float32" : "Reasons");
+  byId("results").replaceChildren(...largest, ...reasons, ...changes);
 }
 
 function filter(type, reason) {
@@ -153,6 +160,8 @@ function drawDetails(op) {
     op.detail,
     op.emulated && `Emulated: it runs the float32 kernel between roundings to ${op.dtype}.`,
     op.flops && `${op.flops.toLocaleString("en")} FLOPs`,
+    op.share,
+    op.policy && element("span", {}, "To lower it: ", element("code", { id: "policy" }, `policy=${op.policy}`)),
     op.function && `In the function ${op.function}`,
     ...edits.map((edit) => `Also changed: ${edit.reason}`),
   ];
@@ -182,4 +191,4 @@ byId("search").oninput = () => filter(state.type, state.reason);
 window.onresize = drawGraph;
 drawTypes();
 drawFinder();
-enter(root);
+enter(homeOfLayers(root));

@@ -3,6 +3,10 @@
 
 const NO_FLOATS = "no floats";
 const CROWD = 12;
+const PLUMBING = new Set(["_Arg", "_Retval", "NoOp", "Const", "VarHandleOp", "ReadVariableOp"]);
+const GRADIENT = /(^|\/)(gradient_tape|gradients(_\d+)?)\//;
+// The page opens on the innermost scope with this share of the forward matrix ops.
+const MOST = 0.8;
 
 const newScope = (label, parent) => ({ label, parent, scopes: new Map(), items: [], ops: [] });
 
@@ -44,7 +48,7 @@ function buildScopes(plan) {
   return { ops, root };
 }
 
-/** Shows a scope of one op as that op, and folds crowds of one op type that would bury the scopes. */
+/** Shows a scope of one op as that op. Folds what would bury the scopes: plumbing, and crowds of one op type. */
 function tidy(scope) {
   scope.scopes.forEach(tidy);
   scope.items = scope.items.map((item) => {
@@ -52,13 +56,21 @@ function tidy(scope) {
     return Object.assign(item.ops[0], { parent: scope, label: `${item.label}/${item.ops[0].label}` });
   });
   if (!scope.items.some((item) => item.ops)) return;
-  scope.items = groupBy(scope.items, (item) => item.op).flatMap(([op, group]) => {
-    if (!op || group.length <= CROWD) return group;
+  const kindOf = (item) => (PLUMBING.has(item.op) ? "plumbing" : item.op);
+  scope.items = groupBy(scope.items, kindOf).flatMap(([op, group]) => {
+    if (!op || (op !== "plumbing" && group.length <= CROWD)) return group;
     const ordered = group.sort((a, b) => a.order - b.order);
     const fold = Object.assign(newScope(`(${op} ops)`, scope), { items: ordered, ops: ordered });
     for (const each of group) each.parent = fold;
     return [fold];
   });
+}
+
+function homeOfLayers(scope) {
+  const size = (item) => opsOf(item).filter((op) => op.flops !== null && !GRADIENT.test(op.name)).length;
+  const enough = Math.max(MOST * size(scope), 1);
+  const inner = scope.items.find((item) => item.ops && item.items.some((each) => each.ops) && size(item) >= enough);
+  return inner ? homeOfLayers(inner) : scope;
 }
 
 function opsOf(item) {

@@ -7,6 +7,7 @@ from typing import Any, Container, Iterator, Mapping, Sequence
 from tensorflow.core.framework import types_pb2
 
 from castwise.base.tf import TF1
+from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.analysis import statistics
 from castwise.graph_rewrite.analysis.needs import Needs
 from castwise.graph_rewrite.graph import lists, precision, sizes
@@ -37,7 +38,9 @@ def decide(bodies: Sequence[Body], context: Context) -> dict[Body, list[Any]]:
     runs = context.program.runs()
     return {
         body: [
-            *_decisions(body, choices.of, choices.settled if lowers else (), runs[body]),
+            *_decisions(
+                body, choices.of, choices.settled if lowers else (), choices.open_to_rules, runs[body]
+            ),
             *_edits(body, choices, context, may_overflow),
         ]
         for body, choices in planned.items()
@@ -48,7 +51,7 @@ def idle(reason: str) -> Decide:
     def describe(bodies: Sequence[Body], context: Context) -> dict[Body, Iterator[Decision]]:
         runs = context.program.runs()
         return {
-            body: _decisions(body, dict.fromkeys(body.graph, Choice(reason)), (), runs[body])
+            body: _decisions(body, dict.fromkeys(body.graph, Choice(reason)), (), (), runs[body])
             for body in bodies
         }
 
@@ -79,7 +82,11 @@ def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -
 
 
 def _decisions(
-    body: Body, choices: Mapping[Node, Choice], settled: Container[Node], runs: int
+    body: Body,
+    choices: Mapping[Node, Choice],
+    settled: Container[Node],
+    open_to_rules: Container[Node],
+    runs: int,
 ) -> Iterator[Decision]:
     for node in body.graph:
         choice = choices[node]
@@ -103,6 +110,7 @@ def _decisions(
             body.number,
             choice.round_results or (precision.FLOAT32 if choice.float32_results else ""),
             not lowered and node in settled,
+            policy.ALLOW if not lowered and node in open_to_rules else "",
         )
 
 

@@ -52,6 +52,8 @@ class Choices:
     of: dict[Node, Choice] = field(default_factory=dict)
     # Nodes that a second pass could decide otherwise, once their surroundings have changed.
     settled: set[Node] = field(default_factory=set)
+    # The matrix ops that the rule "allow" would lower.
+    open_to_rules: set[Node] = field(default_factory=set)
     # The inputs, by index, whose cast must wait until the node could have run.
     ordered: dict[Node, list[int]] = field(default_factory=dict)
     hoisted: dict[Tensor, Entry] = field(default_factory=dict)

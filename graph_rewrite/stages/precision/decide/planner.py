@@ -71,16 +71,20 @@ class Planner:
 
     def _classify(self, node: Node) -> None:
         """Gives the node its choice, or leaves it to follow its input."""
-        rule = self._context.rules.for_node(self._body.path + node.name) or self._context.rules.for_op(
-            node.op
-        )
-        choice = self._untouchable(node)
+        matcher, calls = self._context.rules, self._body.path
+        rule = matcher.for_node(node.name, calls) or matcher.for_op(node.op)
+        measured = matcher.range_of(node.name, calls)
+        choice, is_pinned = self._untouchable(node), self._body.keeps(node)
         if choice is None:
-            choice = self._by_rule(node, rule) if rule else self._by_lists(node)
-            is_seed = rule or node.op in lists.ALLOW or self._options.mode.forced
-            if is_seed:
+            dtype = self._options.dtype_on(self._device(node))
+            choice = rules.measured_out_of_range(measured, dtype) if measured and dtype and not rule else None
+            is_pinned |= choice is not None
+            choice = choice or (self._by_rule(node, rule) if rule else self._by_lists(node))
+            if rule or measured or node.op in lists.ALLOW or self._options.mode.forced:
                 self._choices.settled.add(node)
-        if node.op in lists.ALLOW and (self._body.keeps(node) or (rule and rule.compute == FLOAT32)):
+            if dtype and node.op in lists.ALLOW:
+                self._choices.open_to_rules.add(node)
+        if node.op in lists.ALLOW and (is_pinned or (rule and rule.compute == FLOAT32)):
             self._shared.pinned.update(self._shared.needs.gradients_of(node))
         if choice is not None:
             self._choices.of[node] = choice
@@ -100,6 +104,7 @@ class Planner:
             if pair.is_whole and is_exact and agree:
                 choices.of[node] = choice if node in pair.ops else wanted[0]._replace(reason=_CARRIER)
             else:
+                choices.open_to_rules.discard(node)
                 choices.of[node] = _UNPAIRED if choice.lowered or choice.round_results else choice
                 # Grappler may yet inline a pair's two functions, and offer the graph again.
                 (choices.settled.add if pair.is_whole else choices.settled.discard)(node)

@@ -13,6 +13,7 @@ from castwise.graph_rewrite.analysis.values import Value
 from castwise.graph_rewrite.graph import lists, precision, sizes
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.policy import Range
 
 from .choice import Choice
 
@@ -32,6 +33,14 @@ def _too_large(value: Value, dtype: str) -> bool:
 
 def _too_small(value: Value, dtype: str) -> bool:
     return 0 < value.size < precision.SMALLEST[dtype] and not value.scaled
+
+
+def measured_out_of_range(measured: Range, dtype: str) -> Choice | None:
+    if measured.overflows(dtype):
+        return Choice("on your data, a value is too large for 16 bits", f"it reached {measured.high:.3g}")
+    if measured.vanishes(dtype):
+        return Choice("on your data, a value is too small for 16 bits", f"it stayed below {measured.low:.3g}")
+    return None
 
 
 def value_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:

@@ -1,0 +1,45 @@
+"""What an op's name says that still holds in another graph of the same model."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Iterable, Iterator
+
+from .marks import GRADIENT
+
+# What inlining a call, a branch or a loop's body puts before a name.
+_INLINING = re.compile(r"^(?:.*/)?(?:(?:Stateful)?PartitionedCall(?:_\d+)*|_\d+)/")
+_GRADIENT_SUFFIX = re.compile(r"_grad(_\d+)?$")
+
+
+def as_written(name: str) -> str:
+    """The op's name in the function that it was traced in."""
+    return _INLINING.sub("", name)
+
+
+def differentiated(name: str) -> str | None:
+    """The op whose gradient this one is part of. TensorFlow names a scope after it."""
+    gradient = GRADIENT.match(name)
+    scope = gradient.group(1).rpartition("/")[0] if gradient else ""
+    return _GRADIENT_SUFFIX.sub("", scope) or None
+
+
+def suffixes(path: str) -> Iterator[str]:
+    """The path, and what is left of it without each of its scopes."""
+    return (path[cut.end() :] for cut in re.finditer("^|/", path))
+
+
+class Selectors:
+    """Names for rules. A rule matches below any scope, so `MatMul` would also be for `dense/MatMul`."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        forward = {as_written(name) for name in names if not GRADIENT.match(name)}
+        self._bearers = collections.Counter(suffix for name in forward for suffix in suffixes(name))
+
+    def is_sole(self, suffix: str) -> bool:
+        return self._bearers[suffix] <= 1
+
+    def of(self, name: str) -> str:
+        written = as_written(name)
+        return written if self.is_sole(written) else f"/{written}"
