@@ -10,11 +10,10 @@ import tensorflow as tf
 from castwise import ops
 from castwise.base.tf import tf_compat
 from castwise.base.tf.tf_compat import after
-from castwise.scale import gradients, marks, origins, replicas
+from castwise.scale import gradients, marks, origins, replicas, skips
 from castwise.scale.companions import Accumulators, Masters
 from castwise.scale.ledger import Ledger
 from castwise.scale.managers import LossScaleManager
-from castwise.scale.skips import Skips
 from castwise.scale.state import State
 
 
@@ -28,6 +27,8 @@ class Update:
     apply: Callable[[Sequence[Any]], Any]
     # Takes scaled gradients, the inverse scale and the finite flag, and unscales and skips by itself.
     apply_fused: Callable[[Sequence[Any], tf.Tensor, tf.Tensor], Any] | None = None
+    # Of this replica's loss, if that is known.
+    loss_finite: tf.Tensor | None = None
 
 
 class Scaler:
@@ -40,9 +41,11 @@ class Scaler:
         self._accumulation_steps = accumulation_steps
         self._keeps_masters = masters
         self._ledger = Ledger(manager)
+        # Each replica's latest loss, until its step.
+        self._losses: dict[int, tf.Tensor] = {}
         self._shared = manager.bind(session)
         self.state = State(session)
-        self.skips = Skips(self.state)
+        self.skips = skips.Skips(self.state, accumulation_steps > 1)
         self.masters = Masters(self.state)
         self._accumulators = Accumulators(self.state)
         if accumulation_steps > 1:
@@ -63,7 +66,23 @@ class Scaler:
             self.state.finish()
 
     def scale_loss(self, loss: Any) -> tf.Tensor:
-        return self._ledger.scaled(gradients.widen(loss))
+        loss = gradients.widen(loss)
+        # Scaling a constant only reads the scale.
+        if tf.executing_eagerly() or (tf_compat.in_function() and tf.get_static_value(loss) is None):
+            self._losses[replicas.index()] = loss
+        return self._ledger.scaled(loss)
+
+    def after_watching(self, loss: Any, grads: Sequence[Any]) -> list[Any]:
+        """A session's gradients, which from now on come with a check of their loss."""
+        if (
+            self.state.graph is None
+            or tf_compat.in_function()
+            or tf.distribute.has_strategy()
+            or callable(loss)
+        ):
+            return list(grads)
+        with after(origins.unfollowed(lambda: self.skips.watch(gradients.widen(loss)))):
+            return [gradients.map_values(tf.identity, grad) for grad in grads]
 
     def unscale(self, grads: Sequence[Any]) -> list[Any]:
         scales = self._ledger.to_unscale(grads)
@@ -73,7 +92,14 @@ class Scaler:
         """Returns the step's ops and whether this replica's gradients are finite. Every replica calls it."""
         self._check_strategy()
         scales = self._ledger.to_apply(grads)
-        return origins.unfollowed(lambda: self._step(self._widen(grads), scales, update))
+        loss = self._losses.pop(replicas.index(), None)
+
+        def step() -> tuple[Any, tf.Tensor]:
+            is_at_hand = loss is not None and tf_compat.is_from_here(loss)
+            checked = dataclasses.replace(update, loss_finite=skips.is_finite(loss) if is_at_hand else None)
+            return self._step(self._widen(grads), scales, checked)
+
+        return origins.unfollowed(step)
 
     def _step(
         self, grads: Sequence[Any], scales: Sequence[marks.Scale | None], update: Update
@@ -165,7 +191,7 @@ class Scaler:
         self._ledger.before_update()
         with after(at_floor):
             adjusted = self._manager.update_loss_scale(finite)
-        return adjusted, self.skips.record(finite, at_floor, grads, update.names)
+        return adjusted, self.skips.record(finite, at_floor, grads, update.names, update.loss_finite)
 
     def _verdict(self, finite: tf.Tensor) -> tf.Tensor:
         return finite if self._manager.enable_overflow_check else tf.constant(True)

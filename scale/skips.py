@@ -1,8 +1,8 @@
-"""Counts skipped updates, and warns when lowering the scale can no longer help."""
+"""Counts skipped updates, and warns when lowering the scale cannot help."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
@@ -14,14 +14,23 @@ from castwise.scale.state import State
 
 # One bad batch is no cause for alarm, even at the floor.
 _PATIENCE = 3
+# In the place of a gradient's position.
+_FORWARD = 1 << 30
+
+
+def is_finite(loss: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_all(tf.math.is_finite(loss))
 
 
 class Skips:
     """`stuck_gradient` is 1 + the position of the gradient to blame, and negated once training resumes."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, accumulates: bool) -> None:
+        self._accumulates = accumulates
         self._state = state
-        self._unreported_names: Sequence[str] = ()
+        self._unreported: Callable[[int], None] | None = None
+        # Whether a session's gradients wait for `watch`.
+        self._is_watching = False
         state.add_counters("skipped_steps", "skipped_in_a_row", "stuck_gradient")
         state.prepare_fetch("skipped_steps", self._total)
         state.prepare_fetch("last_step_finite", self._last_finite)
@@ -32,13 +41,26 @@ class Skips:
     def last_finite(self) -> tf.Tensor:
         return self._state.fetchable("last_step_finite", self._last_finite)
 
+    def watch(self, loss: tf.Tensor) -> Any:
+        """For a session, whose update must not depend on the loss: its gradients may be fed."""
+        self._is_watching = True
+        is_new = ~is_finite(loss) & tf.not_equal(tf.abs(self._state.read("stuck_gradient")), _FORWARD + 1)
+        return tf_compat.run_if(is_new, lambda: self._blame(tf.constant(_FORWARD), (), True))
+
     def record(
-        self, finite: tf.Tensor, at_floor: tf.Tensor, grads: Sequence[Any], names: Sequence[str]
+        self,
+        finite: tf.Tensor,
+        at_floor: tf.Tensor,
+        grads: Sequence[Any],
+        names: Sequence[str],
+        loss_finite: tf.Tensor | None,
     ) -> Any:
+        """`loss_finite` is None if the loss is out of reach."""
         state = self._state
         skipped = tf.cast(~finite, state.counter_type)
         in_a_row = (state.read("skipped_in_a_row") + 1) * skipped
-        blamed = state.read("stuck_gradient")
+        with tf_compat.after(finite):
+            blamed = state.read("stuck_gradient")
         counted = state.write(
             {
                 "skipped_steps": self._total() + skipped,
@@ -46,37 +68,50 @@ class Skips:
                 "stuck_gradient": tf.where(finite, -tf.abs(blamed), blamed),
             }
         )
-        newly_stuck = at_floor & (in_a_row >= _PATIENCE) & (blamed <= 0)
+        # A sum over steps or replicas may owe its overflow to another loss than this one.
+        is_sole = not self._accumulates and replicas.count() == 1
+        knows_loss = self._is_watching or (loss_finite is not None and is_sole)
+        is_forward = False if loss_finite is None else ~finite & ~loss_finite
+        is_new = ((at_floor & (in_a_row >= _PATIENCE)) | is_forward) & (blamed <= 0)
+
+        def blame() -> Any:
+            with ops.stock_ops():
+                flags = [ops.all_finite(replicas.local(grad)) for grad in grads]
+            first = tf.reduce_sum(tf.math.cumprod(tf.cast(tf.stack(flags), tf.int32)))
+            return self._blame(tf.where(is_forward, _FORWARD, first), names, knows_loss)
+
         with tf_compat.after(counted):
-            return tf_compat.run_if(newly_stuck, lambda: self._blame(grads, names))
+            return tf_compat.run_if(is_new, blame)
 
     def report(self) -> None:
         """Gives the warning that a compiled step could only record. Waits for the device."""
-        if self._unreported_names and tf.executing_eagerly():
+        if self._unreported and tf.executing_eagerly():
             blamed = abs(int(self._state.read("stuck_gradient")))
             if blamed:
-                _warn(self._unreported_names, blamed - 1)
+                self._unreported(blamed - 1)
 
-    def _blame(self, grads: Sequence[Any], names: Sequence[str]) -> Any:
-        with ops.stock_ops():
-            flags = [ops.all_finite(replicas.local(grad)) for grad in grads]
-        passed = tf.math.cumprod(tf.cast(tf.stack(flags), tf.int32))
-        position = tf.cast(tf.reduce_sum(passed), self._state.counter_type)
-        return self._state.write({"stuck_gradient": position + 1}), self._speak(names, position)
+    def _blame(self, position: tf.Tensor, names: Sequence[str], knows_loss: bool) -> Any:
+        before, after = (_GRADIENT if knows_loss else _EITHER).split("{}")
+        choices = [*names, _ELSEWHERE]
 
-    def _speak(self, names: Sequence[str], position: tf.Tensor) -> Any:
+        def warn(at: Any) -> None:
+            name = choices[min(int(at), len(names))]
+            notices.warn_once(_LOSS if int(at) == _FORWARD else before + name + after)
+
+        written = self._state.write({"stuck_gradient": tf.cast(position + 1, self._state.counter_type)})
         if tf.executing_eagerly():
-            return _warn(names, int(position))
+            warn(position)
+            return written
         if tracing.needs_stock_ops():
-            self._unreported_names = names
-            return None
+            self._unreported = warn
+            return written
         with tf.device("/cpu:0"):
             if self._state.graph is None:
-                return tf.numpy_function(lambda at: _warn(names, int(at)), [position], [])
+                return written, tf.numpy_function(warn, [position], [])
             # A session's graph is saved with its checkpoints, and a Python callback would not survive that.
-            before, after = _MESSAGE.split("{}")
-            name = tf.gather([*names, _ELSEWHERE], position)
-            return tf.raw_ops.PrintV2(input=tf.strings.join([f"castwise: warning: {before}", name, after]))
+            named = tf.strings.join([before, tf.gather(choices, tf.minimum(position, len(names))), after])
+            message = tf.where(tf.equal(position, _FORWARD), _LOSS, named)
+            return written, tf.raw_ops.PrintV2(input=tf.strings.join(["castwise: warning: ", message]))
 
     def _total(self) -> tf.Tensor:
         return self._state.read("skipped_steps")
@@ -86,11 +121,23 @@ class Skips:
 
 
 _ELSEWHERE = "a variable on another worker"
-_MESSAGE = (
-    "the loss scale is at its floor and updates are still being skipped. The first non-finite gradient is "
-    "that of {}. Look for inf or NaN in the data and the forward pass, or allow a lower scale."
+_FIND_THE_OP = (
+    "To find the op, run a step with check_finite=True, or pass a batch to castwise.tune, which also writes "
+    "the policy. If neither names one, look for inf or NaN in the data."
 )
-
-
-def _warn(names: Sequence[str], position: int) -> None:
-    notices.warn_once(_MESSAGE.format(names[position] if position < len(names) else _ELSEWHERE))
+_LOSS = (
+    "the loss itself is not finite, so the overflow is in the forward pass, where no loss scale helps. "
+    + _FIND_THE_OP
+)
+_STUCK = (
+    "the loss scale is at its floor and updates are still being skipped. The first non-finite gradient is "
+    "that of {}. "
+)
+_GRADIENT = _STUCK + (
+    "The loss is finite, so the overflow is in the backward pass. Pass a batch and its targets to "
+    "castwise.compare, which names the op, or allow a lower scale with min_loss_scale."
+)
+_EITHER = _STUCK + (
+    "If the loss is finite, the overflow is in the backward pass: run castwise.compare, or allow a lower "
+    f"scale. If it is not, the overflow is in the forward pass. {_FIND_THE_OP}"
+)

@@ -30,6 +30,12 @@ def in_function() -> bool:
     return not tf.executing_eagerly() and v1.get_default_graph().building_function
 
 
+def is_from_here(tensor: tf.Tensor) -> bool:
+    """Whether it is of the function that is being traced, or is eager like the code that runs."""
+    graph = None if isinstance(tensor, framework_ops.EagerTensor) else tensor.graph
+    return graph is (None if tf.executing_eagerly() else v1.get_default_graph())
+
+
 def is_ordered() -> bool:
     """Whether an op built now would run at a set point: in a function, branch or loop, or after other ops."""
     graph = v1.get_default_graph()

@@ -124,7 +124,8 @@ class LegacyAdapter(KerasAdapter):
 
     def get_gradients(self, loss: Any, params: Any) -> list[Any]:
         with loss.graph.as_default():
-            return self.get_unscaled_gradients(tf.gradients(self.scale_loss(loss), tf.nest.flatten(params)))
+            grads = self.get_unscaled_gradients(tf.gradients(self.scale_loss(loss), tf.nest.flatten(params)))
+            return self._bound().after_watching(loss, grads)
 
     @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs, name: str | None = None, **kwargs: Any) -> Any:

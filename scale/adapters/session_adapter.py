@@ -30,7 +30,7 @@ class SessionAdapter(LossScaleOptimizer):
         # A callable loss runs under the inner optimizer's tape, which must not see variables being created.
         self._bound()
         pairs = list(self._inner.compute_gradients(self.scale_loss(loss), *args, **kwargs))
-        grads = self.get_unscaled_gradients(grad for grad, _ in pairs)
+        grads = self._bound().after_watching(loss, self.get_unscaled_gradients(grad for grad, _ in pairs))
         return [(grad, variable) for grad, (_, variable) in zip(grads, pairs)]
 
     @tf_compat.untranslated

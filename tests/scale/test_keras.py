@@ -103,8 +103,20 @@ def test_the_scale_stops_at_its_floor_with_a_warning_and_training_resumes(family
     model = family.model(optimizer, **({} if TF1 else {"jit_compile": xla}))
     model.fit(*family.batch(None, size=1600), batch_size=8, verbose=0)
     assert [family.value(optimizer.loss_scale), family.value(optimizer.skipped_steps)] == [1, 200]
-    assert (caplog.text + capfd.readouterr().err).count("gradient is that of hidden/kernel.") == 1
+    said = caplog.text + capfd.readouterr().err
+    assert said.count("overflow is in the forward pass") == 1 and "check_finite=True" in said
+    assert "hidden/kernel" not in said and "lower scale" not in said
     assert_close(family.train(model, [1]), family.train(family.model(family.optimizers.SGD(0.5)), [1]))
+
+
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_tf2)])
+def test_a_finite_loss_leaves_the_gradient_to_blame(family, xla, caplog, capfd):
+    model = family.model()
+    options = {} if TF1 else {"jit_compile": xla}
+    model.compile(family.wrap(scale=4), lambda y, predicted: tf.sqrt(predicted - predicted), **options)
+    model.fit(*family.batch(1, size=64), batch_size=8, verbose=0)
+    said = caplog.text + capfd.readouterr().err
+    assert said.count("that of hidden/kernel. The loss is finite") == 1 and "forward pass" not in said
 
 
 def test_accumulation_equals_one_large_batch_and_clips_the_total(family):

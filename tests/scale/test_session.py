@@ -268,17 +268,32 @@ def test_with_the_check_off_every_update_applies():
         assert list(sess.run(w)) == [-np.inf, 0]
 
 
-def test_the_floor_warning_names_the_variable_once(capfd):
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [(BAD, "overflow is in the forward pass"), ([0.0, 2.0], "gradient is that of w. The loss is finite")],
+)
+def test_a_warning_tells_once_where_the_overflow_is(capfd, bad, message):
     first = v1.Variable(1.0, name="first")
-    x, w, loss = problem()
+    x, w, _ = problem()
     optimizer = sgd()
-    train = optimizer.minimize(loss + first)
+    train = optimizer.minimize(tf.reduce_sum(tf.sqrt(w * x)) + first)
     with started() as sess:
-        for _ in range(200):
-            sess.run(train, {x: BAD})
+        for _ in range(50):
+            sess.run(train, {x: bad})
         sess.run(train)
-        assert sess.run(optimizer.loss_scale) == 1 and list(sess.run(w)) == [0.5, 0]
-    assert capfd.readouterr().err.count("non-finite gradient is that of w.") == 1
+        assert sess.run(optimizer.loss_scale) == 1 and sess.run(w)[0] == 0.75
+    said = capfd.readouterr().err
+    assert said.count("castwise: warning") == 1 and message in said
+
+
+def test_the_gradients_themselves_may_be_fed_without_the_inputs_of_the_loss():
+    w = v1.Variable([1.0, 1.0])
+    optimizer = sgd()
+    pairs = optimizer.compute_gradients(tf.reduce_sum(w * v1.placeholder(tf.float32, [2])), [w])
+    train = optimizer.apply_gradients(pairs)
+    with started() as sess:
+        sess.run(train, {pairs[0][0]: GOOD})
+        assert list(sess.run(w)) == [0.5, 0]
 
 
 def test_training_inside_a_graph_loop():
