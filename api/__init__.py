@@ -31,10 +31,12 @@ if _typing.TYPE_CHECKING:
         LossScaleLogger,
         LossScaleOptimizer,
     )
+    from castwise.tuning import tune
 
 # Each loads on first use, from this module.
 _HOMES = {
     "compare": "comparison",
+    "tune": "tuning",
     "apply_plan": "entry.graphs",
     "rewrite": "entry.graphs",
     "keep_dtype_scope": "entry.keep_dtype",

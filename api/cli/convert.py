@@ -24,6 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(plan)
     before, after = (amounts.to_text(_bytes(path)) for path in (arguments.model, arguments.output))
     print(f"Wrote {arguments.output}: {after}, from {before}")
+    if options.xla:
+        print("It is planned for XLA's auto-clustering, which the process that serves it must turn on.")
     if not plan.lowered:
         notices.warn(
             f"{arguments.output} still computes as the input does, because nothing was lowered: "

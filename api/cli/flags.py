@@ -31,6 +31,7 @@ def parser() -> argparse.ArgumentParser:
     )
     _explain(command("explain", "show what would be lowered in a saved model, and why"))
     _convert(command("convert", "write a mixed-precision copy of a saved model for inference"))
+    _tune(command("tune", "find the fastest settings that keep a saved model's results on your data"))
     _run(command("run", "run a Python script in mixed precision, or one written for Ascend's adapter"))
     return top
 
@@ -59,6 +60,23 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         choices=("float16", "bfloat16"),
         help="store every weight that fits in this type, lowered or not",
     )
+
+
+def _tune(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"It keeps to the options that are given. Ctrl-C gives the best so far. {_LIMIT}"
+    _model(parser)
+    add = parser.add_argument
+    add("--data", metavar="FILE.npz", type=Path, required=True, help="an array for each input, by its name")
+    add("-o", "--output", metavar="FILE", type=Path, help="save the settings, for --policy")
+    add("--signature", metavar="NAME", help="a SavedModel's signature (default: serving_default)")
+    add("--batch-size", "--batch_size", metavar="N", type=int, help="default: the model's own, or else 32")
+    add(
+        "--judge",
+        choices=("error", "top1", "kl"),
+        help="what --tolerance limits (default: error, and top1 loosely)",
+    )
+    add("--tolerance", metavar="X", type=float, default=0.03, help="default: %(default)s")
+    add("--budget", metavar="SECONDS", type=float, default=table.TUNING_SECONDS, help="default: %(default)s")
 
 
 def _run(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -11,6 +13,8 @@ from castwise.graph_rewrite.graph.precision import BFLOAT16
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
 from castwise.trials import subjects
+from castwise.trials.judges import Judge, JudgeOption
+from castwise.trials.progress import Progress
 
 from . import proposal
 from .bench import Bench
@@ -26,6 +30,10 @@ def compare(
     targets: Any = None,
     tolerance: float = 0.03,
     gradient_tolerance: float = 0.25,
+    judge: JudgeOption = None,
+    gradients: bool = True,
+    batch_size: int | None = None,
+    quiet: bool = False,
     precision_mode_v2: str | None = None,
     policy: table.PolicyOption = None,
     modify_mixlist: table.PathOption = None,
@@ -34,6 +42,7 @@ def compare(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    check_finite: bool | None = None,
 ) -> Comparison:
     """Runs copies of a computation in float32 and in mixed precision; print the result for a report.
 
@@ -41,27 +50,32 @@ def compare(
     - a Keras model and a batch. With `targets` it runs in training mode, with its compiled loss;
     - a function and its argument, or a tuple of arguments;
     - tensors of a graph and a feed dict. The variables' values come from the default session.
-    If the first result is a scalar, it is the loss whose gradients are compared.
+    Several batches come as a `tf.data.Dataset`, an iterator, or arrays and a `batch_size`.
+    If the first result is a scalar, it is the loss whose gradients are compared, unless `gradients` is false.
 
     Where the errors exceed the tolerances, the result's `policy` names the ops to keep in float32.
+    `judge` and `quiet` are as in `castwise.tune`.
     The mode defaults to the device's fast 16-bit type, or to float16 if it has none.
     """
-    for name, value in (("tolerance", tolerance), ("gradient_tolerance", gradient_tolerance)):
-        if not (isinstance(value, (int, float)) and 0 < value < float("inf")):
-            raise ValueError(f"{name} must be a finite number above zero, not {value!r}")
-    chosen = from_keywords(locals())
-    if not (precision_mode or precision_mode_v2):
+    chosen, judged = from_keywords(locals()), Judge(judge, tolerance, gradient_tolerance)
+    if not chosen.names_mode:
         chosen = _with_default_mode(chosen)
-    chosen = dataclasses.replace(chosen, xla=compiling.is_wanted(chosen, Machine(chosen.target).device()))
-    subject = subjects.of(fn_or_model, sample_inputs, targets)
-    bench = Bench(subject, chosen, tolerance, gradient_tolerance)
-    first = bench.first_trial()
-    policy, last = proposal.search(bench, first)
+    clusters = compiling.is_wanted(chosen, Machine(chosen.target).device())
+    # The result names the first op that is not finite in any case.
+    chosen = dataclasses.replace(chosen, xla=clusters, check_finite=None)
+    request = subjects.Request(sample_inputs, targets, batch_size, bool(gradients), lists_inputs=True)
+    with Progress("compare", quiet) as progress:
+        subject = subjects.of(fn_or_model, request)
+        with contextlib.closing(Bench(subject, judged, progress, probes_all=chosen.mode.forced)) as bench:
+            first = bench.trial(bench.rewrite(chosen))
+            diagnosis = None if first.measurement.ok else bench.diagnose(first)
+            progress.task = "searching for a policy"
+            proposed, last = collections.deque(proposal.search(bench, chosen, first, diagnosis), maxlen=1)[0]
     return Comparison(
         **vars(first.measurement),
         loss=subject.loss,
-        parting=first.parting,
-        policy=policy,
+        parting=diagnosis.parting if diagnosis else None,
+        policy=proposed,
         with_policy=last.measurement,
     )
 

@@ -1,27 +1,28 @@
-"""Runs the subject in float32 once, and in mixed precision under any policy."""
+"""Runs the subject in mixed precision beside float32, batch by batch, and finds where the two part."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import Any, Collection, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 import numpy as np
-from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.base import notices
 from castwise.base.tf import gpus
-from castwise.graph_rewrite.graph import precision
+from castwise.graph_rewrite.graph import lists, precision
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
-from castwise.graph_rewrite.policy import Policy
 from castwise.trials import sandbox, traces
-from castwise.trials.probes import Probed, Site
+from castwise.trials.judges import Hearing, Judge, Verdict
+from castwise.trials.names import Names
+from castwise.trials.probes import Listener, Probed, Site
+from castwise.trials.progress import Progress
+from castwise.trials.sandbox import Sandbox
 from castwise.trials.subjects import Subject
-from castwise.trials.traces import Sketch, Trace
+from castwise.trials.traces import Peaks, Sketch, Trace
 
 from .results import Measurement, Parting
 
@@ -29,160 +30,198 @@ from .results import Measurement, Parting
 _SCALE_HEADROOM = 8
 _LARGEST_SCALE_EXPONENT = 24
 _ROUNDS_TO_ZERO_IN_FLOAT16 = 2.0**-25
+_SMALL_ERROR = 0.03
 
 
 class Trial(NamedTuple):
     measurement: Measurement
-    # The rest is known only for a trial that was probed and failed.
-    parting: Parting | None = None
-    # The lowered ops with float32 values that their type cannot hold.
-    out_of_range: tuple[Site, ...] = ()
+    verdict: Verdict
+    rewritten: Rewritten
+
+
+class Diagnosis(NamedTuple):
+    parting: Parting | None
     # The lowered ops that ran, from the parting backwards in time, and then the later ones.
-    suspects: tuple[Site, ...] = ()
+    suspects: tuple[Site, ...]
 
 
 class Bench:
-    def __init__(
-        self, subject: Subject, options: Options, tolerance: float, gradient_tolerance: float
-    ) -> None:
-        self.subject = subject
-        self.options = options
-        self._tolerance = tolerance
-        self._gradient_tolerance = gradient_tolerance
-        sandbox.make_repeatable(subject.graph_def)
-        self._as_given = self._rewrite(options.policy)
-        lowered = _lowered(self._as_given.plan)
-        self._reference = Trace()
-        with gpus.without_tf32():
-            self._outputs, self._gradients = self._run(subject.graph_def, 1.0, self._reference, lowered)
-        for label, value in {**self._outputs, **self._gradients}.items():
-            if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
-                notices.warn(f"{label} is not finite even in float32; compare ignores such values")
-                break
-        has_scale = self._gradients and FLOAT16 in lowered.values()
-        self._scaled = self._find_scaled(lowered) if has_scale else set()
+    """Memory does not grow with the data: float32 runs again beside each trial, and only sums are kept."""
 
-    def first_trial(self) -> Trial:
-        trial = self._trial(self._as_given, probe=False)
-        return trial if trial.measurement.ok else self._trial(self._as_given, probe=True)
+    def __init__(self, subject: Subject, judge: Judge, progress: Progress, probes_all: bool = False) -> None:
+        """An op that only moves values is watched only with `probes_all`."""
+        self.subject, self.judge, self.progress = subject, judge, progress
+        self.names = Names(subject)
+        self._probes_all = probes_all
+        self._is_random = sandbox.make_repeatable(subject.graph_def)
+        self._reference = Sandbox(subject, subject.graph_def)
+        self._peaks: Peaks | None = None
+        self._scaled: set[tuple[Site, int]] | None = None
+        self._traces: dict[int, Trace] = {}
 
-    def trial(self, policy: Policy, probe: bool) -> Trial:
-        return self._trial(self._rewrite(policy), probe)
+    def close(self) -> None:
+        self._reference.close()
 
-    def _rewrite(self, policy: Policy) -> Rewritten:
-        subject, options = self.subject, dataclasses.replace(self.options, policy=policy)
-        feeds = [*subject.feeds, subject.ends.scale]
-        return rewrite_graph(subject.graph_def, options, feeds, subject.fetches, subject.name)
+    def peaks(self) -> Peaks:
+        """Of the float32 values in all batches."""
+        if self._peaks is None:
+            peaks = Peaks()
+            self._listen(peaks, range(len(self.subject.feeds)), "measuring ranges")
+            self._peaks = peaks
+        return self._peaks
 
-    def _run(
-        self,
-        graph_def: GraphDef,
-        scale: float,
-        trace: Trace | None,
-        with_inputs: Collection[tuple[str, str]] = (),
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        subject, ends = self.subject, self.subject.ends
-        probed = Probed(graph_def, trace, with_inputs) if trace else None
-        feeds = {**subject.feeds, ends.scale: scale}
-        values = sandbox.run(probed.graph_def if probed else graph_def, subject.state, feeds, subject.fetches)
-        gradients = (value / scale for value in values[len(ends.outputs) :])
-        return dict(zip(ends.outputs, values)), dict(zip(ends.gradients, gradients))
+    def rewrite(self, options: Options) -> Rewritten:
+        self.progress.step("planning")
+        subject = self.subject
+        feeds = [*subject.feeds[0], subject.ends.scale]
+        return rewrite_graph(
+            subject.graph_def, options, feeds, [*subject.fetches, *subject.setup], subject.name
+        )
 
-    def _find_scaled(self, lowered: Collection[tuple[str, str]]) -> set[tuple[Site, int]]:
-        """The tensors, as a site and an index, that grow with the loss scale. Those are the gradients."""
-        doubled = Trace()
-        self._run(self.subject.graph_def, 2.0, doubled, lowered)
-        return {
-            (site, index)
-            for site, runs in self._reference.sketches.items()
-            for before, after in zip(runs, doubled.sketches[site])
-            for index, (single, double) in enumerate(zip(before, after))
-            if single.peak and math.isclose(double.peak, 2 * single.peak, rel_tol=0.01)
-        }
-
-    def _trial(self, rewritten: Rewritten, probe: bool) -> Trial:
-        plan = rewritten.plan
-        lowered = _lowered(plan)
-        in_float16 = [
-            run[index]
-            for site, index in self._scaled
-            if lowered.get(site.key) == FLOAT16
-            for run in self._reference.sketches[site]
-        ]
-        scale = _loss_scale(in_float16)
-        rounded = {(d.function, d.name): d.dtype for d in plan.lowered if d.emulated and not d.results}
-        trace = Trace(rounded) if probe else None
-        outputs, gradients = self._run(rewritten.graph_def, scale, trace)
-
-        output_errors = {label: traces.peak_error(self._outputs[label], outputs[label]) for label in outputs}
-        by_variable = {
-            label: traces.norm_error([self._gradients[label]], [gradients[label]]) for label in gradients
-        }
-        overall = traces.norm_error(list(self._gradients.values()), list(gradients.values()))
-        outputs_ok = max(output_errors.values()) <= self._tolerance
+    def trial(self, rewritten: Rewritten) -> Trial:
+        plan, scale = rewritten.plan, self.loss_scale(rewritten.plan)
+        with Sandbox(self.subject, rewritten.graph_def) as mixed:
+            verdict = self.hear(mixed, scale)
+        gradients = [run[i] for site, i in self._in_float16(plan) for run in self._trace(0).sketches[site]]
         measurement = Measurement(
             plan,
-            outputs_ok and overall <= self._gradient_tolerance,
-            output_errors,
-            overall if gradients else None,
-            by_variable,
+            verdict.ok,
+            verdict.output_errors,
+            verdict.gradient_error,
+            verdict.gradient_errors,
             scale,
-            _underflow(in_float16, 1.0),
-            _underflow(in_float16, scale),
+            _underflow(gradients, 1.0),
+            _underflow(gradients, scale),
+            verdict.top1_agreement,
+            verdict.kl_divergence,
+            verdict.score,
+            verdict.text if self.judge.given else "",
         )
-        if trace is None or measurement.ok:
-            return Trial(measurement)
-        is_finite = math.isfinite(overall + measurement.output_error)
-        limit = math.inf if not is_finite else self._gradient_tolerance if outputs_ok else self._tolerance
-        return self._diagnosed(measurement, trace, limit)
+        return Trial(measurement, verdict, rewritten)
 
-    def _diagnosed(self, measurement: Measurement, trace: Trace, limit: float) -> Trial:
-        """Finds the first op whose error reaches `limit`, or else the one with the largest."""
-        scale, lowered = measurement.loss_scale, _lowered(measurement.plan)
+    def hear(self, mixed: Sandbox, scale: float, batches: int | None = None) -> Verdict:
+        """Judges all batches, or those up to one whose results are not finite."""
+        hearing, count = Hearing(self.judge, self.subject), batches or len(self.subject.feeds)
+        for each in (mixed, self._reference) if self._is_random else ():
+            each.close()
+        for batch in range(count):
+            self.progress.step(f"batch {batch + 1} of {count}")
+            hearing.add(batch, self._expected(batch), mixed.run(batch, scale), scale)
+            if not hearing.is_finite:
+                break
+        return hearing.verdict()
+
+    def loss_scale(self, plan: Plan) -> float:
+        """The largest power of two that leaves room above the largest gradient, and at least 1."""
+        peak = max((self.peaks().of[site][index] for site, index in self._in_float16(plan)), default=0)
+        if not peak:
+            return 1.0
+        exponent = math.floor(math.log2(precision.LARGEST[FLOAT16] / (_SCALE_HEADROOM * peak)))
+        return 2.0 ** min(max(exponent, 0), _LARGEST_SCALE_EXPONENT)
+
+    def out_of_range(self, plan: Plan) -> list[Site]:
+        """The lowered ops with float32 values that their type cannot hold. Only matrix ops, if any."""
+        lowered = _lowered(plan)
+        sites = [
+            site
+            for site, peaks in self.peaks().of.items()
+            if site.key in lowered and max(peaks) > precision.LARGEST[lowered[site.key]]
+        ]
+        return [site for site in sites if site.op in lists.ALLOW] or sites
+
+    def diagnose(self, trial: Trial) -> Diagnosis:
+        """Finds the first op whose error is too large, or else the one with the largest."""
+        verdict, plan, scale = trial.verdict, trial.rewritten.plan, trial.measurement.loss_scale
+        error = max(verdict.output_errors.values())
+        is_finite = math.isfinite(error + (verdict.gradient_error or 0))
+        limit = self.judge.gradient_tolerance if verdict.outputs_ok else self.judge.tolerance
+        reference, lowered = self._trace(verdict.worst_batch), _lowered(plan)
+        trace = Trace({(d.function, d.name): d.dtype for d in plan.lowered if d.emulated and not d.results})
+        self._listen(trace, [verdict.worst_batch], "tracing the error", scale, trial.rewritten)
         # A gradient's op may run before a forward one that it does not depend on.
         order = sorted(trace.order, key=lambda step: bool(GRADIENT.match(step[0].name)))
         parting, time = None, len(order)
         for now, (site, run) in enumerate(order):
-            expected = self._reference.sketches.get(site, [])
+            expected = reference.sketches.get(site, [])
             if run >= len(expected):
                 continue
             pairs = zip(self._at_scale(site, expected[run], scale), trace.sketches[site][run])
-            error = max(traces.sketch_error(*pair) for pair in pairs)
-            if error > (parting.error if parting else 0):
-                parting, time = Parting(site.name, site.op, error, max(s.peak for s in expected[run])), now
-            if error >= limit:
+            off = max(traces.sketch_error(*pair) for pair in pairs)
+            if off > (parting.error if parting else 0):
+                parting, time = Parting(site.name, site.op, off, max(s.peak for s in expected[run])), now
+            if off >= (limit if is_finite else math.inf):
                 break
+        # The outputs are near by their size, so it is their own rounding that the judge minds first.
+        if not verdict.outputs_ok and (error <= _SMALL_ERROR if self.judge.given else error <= limit):
+            parting, time = None, sum(not GRADIENT.match(site.name) for site, _ in order) - 1
         by_suspicion = [*reversed(order[: time + 1]), *order[time + 1 :]]
-        suspects = tuple(dict.fromkeys(site for site, _ in by_suspicion if site.key in lowered))
-        out_of_range = tuple(
-            site
-            for site in suspects
-            if any(
-                sketch.peak > precision.LARGEST[lowered[site.key]]
-                for run in self._reference.sketches.get(site, [])
-                for sketch in run
-            )
+        return Diagnosis(
+            parting, tuple(dict.fromkeys(site for site, _ in by_suspicion if site.key in lowered))
         )
-        return Trial(measurement, parting, out_of_range, suspects)
+
+    def _expected(self, batch: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        with gpus.without_tf32():
+            outputs, gradients = self._reference.run(batch)
+        floats = {
+            key: each for key, each in {**outputs, **gradients}.items() if np.asarray(each).dtype.kind == "f"
+        }
+        for label in (label for label, each in floats.items() if traces.extent(np.asarray(each))[1]):
+            notices.warn_once(f"{label} is not finite even in float32, and such values are ignored")
+            break
+        return outputs, gradients
+
+    def _listen(
+        self,
+        listener: Listener,
+        batches: Iterable[int],
+        what: str,
+        scale: float = 1.0,
+        rewritten: Rewritten | None = None,
+    ) -> None:
+        self.progress.step(what)
+        graph_def = (rewritten or self.subject).graph_def
+        probed = Probed(graph_def, listener, self._is_watched, with_inputs=rewritten is None)
+        with Sandbox(self.subject, probed.graph_def) as box, gpus.without_tf32():
+            for batch in batches:
+                self.progress.step(f"{what}, batch {batch + 1}")
+                box.run(batch, scale)
+
+    def _is_watched(self, site: Site) -> bool:
+        return self._probes_all or site.op not in lists.EXACT
+
+    def _trace(self, batch: int) -> Trace:
+        """Of float32. The first batch's is kept, and the latest other one."""
+        if batch not in self._traces:
+            trace = Trace()
+            self._listen(trace, [batch], "tracing float32")
+            self._traces = {**{key: each for key, each in self._traces.items() if not key}, batch: trace}
+        return self._traces[batch]
+
+    def _in_float16(self, plan: Plan) -> list[tuple[Site, int]]:
+        """The gradients among the tensors of float16 ops, each as a site and an index."""
+        lowered = _lowered(plan)
+        if not (self.subject.ends.gradients and FLOAT16 in lowered.values()):
+            return []
+        if self._scaled is None:
+            doubled = Peaks()
+            self._listen(doubled, [0], "finding the gradients", 2.0)
+            self._scaled = {
+                (site, index)
+                for site, runs in self._trace(0).sketches.items()
+                for index, double in enumerate(doubled.of[site])
+                if double and math.isclose(double, 2 * max(run[index].peak for run in runs), rel_tol=0.01)
+            }
+        return [(site, index) for site, index in self._scaled if lowered.get(site.key) == FLOAT16]
 
     def _at_scale(self, site: Site, sketches: list[Sketch], scale: float) -> list[Sketch]:
         return [
-            sketch._replace(sample=sketch.sample * scale) if (site, index) in self._scaled else sketch
+            sketch._replace(sample=sketch.sample * scale) if (site, index) in (self._scaled or ()) else sketch
             for index, sketch in enumerate(sketches)
         ]
 
 
 def _lowered(plan: Plan) -> dict[tuple[str, str], str]:
     return {(decision.function, decision.name): decision.dtype for decision in plan.lowered}
-
-
-def _loss_scale(gradients: list[Sketch]) -> float:
-    """The largest power of two that leaves room above the largest gradient, and at least 1."""
-    peak = max((sketch.peak for sketch in gradients), default=0)
-    if not peak:
-        return 1.0
-    exponent = math.floor(math.log2(precision.LARGEST[FLOAT16] / (_SCALE_HEADROOM * peak)))
-    return 2.0 ** min(max(exponent, 0), _LARGEST_SCALE_EXPONENT)
 
 
 def _underflow(gradients: list[Sketch], scale: float) -> float:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Iterator, NamedTuple
+from dataclasses import dataclass, field
+from typing import Iterator, NamedTuple, cast
 
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.policy import Policy
+from castwise.trials.distances import percent
 
 
 class Parting(NamedTuple):
@@ -22,7 +23,7 @@ class Parting(NamedTuple):
     largest: float
 
     def __str__(self) -> str:
-        what = "overflows or gives NaN" if math.isinf(self.error) else f"is off by {_percent(self.error)}"
+        what = "overflows or gives NaN" if math.isinf(self.error) else f"is off by {percent(self.error)}"
         return f"{self.name} ({self.op}) {what}; in float32 its values reach {self.largest:.3g}"
 
 
@@ -43,6 +44,13 @@ class Measurement:
     loss_scale: float
     underflow: float
     scaled_underflow: float
+    # For the outputs that look like logits: the least share of rows with float32's top choice, and the
+    # largest mean KL divergence from float32's distribution.
+    top1_agreement: float | None = None
+    kl_divergence: float | None = None
+    # The judge's figure, which the tolerance limits, and the same in words.
+    score: float = 0.0
+    verdict: str = ""
 
     @property
     def dtype(self) -> str:
@@ -62,12 +70,12 @@ class Comparison(Measurement):
     """The run with the options as given, and the run with the proposed policy."""
 
     # What the gradients are of, or why there are none.
-    loss: str
+    loss: str = ""
     # None if the run is within the tolerances.
-    parting: Parting | None
+    parting: Parting | None = None
     # The rules that were passed in, and those proposed.
-    policy: Policy
-    with_policy: Measurement
+    policy: Policy = field(default_factory=Policy)
+    with_policy: Measurement = field(default=cast(Measurement, None))
 
     def __str__(self) -> str:
         if not self.plan.lowered:
@@ -77,17 +85,22 @@ class Comparison(Measurement):
         return "\n".join([heading, self.plan.headline(), *self._findings(), *self._advice()])
 
     def _findings(self) -> Iterator[str]:
-        yield f"  outputs     {_percent(self.output_error)}{_worst(self.output_errors)}"
+        yield f"  outputs     {percent(self.output_error)}{_worst(self.output_errors)}"
+        if self.top1_agreement is not None:
+            divergence = f"KL divergence {self.kl_divergence:.2g}" if self.kl_divergence is not None else ""
+            yield f"  top-1       {self.top1_agreement:.1%} agree{divergence and ', '}{divergence}"
+        if self.verdict:
+            yield f"  judged by   {self.verdict}"
         if self.gradient_error is None:
             yield f"  gradients   not compared: {self.loss}"
         else:
             worst = _worst(self.gradient_errors)
-            yield f"  gradients   {_percent(self.gradient_error)}, of {self.loss}{worst}"
+            yield f"  gradients   {percent(self.gradient_error)}, of {self.loss}{worst}"
             final = self.with_policy
             if FLOAT16 in final.dtype.split():
                 yield (
-                    f"  underflow   {_percent(final.underflow)} of gradient values without loss scaling, "
-                    f"{_percent(final.scaled_underflow)} with the scale below"
+                    f"  underflow   {percent(final.underflow)} of gradient values without loss scaling, "
+                    f"{percent(final.scaled_underflow)} with the scale below"
                 )
                 yield f"  loss scale  {final.loss_scale:.0f}" + (" with the policy" * (not self.ok))
             else:
@@ -107,14 +120,11 @@ class Comparison(Measurement):
 
 
 def _errors(run: Measurement) -> str:
-    gradients = "" if run.gradient_error is None else f", gradients {_percent(run.gradient_error)}"
-    return f"outputs {_percent(run.output_error)}{gradients}"
-
-
-def _percent(share: float) -> str:
-    return "not finite" if math.isinf(share) else f"{float(f'{share * 100:.2g}'):g}%"
+    gradients = "" if run.gradient_error is None else f", gradients {percent(run.gradient_error)}"
+    top1 = "" if run.top1_agreement is None else f", top-1 {run.top1_agreement:.1%}"
+    return f"outputs {percent(run.output_error)}{top1}{gradients}"
 
 
 def _worst(errors: dict[str, float]) -> str:
     name = max(errors, key=errors.__getitem__)
-    return f" (worst: {name}, {_percent(errors[name])})" if len(errors) > 1 else ""
+    return f" (worst: {name}, {percent(errors[name])})" if len(errors) > 1 else ""

@@ -86,14 +86,14 @@ def _replace_handle(
         return contents
     users = ", ".join(sorted({op.type for op in inner.consumers()}))
     raise ValueError(
-        f"compare cannot copy the resource that {users} uses: only variables and lookup tables. "
+        f"castwise cannot copy the resource that {users} uses: only variables and lookup tables. "
         "Move iterators and summaries out of the function, and pass it a batch"
     )
 
 
 def _evaluated(tensors: Any, session: Any) -> Any:
     if all(map(internals.is_eager, tf.nest.flatten(tensors))):
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), tensors)
+        return tf.nest.map_structure(internals.viewed, tensors)
     try:
         return _required(session).run(tensors)
     except tf.errors.FailedPreconditionError as error:
@@ -103,6 +103,6 @@ def _evaluated(tensors: Any, session: Any) -> Any:
 def _required(session: Any) -> Any:
     if session is None:
         raise ValueError(
-            "the variables' values are in a session: call compare in `with session.as_default():`"
+            "the variables' values are in a session: make this call in `with session.as_default():`"
         )
     return session

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Container, Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -37,15 +37,15 @@ Listener = Callable[[Site, Sequence[np.ndarray], Sequence[np.ndarray]], None]
 
 
 class Probed:
-    """`graph_def` calls `listener(site, results, inputs)` before anything reads an op's results.
+    """`graph_def` calls `listener(site, results, inputs)` before anything reads a watched op's results.
 
-    Only the ops whose keys are in `with_inputs` show their inputs. The probes work for as long as
-    this object lives.
+    The probes work for as long as this object lives.
     """
 
     def __init__(
-        self, graph_def: GraphDef, listener: Listener, with_inputs: Container[tuple[str, str]] = ()
+        self, graph_def: GraphDef, listener: Listener, watches: Callable[[Site], bool], with_inputs: bool
     ) -> None:
+        self._watches = watches
         self._with_inputs = with_inputs
         self._library = {function.signature.name: function for function in graph_def.library.function}
         self._signatures = {name: function.signature for name, function in self._library.items()}
@@ -67,6 +67,8 @@ class Probed:
         for node in graph:
             proto = view.copy(node.proto)
             nodes.append(proto)
+            if "parallel_iterations" in proto.attr:
+                proto.attr["parallel_iterations"].i = 1
             if node.op in self._library:
                 proto.op = self._callee(node.op, f"{path}{node.name}/", stack)
             elif node.op in functions.CALLS:
@@ -75,7 +77,7 @@ class Probed:
             elif _shown_results(node):
                 function = stack[-1] if stack else ""
                 site = Site(path, original_name(function), node.name, node.op)
-                nodes += self._probe(node, proto, site, names)
+                nodes += self._probe(node, proto, site, names) if self._watches(site) else []
         return nodes
 
     def _callee(self, name: str, path: str, stack: tuple[str, ...]) -> str:
@@ -95,7 +97,7 @@ class Probed:
         """Renames `proto`, and gives its name to an op that hands its results on after the probe."""
         proto.name = names.fresh(f"{node.name}/probed")
         results = _shown_results(node)
-        inputs = [tensor for tensor in node.data() if site.key in self._with_inputs]
+        inputs = node.data() if self._with_inputs else []
 
         # The control input keeps the constant in the op's loop frame.
         index = NodeDef(name=names.fresh(f"{node.name}/site"), op="Const", input=[f"^{proto.name}"])

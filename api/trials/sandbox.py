@@ -1,30 +1,37 @@
-"""Runs a graph once, in a session of its own, from a given state and with the same random numbers."""
+"""Runs a subject's graph in a session of its own, from a given state and with the same random numbers."""
 
 from __future__ import annotations
 
 import functools
 import zlib
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise.base.tf.internals import op_def
 from castwise.graph_rewrite.graph import graph_state
 
+from . import batches
+from .subjects import Subject
+
 v1 = tf.compat.v1
 
 
-def make_repeatable(graph_def: GraphDef) -> None:
-    """Seeds the random ops, runs loops in order, and takes compiled functions out of XLA's hands."""
+def make_repeatable(graph_def: GraphDef) -> bool:
+    """Seeds the random ops, and takes compiled functions out of XLA's hands. Says if there are random ops."""
     for function in graph_def.library.function:
         _drop_compilation(function)
-    for index, node in enumerate(graph_state.all_nodes(graph_def)):
+    nodes = list(graph_state.all_nodes(graph_def))
+    is_random = any(_takes_seeds(node.op) for node in nodes)
+    for index, node in enumerate(nodes):
         _drop_compilation(node)
-        if "parallel_iterations" in node.attr:
+        if is_random and "parallel_iterations" in node.attr:
             node.attr["parallel_iterations"].i = 1
         if _takes_seeds(node.op) and not (node.attr["seed"].i or node.attr["seed2"].i):
             node.attr["seed"].i, node.attr["seed2"].i = index + 1, zlib.crc32(node.name.encode())
+    return is_random
 
 
 def _drop_compilation(proto: Any) -> None:
@@ -38,32 +45,71 @@ def _takes_seeds(op: str) -> bool:
     return definition is not None and any(attr.name == "seed2" for attr in definition.attr)
 
 
-def run(
-    graph_def: GraphDef, state: graph_state.State, feeds: Mapping[str, Any], fetches: Sequence[str]
-) -> list[Any]:
-    complete = GraphDef()
-    complete.CopyFrom(graph_def)
-    contents: dict[str, Any] = {}
+class Sandbox:
+    """`graph_def` is the subject's, or a rewrite of it. Without a `config` it runs as it is written.
 
-    def placeholder(holder: str, index: int, dtype: int) -> str:
-        node = complete.node.add(name=f"{holder}/castwise_state_{index}", op="Placeholder")
-        node.attr["dtype"].type = dtype
-        contents[f"{node.name}:0"] = state[holder][index]
-        return str(node.name)
+    On a CPU all sandboxes share the state's memory, which TensorFlow copies before it writes to it.
+    """
 
-    writers = [
-        graph_state.writer(node, f"{node.name}/castwise_fill", functools.partial(placeholder, node.name))
-        for node in graph_def.node
-        if node.name in state
-    ]
-    complete.node.extend(writers)
-    with tf.Graph().as_default(), v1.Session(config=_config()) as session:
-        tf.import_graph_def(complete, name="")
-        session.run([node.name for node in writers], contents)
-        return list(session.run(list(fetches), dict(feeds)))
+    def __init__(self, subject: Subject, graph_def: GraphDef, config: ConfigProto | None = None) -> None:
+        self._subject, self._config = subject, config or _config()
+        self._contents: dict[str, Any] = {}
+        self._session: Any = None
+        complete = GraphDef()
+        complete.CopyFrom(graph_def)
+
+        def placeholder(holder: str, index: int, dtype: int) -> str:
+            node = complete.node.add(name=f"{holder}/castwise_state_{index}", op="Placeholder")
+            node.attr["dtype"].type = dtype
+            self._contents[f"{node.name}:0"] = subject.state[holder][index]
+            return str(node.name)
+
+        writers = [
+            graph_state.writer(node, f"{node.name}/castwise_fill", functools.partial(placeholder, node.name))
+            for node in graph_def.node
+            if node.name in subject.state
+        ]
+        complete.node.extend(writers)
+        self._writers = [node.name for node in writers]
+        with tf.Graph().as_default() as self._graph:
+            tf.import_graph_def(complete, name="")
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """The next run opens a new session, whose random ops start over."""
+        if self._session is not None:
+            self._session.close()
+            self._session = None
+
+    def run(self, batch: int, scale: float = 1.0) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The outputs and the scaled gradients, from the subject's state."""
+        subject, ends = self._subject, self._subject.ends
+        if self._session is None:
+            self._session = v1.Session(graph=self._graph, config=self._config)
+            self._session.run(list(subject.setup), subject.feeds[0] if subject.setup else None)
+        self._session.run(self._writers, self._contents)
+        values = self.repeat(subject.fetches, batch, scale)
+        return dict(zip(ends.outputs, values)), dict(zip(ends.gradients, values[len(ends.outputs) :]))
+
+    def repeat(self, fetches: Sequence[str], batch: int, scale: float) -> list[Any]:
+        """Goes on from the last run's state."""
+        subject = self._subject
+        try:
+            return list(self._session.run(list(fetches), {**subject.feeds[batch], subject.ends.scale: scale}))
+        except (tf.errors.InvalidArgumentError, ValueError) as error:
+            cause = getattr(error, "message", str(error)).strip()
+            raise ValueError(
+                f"{subject.name} fails on batch {batch + 1}, {batches.described(subject.batches[batch])}: "
+                + next(filter(None, reversed(cause.split("\n\t")[0].splitlines())), cause)
+            ) from None
 
 
-def _config() -> tf.compat.v1.ConfigProto:
+def _config() -> ConfigProto:
     # Without Grappler the graph runs as it is written, whatever `enable` has set for the process.
     # Running ops on the calling thread gives them the same order every time.
     config = v1.ConfigProto(allow_soft_placement=True, inter_op_parallelism_threads=-1)

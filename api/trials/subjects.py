@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import inspect
+import math
+from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
@@ -13,8 +15,9 @@ from castwise.base.keras import keras_model
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import graph_state
 from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
+from castwise.graph_rewrite.graph.view import node_name
 
-from . import captures
+from . import batches, captures
 
 v1 = tf.compat.v1
 _SCOPE = "castwise_compare"
@@ -28,6 +31,8 @@ class Ends(NamedTuple):
     # The placeholder that the loss is multiplied by.
     scale: str
     loss: str
+    # The results as they were returned, with labels in the place of tensors.
+    structure: Any = None
 
 
 @dataclass
@@ -35,9 +40,14 @@ class Subject:
     name: str
     graph_def: GraphDef
     ends: Ends
-    feeds: dict[str, Any]
-    # What the graph's variables and tables hold, by node name.
+    # Each batch's feeds, and the batch as the user gave it.
+    feeds: list[dict[str, Any]]
+    batches: Sequence[Any]
+    # What the graph's variables and tables hold, by node name, and the ops that fill any others.
     state: graph_state.State
+    setup: Sequence[str] = ()
+    # The shapes of the first batch, by the names that the user knows.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     is_model: bool = False
 
     @property
@@ -49,24 +59,36 @@ class Subject:
         return [*self.ends.outputs.values(), *self.ends.gradients.values()]
 
 
-def of(given: Any, sample_inputs: Any, targets: Any) -> Subject:
+class Request(NamedTuple):
+    data: Any
+    targets: Any = None
+    batch_size: int | None = None
+    # Whether to compute gradients. None does where there is a loss.
+    gradients: bool | None = None
+    # What a list of arrays is, where the callee does not tell: the inputs of one batch, or else batches.
+    lists_inputs: bool = False
+
+
+def of(given: Any, request: Request) -> Subject:
     is_model = hasattr(given, "fit") and hasattr(given, "call")
-    if targets is not None and not is_model:
+    if request.targets is not None and not is_model:
         raise TypeError(
             "targets are for a Keras model; a function takes them as an argument and returns its loss"
         )
     if is_model:
-        subject = _of_model(given, sample_inputs, targets)
+        subject = _of_model(given, request)
     elif callable(given):
-        function = getattr(given, "python_function", given)
-        arguments = tuple(sample_inputs) if isinstance(sample_inputs, (tuple, list)) else (sample_inputs,)
-        subject = _traced(function, arguments, getattr(function, "__name__", type(function).__name__), None)
+        subject = _of_function(getattr(given, "python_function", given), request)
     elif tf.nest.flatten(given) and all(map(_is_graph_tensor, tf.nest.flatten(given))):
-        subject = _of_tensors(given, sample_inputs)
+        subject = _of_tensors(given, request)
     else:
         raise TypeError(
             f"expected a function, a Keras model or a graph's tensors, not {type(given).__name__}"
         )
+    return in_float32(subject)
+
+
+def in_float32(subject: Subject) -> Subject:
     if any(SETTLED in node.attr for node in graph_state.all_nodes(subject.graph_def)):
         raise ValueError(
             f"castwise has already lowered a part of {subject.name}, so there is no float32 to compare "
@@ -83,18 +105,51 @@ def _is_graph_tensor(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and not internals.is_eager(value)
 
 
-def _of_model(model: Any, inputs: Any, targets: Any) -> Subject:
-    if targets is not None and not getattr(model, "loss", None):
+def _of_function(function: Callable[..., Any], request: Request) -> Subject:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        parameters = [inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)]
+    named = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    fewest = sum(each.default is each.empty for each in named)
+    most = math.inf if any(each.kind is each.VAR_POSITIONAL for each in parameters) else len(named)
+
+    def takes(count: int) -> bool | None:
+        return True if count == fewest > 1 else None if fewest <= count <= most else False
+
+    given = batches.read(request.data, request.batch_size, takes, request.lists_inputs)
+    arguments = [tuple(batch) if isinstance(batch, (tuple, list)) else (batch,) for batch in given]
+    name = getattr(function, "__name__", type(function).__name__)
+    return _traced(function, arguments, given, name, None, request.gradients)
+
+
+def _of_model(model: Any, request: Request) -> Subject:
+    has_loss, inputs = bool(getattr(model, "loss", None)), getattr(model, "inputs", None)
+    if request.targets is not None and not has_loss:
         raise ValueError(f"targets need a loss: compile the model {model.name!r} with one, or leave them out")
 
-    def step(x: Any, y: Any) -> Any:
-        predictions = model(x, training=True)
-        return _Trained(keras_model.compiled_loss(model, x, y, predictions), predictions)
+    def takes(count: int) -> bool | None:
+        return len(inputs) == count if inputs else None
 
-    if targets is None:
-        subject = _traced(lambda x: model(x, training=False), (inputs,), model.name, model)
+    def step(x: Any, y: Any, *weights: Any) -> Any:
+        predictions = model(x, training=True)
+        return _Trained(keras_model.compiled_loss(model, x, y, predictions, *weights), predictions)
+
+    given = batches.read(request.data, request.batch_size, takes, request.lists_inputs, request.targets)
+    # As in `fit`, a dataset's tuples are inputs, targets and weights.
+    is_labelled = isinstance(given[0], tuple) and len(given[0]) in (2, 3)
+    if is_labelled and request.targets is None and not batches.is_stream(request.data):
+        fits = takes(len(given[0]))
+        is_labelled = not (request.lists_inputs or not has_loss) if fits is None else not fits
+    elif is_labelled and request.targets is None:
+        is_labelled = not (takes(len(given[0])) and not tf.nest.is_nested(given[0][0]) and not has_loss)
+    if is_labelled and has_loss and request.gradients is not False:
+        subject = _traced(step, given, given, model.name, model, True)
     else:
-        subject = _traced(step, (inputs, targets), model.name, model)
+        arguments = [batch[:1] if is_labelled else (batch,) for batch in given]
+        subject = _traced(
+            lambda x: model(x, training=False), arguments, given, model.name, model, request.gradients
+        )
     subject.is_model = True
     return subject
 
@@ -104,10 +159,19 @@ class _Trained(NamedTuple):
     output: Any
 
 
-def _traced(function: Callable[..., Any], arguments: tuple, name: str, model: Any) -> Subject:
-    leaves = tf.nest.flatten(arguments)
+def _traced(
+    function: Callable[..., Any],
+    calls: Sequence[tuple],
+    given: Sequence[Any],
+    name: str,
+    model: Any,
+    gradients: bool | None,
+) -> Subject:
+    """`calls` has the arguments that are made of each of the `given` batches."""
+    arguments, leaves = calls[0], tf.nest.flatten(calls[0])
     # Fed, not embedded, so that the planner knows as little about the data as it will in use.
-    arrays = {i: _array(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, (np.ndarray, tf.Tensor))}
+    columns = zip(*map(tf.nest.flatten, calls))
+    arrays = {index: column for index, column in enumerate(columns) if isinstance(column[0], np.ndarray)}
     in_session = not tf.executing_eagerly()
     outer = v1.get_default_graph()
     ends = []
@@ -123,45 +187,51 @@ def _traced(function: Callable[..., Any], arguments: tuple, name: str, model: An
             variables = (
                 model.trainable_weights if model is not None else outer.get_collection("trainable_variables")
             )
-            ends.append(_ends(results, scale, variables, tf.gradients))
+            ends.append(_ends(results, scale, variables, tf.gradients, gradients))
             return
         variables = model.trainable_weights if model is not None else tape.watched_variables()
-        ends.append(_ends(results, scale, variables, lambda ys, xs, seeds: tape.gradient(ys, xs, seeds)))
+        ends.append(_ends(results, scale, variables, tape.gradient, gradients))
 
     def traced(scale: tf.Tensor, *tensors: tf.Tensor) -> None:
-        with tf.GradientTape(watch_accessed_variables=not in_session) as tape:
+        with tf.GradientTape(watch_accessed_variables=not in_session and gradients is not False) as tape:
             results = function(*packed(tensors))
         finish(results, scale, tape)
 
-    specs = [tf.TensorSpec(array.shape, _dtype(array)) for array in arrays.values()]
-    # 1.15 takes the graph apart once the function is collected.
-    concrete = tf.function(traced).get_concrete_function(tf.TensorSpec([]), *specs)
+    specs = [tf.TensorSpec(_common_shape(column), _dtype(column[0])) for column in arrays.values()]
+    try:
+        # 1.15 takes the graph apart once the function is collected.
+        concrete = tf.function(traced).get_concrete_function(tf.TensorSpec([]), *specs)
+    except (ValueError, tf.errors.OpError) as error:
+        raise ValueError(f"{name} cannot be traced on {batches.described(given[0])}: {error}") from error
     graph = concrete.graph
     session = v1.get_default_session()
     if in_session and session is None and model is not None:
         session = v1.keras.backend.get_session()
-    graph_def, feeds, state = captures.detach(graph, session)
-    feeds.update({tensor.name: array for tensor, array in zip(graph.inputs[1:], arrays.values())})
-    return Subject(name, graph_def, ends[-1], feeds, state)
+    graph_def, captured, state = captures.detach(graph, session)
+    names = [tensor.name for tensor in graph.inputs[1 : 1 + len(arrays)]]
+    feeds = [{**captured, **dict(zip(names, row))} for row in zip(*arrays.values())] or [captured]
+    return Subject(name, graph_def, ends[-1], feeds, given, state, shapes=batches.shapes(given[0]))
 
 
-def _array(sample: Any) -> np.ndarray:
-    if _is_graph_tensor(sample):
-        raise TypeError(f"sample_inputs must hold data, such as NumPy arrays, not the tensor {sample.name!r}")
-    if isinstance(sample, np.ndarray):
-        return sample.astype(np.float32) if sample.dtype == np.float64 else sample
-    return np.asarray(sample)
+def _common_shape(arrays: Sequence[np.ndarray]) -> list[int | None]:
+    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(each.shape for each in arrays))]
 
 
 def _dtype(array: np.ndarray) -> tf.DType:
     return tf.string if array.dtype.kind in "OSU" else tf.as_dtype(array.dtype)
 
 
-def _of_tensors(tensors: Any, feed_dict: Any) -> Subject:
-    if not isinstance(feed_dict, dict):
-        raise TypeError(f"with tensors, sample_inputs must be a feed dict, not {type(feed_dict).__name__}")
+def _of_tensors(tensors: Any, request: Request) -> Subject:
     graph = tf.nest.flatten(tensors)[0].graph
-    feeds = {graph.as_graph_element(key).name: value for key, value in feed_dict.items()}
+
+    def by_name(feed_dict: Any) -> dict[str, np.ndarray]:
+        if not isinstance(feed_dict, dict):
+            raise TypeError(f"with tensors, the data must be feed dicts, not {type(feed_dict).__name__}")
+        fed = {graph.as_graph_element(key): value for key, value in feed_dict.items()}
+        return {key.name: np.asarray(value, key.dtype.as_numpy_dtype) for key, value in fed.items()}
+
+    is_one = not (isinstance(request.data, list) or batches.is_stream(request.data))
+    feeds = batches.read(by_name(request.data) if is_one else map(by_name, request.data), request.batch_size)
     collections = ["trainable_variables", "while_context", "cond_context"]
     with graph.as_default():
         exported = v1.train.export_meta_graph(collection_list=collections)
@@ -170,22 +240,33 @@ def _of_tensors(tensors: Any, feed_dict: Any) -> Subject:
         v1.train.import_meta_graph(exported)
         results = tf.nest.map_structure(lambda tensor: copy.get_tensor_by_name(tensor.name), tensors)
         scale = v1.placeholder(tf.float32, [], name=f"{_SCOPE}_scale")
-        ends = _ends(results, scale, v1.trainable_variables(), tf.gradients)
-    needed = [*ends.outputs.values(), *ends.gradients.values(), ends.scale, *feeds]
+        ends = _ends(results, scale, v1.trainable_variables(), tf.gradients, request.gradients)
+    needed = [*ends.outputs.values(), *ends.gradients.values(), ends.scale, *feeds[0]]
     graph_def = graph_state.pruned(copy.as_graph_def(), needed)
-    return Subject("graph", graph_def, ends, feeds, captures.state_of(graph_def, graph))
+    shapes = {node_name(name): shape for name, shape in batches.shapes(feeds[0]).items()}
+    return Subject("graph", graph_def, ends, feeds, feeds, captures.state_of(graph_def, graph), shapes=shapes)
 
 
 def _ends(
-    results: Any, scale: tf.Tensor, variables: Sequence[Any], differentiate: Callable[..., Any]
+    results: Any,
+    scale: tf.Tensor,
+    variables: Sequence[Any],
+    differentiate: Callable[..., Any],
+    wanted: bool | None,
 ) -> Ends:
-    outputs = _labelled(results)
+    outputs: dict[str, tf.Tensor] = {}
+    structure = _labelled(results, outputs)
     if not outputs:
         raise ValueError("there is nothing to compare: the function returns no tensor")
     floats = [tensor for tensor in outputs.values() if tensor.dtype == tf.float32]
+    label, first = next(iter(outputs.items()))
+    # Hugging Face's loss has the shape [1].
+    has_loss = first.dtype == tf.float32 and (first.shape.ndims == 0 or label == "loss")
     with tf.name_scope(_SCOPE):
-        if floats and floats[0] is next(iter(outputs.values())) and floats[0].shape.ndims == 0:
-            loss, floats, seeds = "the loss", floats[:1], [scale]
+        if not (has_loss if wanted is None else wanted):
+            return Ends(_fetchable(outputs), {}, scale.name, "they were not asked for", structure)
+        if has_loss:
+            loss, floats, seeds = "the loss", [first], [tf.ones_like(first) * scale]
         else:
             loss, seeds = "a stand-in loss", [_random_direction(tensor) * scale for tensor in floats]
     gradients = []
@@ -205,7 +286,7 @@ def _ends(
     if not labelled and loss in ("the loss", "a stand-in loss"):
         loss = "no float32 result depends on a trainable variable"
     with tf.name_scope(_SCOPE):
-        return Ends(_fetchable(outputs), _fetchable(labelled), scale.name, loss)
+        return Ends(_fetchable(outputs), _fetchable(labelled), scale.name, loss, structure)
 
 
 def _random_direction(output: tf.Tensor) -> tf.Tensor:
@@ -213,18 +294,20 @@ def _random_direction(output: tf.Tensor) -> tf.Tensor:
     return tf.random.stateless_normal(tf.shape(output), (1, 2)) / tf.cast(tf.size(output), tf.float32)
 
 
-def _labelled(value: Any, label: str = "") -> dict[str, tf.Tensor]:
+def _labelled(value: Any, found: dict[str, tf.Tensor], label: str = "") -> Any:
+    """Adds the tensors to `found`, and returns a like structure of their labels."""
     if isinstance(value, tf.Tensor):
-        return {label or "output": value}
+        found[label or "output"] = value
+        return label or "output"
     if isinstance(value, dict) or hasattr(value, "_asdict"):
-        parts = list((value if isinstance(value, dict) else value._asdict()).items())
-    elif isinstance(value, (list, tuple)):
-        parts, label = list(enumerate(value)), label or "output"
-    else:
-        # Sparse and ragged tensors keep their numbers here.
-        return _labelled(value.values, label) if hasattr(value, "values") else {}
-    nested = (_labelled(part, f"{label}[{key!r}]" if label else str(key)) for key, part in parts)
-    return {name: tensor for each in nested for name, tensor in each.items()}
+        parts = (value if isinstance(value, dict) else value._asdict()).items()
+        return {
+            key: _labelled(part, found, f"{label}[{key!r}]" if label else str(key)) for key, part in parts
+        }
+    if isinstance(value, (list, tuple)):
+        return [_labelled(part, found, f"{label or 'output'}[{index}]") for index, part in enumerate(value)]
+    # Sparse and ragged tensors keep their numbers here.
+    return _labelled(value.values, found, label) if hasattr(value, "values") else None
 
 
 def _fetchable(tensors: dict[str, Any]) -> dict[str, str]:

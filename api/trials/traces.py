@@ -1,4 +1,4 @@
-"""What is remembered of each op's values in a run, and how far two sets of values are apart."""
+"""What is remembered of each op's values in a run."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from castwise.graph_rewrite.graph import precision
 
+from .distances import Difference
 from .probes import Site
 
 # Keeping every value would take more memory than the step does, and a loop multiplies that.
@@ -29,6 +30,17 @@ class Sketch(NamedTuple):
     sample: np.ndarray
 
 
+class Peaks:
+    """A listener for probes: the largest finite magnitude of each op's results, and then of its inputs."""
+
+    def __init__(self) -> None:
+        self.of: dict[Site, list[float]] = {}
+
+    def __call__(self, site: Site, results: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> None:
+        peaks = [extent(np.asarray(array, np.float32))[0] for array in (*results, *inputs)]
+        self.of[site] = list(map(max, peaks, self.of.get(site, peaks)))
+
+
 class Trace:
     """A listener for probes. `rounded` gives the type of each emulated op, whose rounding comes later."""
 
@@ -41,18 +53,28 @@ class Trace:
     def __call__(self, site: Site, results: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> None:
         runs, dtype = self.sketches[site], self._rounded.get(site.key)
         limit = _SAMPLE if len(runs) < _LONG_LOOP else _SAMPLE_IN_LONG_LOOP
-        arrays = [np.asarray(array, np.float32).ravel() for array in (*results, *inputs)]
-        if dtype:
-            arrays = [precision.from_bits(precision.to_bits(array, dtype), dtype) for array in arrays]
         self.order.append((site, len(runs)))
-        runs.append([_sketch(array, limit) for array in arrays])
+        runs.append([_sketch(np.ravel(array), limit, dtype) for array in (*results, *inputs)])
 
 
-def _sketch(values: np.ndarray, limit: int) -> Sketch:
-    finite = np.isfinite(values)
-    peak = float(np.abs(values if finite.all() else values[finite]).max(initial=0))
+def _sketch(values: np.ndarray, limit: int, rounded_to: str | None) -> Sketch:
+    values = values.astype(np.float32, copy=False)
+    peak, non_finite = extent(values)
     sample = values[_positions(values.size, limit)] if values.size > limit else values.copy()
-    return Sketch(values.size, values.size - int(np.count_nonzero(finite)), peak, sample)
+    if rounded_to:
+        sample = precision.from_bits(precision.to_bits(sample, rounded_to), rounded_to)
+        non_finite += peak > precision.LARGEST[rounded_to]
+    return Sketch(values.size, non_finite, peak, sample)
+
+
+def extent(values: np.ndarray) -> tuple[float, int]:
+    """The largest finite magnitude, and how many values are not finite. Mostly that takes no copy."""
+    with np.errstate(invalid="ignore"):
+        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    if math.isfinite(low + high):
+        return max(high, -low), 0
+    finite = values[np.isfinite(values)]
+    return extent(finite)[0], values.size - finite.size
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,38 +88,6 @@ def sketch_error(expected: Sketch, actual: Sketch) -> float:
         return math.inf
     if actual.size != expected.size:
         return 1.0
-    return norm_error([expected.sample], [actual.sample])
-
-
-def peak_error(expected: np.ndarray, actual: np.ndarray) -> float:
-    """The largest difference over the largest value; for what is not a float, the share that differs."""
-    expected, actual = np.asarray(expected), np.asarray(actual)
-    if expected.shape != actual.shape:
-        return 1.0
-    if expected.dtype.kind in "biuOSU":
-        return float(np.mean(expected != actual)) if expected.size else 0.0
-    wanted, difference = _where_finite(expected, actual)
-    return _ratio(float(np.abs(difference).max(initial=0)), float(np.abs(wanted).max(initial=0)))
-
-
-def norm_error(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
-    """The norm of the difference over the norm of `expected`, with the arrays taken as one vector."""
-    difference = size = 0.0
-    for pair in zip(expected, actual):
-        wanted, off = _where_finite(*pair)
-        size += float(np.vdot(wanted, wanted).real)
-        difference += float(np.vdot(off, off).real)
-    return _ratio(math.sqrt(difference), math.sqrt(size))
-
-
-def _where_finite(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    wide = np.complex128 if np.iscomplexobj(expected) else np.float64
-    wanted, got = np.asarray(expected).astype(wide), np.asarray(actual).astype(wide)
-    finite = np.isfinite(wanted)
-    return wanted[finite], got[finite] - wanted[finite]
-
-
-def _ratio(difference: float, size: float) -> float:
-    if not math.isfinite(difference):
-        return math.inf
-    return difference / size if size else float(difference > 0)
+    difference = Difference()
+    difference.add(expected.sample, actual.sample)
+    return difference.by_norm

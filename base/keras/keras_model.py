@@ -68,12 +68,14 @@ def trace_steps_anew(model: Any) -> bool:
     return not TF1 or model._experimental_run_tf_function
 
 
-def compiled_loss(model: Any, x: Any, y: Any, predictions: Any) -> tf.Tensor:
+def compiled_loss(model: Any, x: Any, y: Any, predictions: Any, weights: Any = None) -> tf.Tensor:
     if hasattr(model, "compute_loss"):
-        return model.compute_loss(x, y, predictions)
+        return model.compute_loss(x, y, predictions, weights)
     y = [y[name] for name in model.output_names] if isinstance(y, dict) else tf.nest.flatten(y)
     parts = zip(model._loss_weights_list, model.loss_functions, y, tf.nest.flatten(predictions))
-    return tf.add_n([*(weight * loss(a, b) for weight, loss, a, b in parts), *model.get_losses_for(None)])
+    return tf.add_n(
+        [*(weight * loss(a, b, weights) for weight, loss, a, b in parts), *model.get_losses_for(None)]
+    )
 
 
 def inference_loss(model: Any, data: Any) -> tf.Tensor:

@@ -91,5 +91,10 @@ def is_eager(tensor: Any) -> bool:
     return hasattr(tensor, "_numpy")
 
 
+def viewed(tensor: Any) -> Any:
+    """An eager tensor's values, on a CPU without a copy. They must not be written to."""
+    return tensor._numpy()
+
+
 def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
     op._set_attr(name, value)

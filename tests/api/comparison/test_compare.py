@@ -9,6 +9,7 @@ from tensorflow.python.framework import ops
 import castwise
 from castwise.base.tf import gpus
 from castwise.comparison import compare
+from castwise.graph_rewrite.graph import precision
 from castwise.trials import sandbox
 from support import TF1, needs_tf1, needs_tf2, v1
 
@@ -148,7 +149,7 @@ def test_the_policy_mends_a_later_fit(entry):
         model = counting_model()
         start = model.get_weights()
         result = compare(model, x, FP16, targets=y)
-        assert list(result.policy.nodes) == ["counts/MatMul*"] and result.with_policy.ok
+        assert list(result.policy.nodes) == ["counts/MatMul"] and result.with_policy.ok
         assert set(result.output_errors) == {"loss", "output"}
         exact = model.evaluate(x, y, verbose=0)
 
@@ -177,7 +178,7 @@ def test_an_error_that_shows_only_later_is_traced_to_its_cause():
 
     result = compare(centred, (normal(8, 8) + 300, normal(8, 8)), BF16)
     assert result.parting.name == "centre" and 0.03 < result.output_error < math.inf
-    assert list(result.policy.nodes) == ["cause*"]
+    assert list(result.policy.nodes) == ["cause"]
     assert result.with_policy.output_error < 0.03 and "within tolerance." in str(result).splitlines()[-1]
 
 
@@ -309,7 +310,66 @@ def test_misuse_is_named(given, keywords, message):
 
 @needs_tf2
 def test_only_the_reference_runs_without_tf32(monkeypatch):
-    seen, run = [], sandbox.run
-    monkeypatch.setattr(sandbox, "run", lambda *args: seen.append(gpus.allow_tf32()) or run(*args))
+    seen, run = [], sandbox.Sandbox.run
+    monkeypatch.setattr(sandbox.Sandbox, "run", lambda *args: seen.append(gpus.allow_tf32()) or run(*args))
     compare(lambda x: x @ x, np.eye(4, dtype="f"), "allow_mix_precision")
     assert seen == [False, True]
+
+
+def offset_head():
+    """Logits near -70, as GPT-2's, which bfloat16 holds in steps of a half."""
+    (w,), table = weights(1), normal(8, 64) / 4
+    table[0] = -1
+    offset = np.float32([70] + [0] * 7)
+    return lambda x: tf.matmul(tf.tanh(tf.matmul(x, w, name="body")) + offset, table, name="head")
+
+
+@pytest.mark.parametrize(("judge", "tolerance"), [(None, 0.03), ("top1", 0.02), ("kl", 1e-3)])
+def test_changed_choices_fail_a_head_whose_error_is_small(judge, tolerance):
+    head, x = offset_head(), normal(512, 8, seed=3)
+    lowering = {"nodes": {}, "ops": {"MatMul": "allow"}}
+    result = compare(
+        head, x, BF16, judge=judge, tolerance=tolerance, gradients=False, batch_size=128, policy=lowering
+    )
+    assert result.output_error < 0.01 and not result.ok and result.top1_agreement < 0.8
+    assert result.gradient_error is None and "top-1" in str(result)
+    assert list(result.policy.nodes) == ["head"] and result.with_policy.top1_agreement > 0.98
+
+
+def test_the_judges_figures_are_those_of_the_whole_data():
+    (w,), x = weights(1), normal(300, 8, seed=4)
+    result = compare(lambda x: tf.matmul(x, w), x, BF16, batch_size=64, gradients=False)
+
+    def rounded(array):
+        return precision.from_bits(precision.to_bits(array, "bfloat16"), "bfloat16")
+
+    exact, mixed = x @ value(w), rounded(rounded(x) @ rounded(value(w)))
+    logs = [each - np.log(np.exp(np.float64(each)).sum(1, keepdims=True)) for each in (exact, mixed)]
+    assert result.top1_agreement == pytest.approx(np.mean(exact.argmax(1) == mixed.argmax(1)))
+    assert result.kl_divergence == pytest.approx(
+        (np.exp(logs[0]) * (logs[0] - logs[1])).sum(1).mean(), rel=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    "form", [iter, lambda each: tf.data.Dataset.from_tensor_slices(np.stack(each)), list]
+)
+def test_an_overflow_in_a_later_batch_is_found(form):
+    w = weights(2)
+    result = compare(lambda counts: counting(counts, *w), form([COUNTS % 7, COUNTS, COUNTS % 5]), FP16)
+    assert not result.ok and result.parting.name == "MatMul" and result.with_policy.ok
+
+
+def test_an_own_judge_gets_the_outputs_as_they_were_returned_and_the_batch():
+    (w,), seen = weights(1), []
+
+    def judge(expected, actual, batch):
+        seen.append((batch[1], sorted(expected), actual["pair"][1].shape))
+        return bool(np.array_equal(expected["pair"][0], actual["pair"][0]))
+
+    def forward(x, label):
+        return {"pair": (tf.matmul(x, w, name="first"), tf.matmul(x, w, name="second")), "label": label}
+
+    result = compare(forward, (normal(8, 8), np.array(7)), FP16, judge=judge, gradients=False)
+    assert seen[0] == (7, ["label", "pair"], (8, 8))
+    assert not result.ok and list(result.policy.nodes) == ["first"] and "judge" in str(result)

@@ -1,0 +1,67 @@
+"""Runs a subject as it will run in use, through Grappler, and times two such runs against each other."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+import time
+
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
+
+from castwise.base.tf import eager_context, gpus
+from castwise.entry import session
+from castwise.graph_rewrite import history
+from castwise.graph_rewrite.graph.view import node_name
+from castwise.graph_rewrite.options.checked import Options
+from castwise.trials.progress import Progress
+from castwise.trials.sandbox import Sandbox
+from castwise.trials.subjects import Subject
+
+_SHORTEST_SAMPLE = 0.02
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+_SECONDS_PER_DUEL = 6.0
+# Two settings that differ by more than this in every round need no further rounds.
+_CLEAR = 1.1
+
+
+class Runner:
+    def __init__(self, subject: Subject, options: Options, scale: float) -> None:
+        """Runs the first batch, which optimises and compiles the graph."""
+        base = ConfigProto(allow_soft_placement=True)
+        base.MergeFrom(eager_context.config())
+        config = session.configured(base, [dataclasses.replace(options, quiet=True)])
+        start = time.perf_counter()
+        self.scale, self.sandbox = scale, Sandbox(subject, subject.graph_def, config)
+        # Copying the results out of a GPU is no part of a step.
+        self._fetches = list(map(node_name, subject.fetches)) if gpus.visible() else subject.fetches
+        with history.collecting() as plans:
+            self.sandbox.run(0, scale)
+        self.setup_seconds = time.perf_counter() - start
+        # Grappler offers a graph twice, and its functions too.
+        self.plan = max(plans, key=lambda plan: (len(plan.lowered), len(plan.matrix_ops)), default=None)
+        self.stages = {edit.stage for plan in plans for edit in plan.edits}
+
+    def seconds(self) -> float:
+        calls, start = 0, time.perf_counter()
+        while not calls or time.perf_counter() - start < _SHORTEST_SAMPLE:
+            self.sandbox.repeat(self._fetches, 0, self.scale)
+            calls += 1
+        return (time.perf_counter() - start) / calls
+
+
+def duel(holder: Runner, challenger: Runner, progress: Progress) -> tuple[float, float]:
+    """The holder's seconds, and how many times faster the challenger is: medians of interleaved rounds."""
+    for runner in (holder, challenger):
+        runner.seconds()
+    ratios: list[float] = []
+    times, start = [], time.perf_counter()
+    while len(ratios) < _MOST_ROUNDS:
+        progress.step(f"timing, round {len(ratios) + 1}")
+        order = (holder, challenger) if len(ratios) % 2 else (challenger, holder)
+        seconds = {runner: runner.seconds() for runner in order}
+        times.append(seconds[holder])
+        ratios.append(seconds[holder] / seconds[challenger])
+        is_clear = min(ratios) > _CLEAR or max(ratios) < 1 / _CLEAR
+        if len(ratios) >= _FEWEST_ROUNDS and (is_clear or time.perf_counter() - start > _SECONDS_PER_DUEL):
+            break
+    return statistics.median(times), statistics.median(ratios)

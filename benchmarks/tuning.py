@@ -1,0 +1,209 @@
+"""Measures `castwise.tune` and `castwise.compare`.
+
+    python benchmarks/tuning.py t5       # flan-t5-small in float16: seconds, FLOPs lowered, greedy texts
+    python benchmarks/tuning.py gpt2     # distilgpt2 in bfloat16: top-1 agreement on other text
+    python benchmarks/tuning.py memory   # peak memory over that of a float32 forward pass
+    python benchmarks/tuning.py picks    # the pick against every candidate, timed again in Keras's own steps
+
+The first three need requirements/examples.txt, and download the models.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import pydoc_data.topics
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+from memory import peak_resident
+
+import castwise
+
+T5, GPT2 = "google/flan-t5-small", "distilbert/distilgpt2"
+# Prompts with answers to tune on, and other prompts to generate from.
+PAIRS = [
+    ("Translate to German: The house is wonderful.", "Das Haus ist wunderbar."),
+    ("Answer the question: What is the capital of France?", "Paris"),
+    ("Summarize: The storm closed the roads, and the schools stayed shut for a week.", "A storm hit."),
+    ("Is this review positive or negative? I loved every minute of it.", "positive"),
+    ("Translate to French: I would like a cup of tea.", "Je voudrais une tasse de thé."),
+    ("Complete the sentence: The cat sat on the", "mat"),
+    ("What is two plus three?", "five"),
+    ("Write a sentence about the sea.", "The sea is calm today."),
+]
+PROMPTS = [
+    "Translate to German: How old are you?",
+    "Translate to French: The weather is nice today.",
+    "Answer the question: Which planet do we live on?",
+    "Is this review positive or negative? The food was cold and late.",
+    "Summarize: The team trained all winter, and in spring it won the cup for the first time.",
+    "Write a sentence about a dog.",
+    "What colour is the sky?",
+    "Give the opposite of the word tall.",
+]
+
+
+def pretrained(name: str) -> tuple[Any, Any]:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    kind = transformers.TFAutoModelForSeq2SeqLM if name == T5 else transformers.TFAutoModelForCausalLM
+    return transformers.AutoTokenizer.from_pretrained(name), kind.from_pretrained(name)
+
+
+def t5() -> None:
+    tokenizer, model = pretrained(T5)
+
+    def encoded(texts: Any) -> Any:
+        return tokenizer(list(texts), padding=True, return_tensors="np")
+
+    prompts, answers = map(encoded, zip(*PAIRS))
+    data = {**prompts, "decoder_input_ids": np.pad(answers["input_ids"][:, :-1], ((0, 0), (1, 0)))}
+    start = time.perf_counter()
+    result = castwise.tune(model, data, "allow_mix_precision", batch_size=4)
+    print(f"tune took {time.perf_counter() - start:.0f} s")
+
+    def texts(function: Callable[..., Any]) -> list[str]:
+        return tokenizer.batch_decode(
+            function(**encoded(PROMPTS), max_new_tokens=20), skip_special_tokens=True
+        )
+
+    expected = texts(tf.function(model.generate))
+    for label, options in (("untuned", {"precision_mode": "allow_mix_precision"}), ("tuned", result.options)):
+        same = sum(a == b for a, b in zip(expected, texts(castwise.function(model.generate, **options))))
+        share = castwise.plans()[-1].flops_lowered
+        print(f"{label}: {same} of {len(PROMPTS)} greedy texts equal float32's, {share:.1%} of FLOPs lowered")
+
+
+def tokens(
+    tokenizer: Any, batches: int, shape: tuple[int, int] = (2, 128), skip: int = 0
+) -> list[np.ndarray]:
+    """English prose that comes with Python: its language reference."""
+    text = " ".join(" ".join(each for _, each in sorted(pydoc_data.topics.topics.items())).split())
+    ids = np.int32(tokenizer(text[: 8 * (skip + batches) * shape[0] * shape[1]])["input_ids"])
+    return list(ids[: (skip + batches) * shape[0] * shape[1]].reshape(-1, *shape)[skip:])
+
+
+def gpt2() -> None:
+    tokenizer, model = pretrained(GPT2)
+    result = castwise.tune(
+        model, tokens(tokenizer, 4), "allow_mix_precision_bf16", judge="top1", tolerance=0.02
+    )
+    other = tokens(tokenizer, 32, skip=4)
+
+    def choices(ids: Any) -> Any:
+        return tf.argmax(model(ids).logits, -1)
+
+    expected = list(map(tf.function(choices), other))
+    for label, options in (
+        ("untuned", {"precision_mode": "allow_mix_precision_bf16"}),
+        ("tuned", result.options),
+    ):
+        agreement = np.mean(np.equal(expected, list(map(castwise.function(choices, **options), other))))
+        print(f"{label}: {agreement:.1%} top-1 agreement on {np.size(other)} other tokens")
+
+
+def memory() -> None:
+    def peak(*arguments: Any) -> int:
+        command = [sys.executable, __file__, "peak", *map(str, arguments)]
+        return int(subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout.split()[-1])
+
+    print("| Batch | Batches | Forward pass, MB | `compare` | `tune` |\n|---|---|---|---|---|")
+    for shape, counts in (((1, 8), (1,)), ((2, 128), (4, 40))):
+        forward = peak("forward", 1, *shape)
+        for count in counts:
+            ratios = " | ".join(f"{peak(job, count, *shape) / forward:.2f}" for job in ("compare", "tune"))
+            print(
+                f"| {shape[0]} x {shape[1]} tokens | {count} | {forward / 1e6:.0f} | {ratios} |", flush=True
+            )
+
+
+def peak(job: str, count: str, *shape: str) -> None:
+    tokenizer, model = pretrained(GPT2)
+    data = tokens(tokenizer, int(count), (int(shape[0]), int(shape[1])))
+    if job == "forward":
+        tf.function(model)(data[0])
+    elif job == "compare":
+        castwise.compare(model, iter(data), gradients=False, quiet=True)
+    else:
+        castwise.tune(model, data, quiet=True)
+    print(peak_resident())
+
+
+def picks(*names: str) -> None:
+    import transformer_workloads
+    import workloads
+
+    print(
+        "| Model | Task | Seconds | Pick | Over float32 | Over the fastest |\n|---|---|---|---|---|---|",
+        flush=True,
+    )
+    for name in names or (*workloads.BY_NAME, *transformer_workloads.BY_NAME):
+        subprocess.run([sys.executable, __file__, "pick", name], check=True)
+
+
+def pick(name: str) -> None:
+    import transformer_workloads
+    import workloads
+
+    is_keras = name in workloads.BY_NAME
+    model, inputs, labels = (workloads if is_keras else transformer_workloads).BY_NAME[name]()
+    if is_keras:
+        import keras
+
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
+        model.optimizer.build(model.trainable_variables)
+        examples: Any = (inputs, labels)
+    else:
+        model.build_in_name_scope()
+        model.compile("adam", jit_compile=False)
+        examples = {**inputs, "labels": labels}
+    for task, data, step in (
+        ("inference", inputs, model.predict_step),
+        ("training", examples, model.train_step),
+    ):
+        start = time.perf_counter()
+        result = castwise.tune(model, data, budget=None, quiet=True)
+        seconds = time.perf_counter() - start
+        print(result, file=sys.stderr)
+        eligible = [each for each in result.candidates if each.ok is not False]
+        times = dict(zip((each.label for each in eligible), _timed_again(step, data, eligible)))
+        own = times[result.best.label]
+        print({label: round(times["float32"] / each, 2) for label, each in times.items()}, file=sys.stderr)
+        row = f"{result.best.label} | {times['float32'] / own:.2f} | {min(times.values()) / own:.2f}"
+        print(f"| {name} | {task} | {seconds:.0f} | {row} |", flush=True)
+
+
+def _timed_again(
+    step: Callable[[Any], Any], data: Any, candidates: list[Any], rounds: int = 9
+) -> list[float]:
+    """Each candidate's median seconds under `castwise.enable`, in interleaved rounds."""
+    data = tf.nest.map_structure(tf.constant, data)
+    functions = [tf.function(lambda batch: step(batch)) for _ in candidates]
+    samples: list[list[float]] = [[] for _ in candidates]
+    for _ in range(rounds + 1):
+        for candidate, function, sample in zip(candidates, functions, samples):
+            castwise.enable(**candidate.options)
+            calls, start = 0, time.perf_counter()
+            while time.perf_counter() - start < 0.1:
+                function(data)
+                calls += 1
+            sample.append((time.perf_counter() - start) / calls)
+    castwise.disable()
+    return [statistics.median(sample[1:]) for sample in samples]
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (t5, gpt2, memory, peak, picks, pick)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=jobs)
+    parser.add_argument("arguments", nargs="*", help="for picks, the models; by default all")
+    given = parser.parse_args()
+    logging.getLogger("castwise").setLevel(logging.WARNING)
+    jobs[given.job](*given.arguments)
