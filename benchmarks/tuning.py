@@ -11,12 +11,14 @@ The first three need requirements/examples.txt, and download the models.
 from __future__ import annotations
 
 import argparse
+import functools
 import logging
 import pydoc_data.topics
 import statistics
 import subprocess
 import sys
 import time
+import timeit
 from typing import Any, Callable
 
 import numpy as np
@@ -172,31 +174,33 @@ def pick(name: str) -> None:
         result = castwise.tune(model, data, budget=None, quiet=True)
         seconds = time.perf_counter() - start
         print(result, file=sys.stderr)
-        eligible = [each for each in result.candidates if each.ok is not False]
-        times = dict(zip((each.label for each in eligible), _timed_again(step, data, eligible)))
+        # Compiling the hopeless again would take most of the benchmark's time.
+        eligible = [
+            each
+            for each in result.candidates
+            if each.label == "float32" or (each.ok is not False and each.speedup > 0.7 * result.speedup)
+        ]
+        samples = dict(zip((each.label for each in eligible), _timed_again(step, data, eligible)))
+        # The least of several noisy times is too low, so other rounds than those that count find the fastest.
+        fastest = min(samples, key=lambda label: statistics.median(samples[label][::3]))
+        times = {label: statistics.median([*each[1::3], *each[2::3]]) for label, each in samples.items()}
         own = times[result.best.label]
         print({label: round(times["float32"] / each, 2) for label, each in times.items()}, file=sys.stderr)
-        row = f"{result.best.label} | {times['float32'] / own:.2f} | {min(times.values()) / own:.2f}"
+        row = f"{result.best.label} | {times['float32'] / own:.2f} | {times[fastest] / own:.2f}"
         print(f"| {name} | {task} | {seconds:.0f} | {row} |", flush=True)
 
 
-def _timed_again(
-    step: Callable[[Any], Any], data: Any, candidates: list[Any], rounds: int = 9
-) -> list[float]:
-    """Each candidate's median seconds under `castwise.enable`, in interleaved rounds."""
+def _timed_again(step: Callable[[Any], Any], data: Any, candidates: list[Any]) -> list[list[float]]:
+    """Each candidate's seconds under `castwise.enable`, in nine interleaved rounds."""
     data = tf.nest.map_structure(tf.constant, data)
     functions = [tf.function(lambda batch: step(batch)) for _ in candidates]
     samples: list[list[float]] = [[] for _ in candidates]
-    for _ in range(rounds + 1):
+    for _ in range(9):
         for candidate, function, sample in zip(candidates, functions, samples):
             castwise.enable(**candidate.options)
-            calls, start = 0, time.perf_counter()
-            while time.perf_counter() - start < 0.1:
-                function(data)
-                calls += 1
-            sample.append((time.perf_counter() - start) / calls)
+            sample.append(min(timeit.repeat(functools.partial(function, data), repeat=2, number=1)))
     castwise.disable()
-    return [statistics.median(sample[1:]) for sample in samples]
+    return samples
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 
 from castwise.base import notices
 from castwise.base.tf import gpus
-from castwise.graph_rewrite.graph import lists, precision
+from castwise.graph_rewrite.graph import graph_state, lists, precision
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.options.checked import Options
@@ -54,7 +54,9 @@ class Bench:
         self.names = Names(subject)
         self._probes_all = probes_all
         self._is_random = sandbox.make_repeatable(subject.graph_def)
-        self._reference = Sandbox(subject, subject.graph_def)
+        needed = [*subject.fetches, *subject.setup, *subject.feeds[0], subject.ends.scale]
+        self._graph_def = graph_state.pruned(subject.graph_def, needed)
+        self._reference = Sandbox(subject, self._graph_def)
         self._peaks: Peaks | None = None
         self._scaled: set[tuple[Site, int]] | None = None
         self._traces: dict[int, Trace] = {}
@@ -75,7 +77,7 @@ class Bench:
         subject = self.subject
         feeds = [*subject.feeds[0], subject.ends.scale]
         return rewrite_graph(
-            subject.graph_def, options, feeds, [*subject.fetches, *subject.setup], subject.name
+            self._graph_def, options, feeds, [*subject.fetches, *subject.setup], subject.name
         )
 
     def trial(self, rewritten: Rewritten) -> Trial:
@@ -179,7 +181,7 @@ class Bench:
         rewritten: Rewritten | None = None,
     ) -> None:
         self.progress.step(what)
-        graph_def = (rewritten or self.subject).graph_def
+        graph_def = rewritten.graph_def if rewritten else self._graph_def
         probed = Probed(graph_def, listener, self._is_watched, with_inputs=rewritten is None)
         with Sandbox(self.subject, probed.graph_def) as box, gpus.without_tf32():
             for batch in batches:

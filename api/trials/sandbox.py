@@ -86,13 +86,18 @@ class Sandbox:
             self._session.close()
             self._session = None
 
-    def run(self, batch: int, scale: float = 1.0) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The outputs and the scaled gradients, from the subject's state."""
-        subject, ends = self._subject, self._subject.ends
+    def reset(self) -> None:
+        """Brings the subject's state back."""
+        subject = self._subject
         if self._session is None:
             self._session = v1.Session(graph=self._graph, config=self._config)
             self._session.run(list(subject.setup), subject.feeds[0] if subject.setup else None)
         self._session.run(self._writers, self._contents)
+
+    def run(self, batch: int, scale: float = 1.0) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The outputs and the scaled gradients, from the subject's state."""
+        subject, ends = self._subject, self._subject.ends
+        self.reset()
         values = self.repeat(subject.fetches, batch, scale)
         return dict(zip(ends.outputs, values)), dict(zip(ends.gradients, values[len(ends.outputs) :]))
 

@@ -14,7 +14,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from castwise.base.keras import keras_model
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import graph_state
-from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
+from castwise.graph_rewrite.graph.marks import CLAIMED, GRADIENT, SETTLED
 from castwise.graph_rewrite.graph.view import node_name
 
 from . import batches, captures
@@ -49,6 +49,9 @@ class Subject:
     # The shapes of the first batch, by the names that the user knows.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     is_model: bool = False
+    # The ops that update state, which run only when a step is timed, and whether they take in the gradients.
+    effects: Sequence[str] = ()
+    updates_weights: bool = False
 
     @property
     def loss(self) -> str:
@@ -57,6 +60,11 @@ class Subject:
     @property
     def fetches(self) -> list[str]:
         return [*self.ends.outputs.values(), *self.ends.gradients.values()]
+
+    @property
+    def step(self) -> list[str]:
+        """What runs in use."""
+        return [*(self.ends.outputs.values() if self.updates_weights else self.fetches), *self.effects]
 
 
 class Request(NamedTuple):
@@ -67,6 +75,8 @@ class Request(NamedTuple):
     gradients: bool | None = None
     # What a list of arrays is, where the callee does not tell: the inputs of one batch, or else batches.
     lists_inputs: bool = False
+    # Whether a copy of a model's optimizer applies the gradients.
+    updates: bool = False
 
 
 def of(given: Any, request: Request) -> Subject:
@@ -120,7 +130,7 @@ def _of_function(function: Callable[..., Any], request: Request) -> Subject:
     given = batches.read(request.data, request.batch_size, takes, request.lists_inputs)
     arguments = [tuple(batch) if isinstance(batch, (tuple, list)) else (batch,) for batch in given]
     name = getattr(function, "__name__", type(function).__name__)
-    return _traced(function, arguments, given, name, None, request.gradients)
+    return _traced(function, arguments, given, name, None, request)
 
 
 def _of_model(model: Any, request: Request) -> Subject:
@@ -144,12 +154,10 @@ def _of_model(model: Any, request: Request) -> Subject:
     elif is_labelled and request.targets is None:
         is_labelled = not (takes(len(given[0])) and not tf.nest.is_nested(given[0][0]) and not has_loss)
     if is_labelled and has_loss and request.gradients is not False:
-        subject = _traced(step, given, given, model.name, model, True)
+        subject = _traced(step, given, given, model.name, model, request._replace(gradients=True))
     else:
         arguments = [batch[:1] if is_labelled else (batch,) for batch in given]
-        subject = _traced(
-            lambda x: model(x, training=False), arguments, given, model.name, model, request.gradients
-        )
+        subject = _traced(lambda x: model(x, training=False), arguments, given, model.name, model, request)
     subject.is_model = True
     return subject
 
@@ -165,7 +173,7 @@ def _traced(
     given: Sequence[Any],
     name: str,
     model: Any,
-    gradients: bool | None,
+    request: Request,
 ) -> Subject:
     """`calls` has the arguments that are made of each of the `given` batches."""
     arguments, leaves = calls[0], tf.nest.flatten(calls[0])
@@ -174,7 +182,8 @@ def _traced(
     arrays = {index: column for index, column in enumerate(columns) if isinstance(column[0], np.ndarray)}
     in_session = not tf.executing_eagerly()
     outer = v1.get_default_graph()
-    ends = []
+    gradients, ends, updates = request.gradients, [], []
+    optimizer = _copy_of_optimizer(model) if request.updates and not in_session else None
 
     @tf.autograph.experimental.do_not_convert
     def packed(tensors: Sequence[tf.Tensor]) -> Any:
@@ -183,6 +192,8 @@ def _traced(
 
     @tf.autograph.experimental.do_not_convert
     def finish(results: Any, scale: tf.Tensor, tape: tf.GradientTape) -> None:
+        # A function that has gradients of its own is a whole step.
+        updates.append(any(GRADIENT.match(op.name) for op in v1.get_default_graph().get_operations()))
         if in_session:
             variables = (
                 model.trainable_weights if model is not None else outer.get_collection("trainable_variables")
@@ -190,7 +201,17 @@ def _traced(
             ends.append(_ends(results, scale, variables, tf.gradients, gradients))
             return
         variables = model.trainable_weights if model is not None else tape.watched_variables()
-        ends.append(_ends(results, scale, variables, tape.gradient, gradients))
+        pairs: list[tuple[Any, Any]] = []
+
+        def differentiate(*arguments: Any) -> list[Any]:
+            found = list(tape.gradient(*arguments))
+            pairs.extend(pair for pair in zip(found, variables) if pair[0] is not None)
+            return found
+
+        ends.append(_ends(results, scale, variables, differentiate, gradients))
+        if optimizer and pairs:
+            optimizer.apply_gradients(pairs)
+            updates.append(True)
 
     def traced(scale: tf.Tensor, *tensors: tf.Tensor) -> None:
         with tf.GradientTape(watch_accessed_variables=not in_session and gradients is not False) as tape:
@@ -210,7 +231,19 @@ def _traced(
     graph_def, captured, state = captures.detach(graph, session)
     names = [tensor.name for tensor in graph.inputs[1 : 1 + len(arrays)]]
     feeds = [{**captured, **dict(zip(names, row))} for row in zip(*arrays.values())] or [captured]
-    return Subject(name, graph_def, ends[-1], feeds, given, state, shapes=batches.shapes(given[0]))
+    subject = Subject(name, graph_def, ends[-1], feeds, given, state, shapes=batches.shapes(given[0]))
+    subject.effects, subject.updates_weights = [op.name for op in graph.control_outputs], updates[-1]
+    return subject
+
+
+def _copy_of_optimizer(model: Any) -> Any:
+    optimizer = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    try:
+        return type(optimizer).from_config(optimizer.get_config())  # type: ignore[union-attr]
+    # There may be none, or one that cannot describe itself. The step is then timed without its update.
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
+        return None
 
 
 def _common_shape(arrays: Sequence[np.ndarray]) -> list[int | None]:

@@ -64,7 +64,7 @@ def tune(
         quiet: Shows no progress and prints no table.
     """
     given, judged = from_keywords(locals()), Judge(judge, tolerance, gradient_tolerance)
-    request = subjects.Request(data, targets, batch_size, gradients)
+    request = subjects.Request(data, targets, batch_size, gradients, updates=True)
     result = run(lambda: subjects.of(model_or_fn, request), given, judged, budget, quiet)
     if not quiet:
         print(result)

@@ -17,9 +17,9 @@ from castwise.trials.progress import Progress
 from castwise.trials.sandbox import Sandbox
 from castwise.trials.subjects import Subject
 
-_SHORTEST_SAMPLE = 0.02
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
-_SECONDS_PER_DUEL = 6.0
+_SHORTEST_SAMPLE, _LONG_RUN = 0.02, 1.0
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_SECONDS_PER_DUEL = 4.0
 # Two settings that differ by more than this in every round need no further rounds.
 _CLEAR = 1.1
 
@@ -33,26 +33,27 @@ class Runner:
         start = time.perf_counter()
         self.scale, self.sandbox = scale, Sandbox(subject, subject.graph_def, config)
         # Copying the results out of a GPU is no part of a step.
-        self._fetches = list(map(node_name, subject.fetches)) if gpus.visible() else subject.fetches
+        self._fetches = list(map(node_name, subject.step)) if gpus.visible() else subject.step
         with history.collecting() as plans:
-            self.sandbox.run(0, scale)
+            self.sandbox.reset()
+            self.sandbox.repeat(self._fetches, 0, scale)
         self.setup_seconds = time.perf_counter() - start
         # Grappler offers a graph twice, and its functions too.
         self.plan = max(plans, key=lambda plan: (len(plan.lowered), len(plan.matrix_ops)), default=None)
         self.stages = {edit.stage for plan in plans for edit in plan.edits}
 
     def seconds(self) -> float:
-        calls, start = 0, time.perf_counter()
-        while not calls or time.perf_counter() - start < _SHORTEST_SAMPLE:
+        """The fastest of a few runs. The first finds the caches and the heap as another graph left them."""
+        times: list[float] = []
+        while sum(times) < _SHORTEST_SAMPLE or (len(times) == 1 and times[0] < _LONG_RUN):
+            start = time.perf_counter()
             self.sandbox.repeat(self._fetches, 0, self.scale)
-            calls += 1
-        return (time.perf_counter() - start) / calls
+            times.append(time.perf_counter() - start)
+        return min(times)
 
 
 def duel(holder: Runner, challenger: Runner, progress: Progress) -> tuple[float, float]:
     """The holder's seconds, and how many times faster the challenger is: medians of interleaved rounds."""
-    for runner in (holder, challenger):
-        runner.seconds()
     ratios: list[float] = []
     times, start = [], time.perf_counter()
     while len(ratios) < _MOST_ROUNDS:
