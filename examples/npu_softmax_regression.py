@@ -1,6 +1,6 @@
 """Softmax regression, written for Ascend's TensorFlow 1.15 adapter. It runs as it is on 1.15 and 2.x:
 
-castwise run examples/npu_softmax_regression.py [--data DIR]
+castwise run [--ranks N] examples/npu_softmax_regression.py [--data DIR]
 """
 
 # ruff: noqa: F403, F405, I001
@@ -8,12 +8,11 @@ from npu_bridge.npu_init import *
 
 import argparse
 import sys
+import time
 
 import idx_data
 import numpy as np
 import tensorflow as tf
-
-BATCH_SIZE = 100
 
 
 def npu_config() -> tf.ConfigProto:
@@ -26,7 +25,7 @@ def npu_config() -> tf.ConfigProto:
     return config
 
 
-def train(data: idx_data.Data, steps: int) -> None:
+def train(data: idx_data.Data, steps: int, batch_size: int, initial_scale: float, save: str) -> None:
     images = tf.placeholder(tf.float32, [None, 784])
     labels = tf.placeholder(tf.int64, [None])
     weights = tf.Variable(tf.zeros([784, 10]))
@@ -35,19 +34,22 @@ def train(data: idx_data.Data, steps: int) -> None:
     loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits))
     accuracy = tf.reduce_mean(tf.cast(tf.equal(tf.argmax(logits, 1), labels), tf.float32))
 
-    # This first scale overflows float16, so the first steps are skipped while it comes down.
+    # The default first scale overflows float16, so the first steps are skipped while it comes down.
     manager = ExponentialUpdateLossScaleManager(
-        init_loss_scale=2**32, incr_every_n_steps=1000, decr_every_n_nan_or_inf=2, decr_ratio=0.5
+        init_loss_scale=initial_scale, incr_every_n_steps=1000, decr_every_n_nan_or_inf=2, decr_ratio=0.5
     )
-    optimizer = NPULossScaleOptimizer(tf.train.GradientDescentOptimizer(0.1), manager)
+    averaging = NPUDistributedOptimizer(tf.train.GradientDescentOptimizer(0.1))
+    optimizer = NPULossScaleOptimizer(averaging, manager, is_distributed=True)
     train_op = optimizer.minimize(loss)
 
     random = np.random.RandomState(0)
     with tf.Session(config=npu_config()) as sess:
         sess.run(tf.global_variables_initializer())
-        skipped = 0
+        sess.run(hccl_ops.broadcast([weights, biases], 0))
+        skipped, start = 0, time.perf_counter()
         for step in range(1, steps + 1):
-            rows = random.randint(len(data.train_images), size=BATCH_SIZE)
+            rows = random.randint(len(data.train_images), size=batch_size * get_rank_size())
+            rows = rows[get_rank_id() :: get_rank_size()]
             _, value, finite = sess.run(
                 [train_op, loss, "overflow_status_reduce_all:0"],
                 {images: data.train_images[rows] / 255, labels: data.train_labels[rows]},
@@ -56,6 +58,9 @@ def train(data: idx_data.Data, steps: int) -> None:
             if step % 200 == 0 or step == steps:
                 scale = sess.run("loss_scale:0")
                 print(f"step {step}: loss {value:.3f}, loss scale {scale:.0f}, {skipped} steps skipped")
+        print(f"{1000 * (time.perf_counter() - start) / steps:.2f} ms a step")
+        if save:
+            np.save(f"{save}{get_rank_id()}.npy", sess.run(weights))
         score = sess.run(accuracy, {images: data.test_images / 255, labels: data.test_labels})
     print(f"test accuracy {score:.3f}")
 
@@ -66,8 +71,19 @@ if __name__ == "__main__":
         "--data", metavar="DIR", help="MNIST's or Fashion-MNIST's IDX files (default: a subset)"
     )
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--batch-size", type=int, default=100, help="of each rank")
+    parser.add_argument("--initial-scale", type=float, default=2**32)
+    parser.add_argument(
+        "--save", metavar="PREFIX", default="", help="write each rank's weights to PREFIX<rank>.npy"
+    )
     arguments = parser.parse_args()
     try:
-        train(idx_data.load(arguments.data), arguments.steps)
+        train(
+            idx_data.load(arguments.data),
+            arguments.steps,
+            arguments.batch_size,
+            arguments.initial_scale,
+            arguments.save,
+        )
     except idx_data.DataError as error:
         sys.exit(f"error: {error}")

@@ -35,6 +35,8 @@ TAG = re.compile(r"_cw[0-9a-f]{8}")
 # The ops of the fusion library. Its others have names that begin with one of these.
 FUSION_OPS = ("CastwiseFused", "CastwiseAttention")
 _our_names = {NAME}
+# The beginnings of the names of this process's devices.
+OWN_TASKS = {"/job:localhost/"}
 
 _BUFFER = (ctypes.c_void_p, ctypes.c_size_t)
 _Pass = ctypes.CFUNCTYPE(None, *_BUFFER * 3, ctypes.c_void_p)
@@ -135,7 +137,8 @@ def readable(function_name: str) -> str:
 
 def own_ops(nodes: Iterable[NodeDef]) -> OwnOps:
     """None unless the nodes run in this process. Another one of a cluster may not have loaded our ops."""
-    is_local = all("/job:" not in node.device or "/job:localhost/" in node.device for node in nodes)
+    own = tuple(OWN_TASKS)
+    is_local = all("/job:" not in node.device or node.device.startswith(own) for node in nodes)
     return _loads if is_local else None
 
 

@@ -70,6 +70,9 @@ class FixedLossScaleManager(LossScaleManager):
         self.loss_scale = _number("loss_scale", loss_scale, 1.0, _LARGEST)
         self.enable_overflow_check = bool(enable_overflow_check)
 
+    def get_enable_overflow_check(self) -> bool:
+        return self.enable_overflow_check
+
     def update_loss_scale(self, finite_grads: Any) -> tf.Operation | None:
         return tf_compat.group()
 
@@ -162,6 +165,40 @@ class ExponentialUpdateLossScaleManager(LossScaleManager):
 
     def _read(self) -> tf.Tensor:
         return (self._state or self.bind(for_session=True)).read("loss_scale")
+
+
+class _Foreign(LossScaleManager):
+    """One of tf.contrib's managers, or a script's own like them. It keeps its variables and its rule."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def update_loss_scale(self, finite_grads: Any) -> tf.Operation | None:
+        return tf_compat.group(self._manager.update_loss_scale(finite_grads))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"manager": self._manager}
+
+    def at_floor(self) -> tf.Tensor:
+        return (self._read() <= 1) | ("Fixed" in type(self._manager).__name__)
+
+    def _create_variables(self, state: State) -> None:
+        """They are there already."""
+
+    def _read(self) -> tf.Tensor:
+        # A plain read shares the variable's memory, and would change along with it.
+        return tf.raw_ops.Snapshot(input=tf.cast(self._manager.get_loss_scale(), tf.float32))
+
+
+def own(manager: Any) -> LossScaleManager:
+    if isinstance(manager, LossScaleManager):
+        return manager
+    if not all(callable(getattr(manager, name, None)) for name in ("get_loss_scale", "update_loss_scale")):
+        raise TypeError(
+            "`loss_scale_manager` must be castwise's or tf.contrib's ExponentialUpdateLossScaleManager or "
+            f"FixedLossScaleManager, not {manager!r}."
+        )
+    return _Foreign(manager)
 
 
 def default_manager(start: float | None = None, growth_steps: int | None = None) -> LossScaleManager:

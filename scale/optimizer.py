@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
@@ -15,6 +16,8 @@ from castwise.scale.scaler import Scaler, Update
 
 # Saved models name the class by this. Keras 2 would take "LossScaleOptimizer" for its own.
 STORED_NAME = "CastwiseLossScaleOptimizer"
+# An inner optimizer's attribute. Given gradients, it is a context that has their means, and averages no more.
+AVERAGED = "castwise_averaged"
 
 
 class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
@@ -52,12 +55,9 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
     ) -> None:
         if isinstance(optimizer, LossScaleOptimizer):
             raise ValueError("`optimizer` is a LossScaleOptimizer already: use it as it is.")
-        manager = managers.default_manager() if loss_scale_manager is None else loss_scale_manager
-        if not isinstance(manager, LossScaleManager):
-            raise TypeError(
-                "`loss_scale_manager` must be castwise's ExponentialUpdateLossScaleManager or "
-                f"FixedLossScaleManager, not {manager!r}."
-            )
+        manager = (
+            managers.default_manager() if loss_scale_manager is None else managers.own(loss_scale_manager)
+        )
         vars(self).update(
             _inner=optimizer,
             _manager=manager,
@@ -184,6 +184,10 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
         """The `tf.Variable` behind `variable`."""
         return tf_compat.whole(variable)
 
+    def _agreed(self, finite: tf.Tensor) -> tf.Tensor:
+        """Whether the gradients are finite in every process that must skip a step along with this one."""
+        return finite
+
     def _track(self, variables: dict[str, Any]) -> None:
         # The inner optimizer carries them, so that its own keys are the same with and without the wrapper.
         # tf.Module keeps restored values until their variables exist.
@@ -248,8 +252,12 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
             names=[getattr(v, "path", None) or v.name.rsplit(":", 1)[0] for v in variables],
             apply=lambda grads: apply(paired(grads)),
             apply_fused=apply_fused and (lambda grads, *rest: apply_fused(paired(grads), *rest)),
+            agreed=self._agreed,
         )
-        return self._scaler.step(grads, update)
+        # An optimizer that averages over processes cannot do so in the branch that one of them may skip.
+        averaged = vars(self._inner).get(AVERAGED, contextlib.nullcontext)
+        with averaged(grads) as means:
+            return self._scaler.step(means, update)
 
     def _strategy_scope(self) -> Any:
         return replicas.scope_of(keras_compat.strategy_of(self._inner))

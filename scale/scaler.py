@@ -27,6 +27,8 @@ class Update:
     apply: Callable[[Sequence[Any]], Any]
     # Takes scaled gradients, the inverse scale and the finite flag, and unscales and skips by itself.
     apply_fused: Callable[[Sequence[Any], tf.Tensor, tf.Tensor], Any] | None = None
+    # Turns this process's finite flag into that of all that train together.
+    agreed: Callable[[tf.Tensor], tf.Tensor] = lambda finite: finite
     # Of this replica's loss, if that is known.
     loss_finite: tf.Tensor | None = None
 
@@ -113,7 +115,7 @@ class Scaler:
             fused = update.apply_fused
             inverse = tf.constant(1.0) if scale is None else 1 / scale
             # The inverse of 2**127 is flushed to zero, which would zero every update in silence.
-            finite = ops.updates.scaled_finite(grads, inverse) & (inverse > 0)
+            finite = update.agreed(ops.updates.scaled_finite(grads, inverse) & (inverse > 0))
             verdict = self._verdict(finite)
             applied = self._on_masters(update, lambda: fused(grads, inverse, verdict))
             return (applied, self._record(verdict, grads, update)), finite
@@ -121,6 +123,7 @@ class Scaler:
         grads, finite = (
             (grads, ops.all_finite(grads)) if scale is None else ops.unscale_and_check(grads, scale)
         )
+        finite = update.agreed(finite)
         if scale is not None:
             origins.mark(grads, marks.one(marks.Kind.UNSCALED))
         if self._accumulation_steps > 1:

@@ -91,6 +91,15 @@ def _run(parser: argparse.ArgumentParser) -> None:
         help="the TensorFlow that the script is written for; 1 makes its `tf` tf.compat.v1 (default: detect)",
     )
     parser.add_argument("--report", metavar="FILE", help="write the largest graph's plan, as .html or JSON")
+    parser.add_argument(
+        "--ranks", metavar="N", type=int, help="start N processes that train together, one GPU each"
+    )
+    parser.add_argument(
+        "--share-network",
+        "--share_network",
+        action="store_true",
+        help="let the ranks use this machine's network, where anyone can run code through their ports",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 

@@ -10,33 +10,70 @@ import sys
 from pathlib import Path
 
 from castwise.base import notices
-from castwise.base.tf import TF1
-from castwise.cli import CommandError, options_in
+from castwise.base.tf import TF1, gpus
+from castwise.cli import CommandError, options_in, ranks
 from castwise.graph_rewrite.options import table
 from castwise.launch import detection, startup
 
+_MOST_RANKS = 64
+
 
 def run(arguments: argparse.Namespace) -> int:
-    command, environment = python_command(arguments)
+    command, variables = python_command(arguments)
+    by_rank = _by_rank(arguments.ranks) if arguments.ranks is not None else None
     sys.stdout.flush()
     sys.stderr.flush()
+    if by_rank:
+        ranks.become_launcher(command, [{**variables, **own} for own in by_rank], arguments.share_network)
     # This process has imported TensorFlow, so a script run in it could no longer configure that.
-    os.execve(sys.executable, command, environment)
+    os.execve(sys.executable, command, {**os.environ, **variables})
 
 
 def python_command(arguments: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
-    """The command line and the environment of the script's process."""
+    """The command line of the script's process, and what it adds to the environment."""
     target = _target(arguments)
+    evidence = (
+        None
+        if TF1
+        else detection.of_module(target[1])
+        if target[0] == "-m"
+        else detection.of_script(target[1])
+    )
     settings = {
         "options": _options(arguments),
         "report": _report(arguments.report),
-        "tf_api": _tf_api(arguments.tf_api, target),
+        "tf_api": _tf_api(arguments.tf_api, evidence),
+        "uses_npu_device": bool(evidence and evidence.certain and evidence.api == 2),
         "has_tf_keras": importlib.util.find_spec("tf_keras") is not None,
         "prefix": sys.prefix,
     }
     path = filter(None, (os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")))
-    environment = {**os.environ, "CASTWISE_RUN": json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
-    return [sys.executable, *target], environment
+    return [sys.executable, *target], {
+        "CASTWISE_RUN": json.dumps(settings),
+        "PYTHONPATH": os.pathsep.join(path),
+    }
+
+
+def _by_rank(count: int) -> list[dict[str, str]]:
+    """Each rank's own variables: its number, and its share of the machine."""
+    if not 1 <= count <= _MOST_RANKS:
+        raise CommandError(f"--ranks must be from 1 to {_MOST_RANKS}, not {count}")
+    found = len(gpus.visible())
+    if 0 < found < count:
+        raise CommandError(
+            f"{count} ranks need as many GPUs, not {found}; CUDA_VISIBLE_DEVICES= uses the CPU"
+        )
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(found)))).split(",")
+    threads = os.environ.get("TF_NUM_INTRAOP_THREADS") or str(max(len(os.sched_getaffinity(0)) // count, 1))
+    shared = {"RANK_SIZE": str(count), "TF_NUM_INTRAOP_THREADS": threads, "PYTHONUNBUFFERED": "1"}
+    return [
+        {
+            **shared,
+            **dict.fromkeys(("RANK_ID", "DEVICE_ID", "ASCEND_DEVICE_ID"), str(rank)),
+            **({"CUDA_VISIBLE_DEVICES": listed[rank].strip()} if found else {}),
+        }
+        for rank in range(count)
+    ]
 
 
 def _target(arguments: argparse.Namespace) -> list[str]:
@@ -79,12 +116,11 @@ def _report(path: str | None) -> str | None:
     return str(report)
 
 
-def _tf_api(given: int | None, target: list[str]) -> int | None:
+def _tf_api(given: int | None, evidence: detection.Evidence | None) -> int | None:
     if TF1 and given == 2:
         raise CommandError("--tf-api 2 needs TensorFlow 2, but this Python has TensorFlow 1")
     if TF1 or given:
         return given
-    evidence = detection.of_module(target[1]) if target[0] == "-m" else detection.of_script(target[1])
     if evidence and evidence.api == 1:
         notices.info(f"{evidence.what}, so the script's `tf` is tf.compat.v1; --tf-api 2 turns that off")
     return evidence.api if evidence else None

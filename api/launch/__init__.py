@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import importlib.machinery
+import os
 from typing import Any, Mapping
 
 import tensorflow
@@ -14,9 +15,13 @@ from castwise.launch import old_api, overrides, summary
 
 def start(settings: Mapping[str, Any]) -> None:
     """Called once, as soon as the script has imported TensorFlow."""
-    atexit.register(summary.give, settings["report"], settings["pid"])
+    # All ranks have the same plans.
+    if os.environ.get("RANK_SIZE", "1") == "1" or os.environ.get("RANK_ID", "0") == "0":
+        atexit.register(summary.give, settings["report"], settings["pid"])
     if settings["tf_api"] == 1:
         old_api.install()
+    elif settings["uses_npu_device"]:
+        old_api.install_keras_2()
     if settings["options"]:
         overrides.install(settings["options"])
 
@@ -31,4 +36,6 @@ def adapter_spec(name: str, settings: Mapping[str, Any]) -> importlib.machinery.
         if settings.get("unannounced") and its_tf is not tensorflow:
             notices.info("npu_bridge was imported, so from here on the script's `tf` is tf.compat.v1")
         vars(modules.module(modules.NPU_INIT))["tf"] = its_tf
+    elif name == "npu_device" and settings["tf_api"] != 1:
+        old_api.install_keras_2()
     return modules.find_spec(name)

@@ -1,4 +1,4 @@
-"""Makes `import tensorflow` give `tf.compat.v1` to a script that is written for 1.x.
+"""Gives an older script what it was written for: `tf.compat.v1` as `tensorflow`, and Keras 2 as `keras`.
 
 Installed libraries, Keras and castwise among them, keep the real module, so `sys.modules` cannot do it.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import importlib.util
 import os
 import site
 import sysconfig
@@ -67,6 +68,22 @@ def install() -> types.ModuleType:
 
     builtins.__import__ = import_
     return old
+
+
+@functools.lru_cache(maxsize=None)
+def install_keras_2() -> None:
+    """For a 2.x script whose `tf.keras` is `tf_keras`: the two Keras libraries do not mix."""
+    if os.environ.get("TF_USE_LEGACY_KERAS") != "1" or importlib.util.find_spec("tf_keras") is None:
+        return
+    plain_import = builtins.__import__
+
+    def import_(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        is_keras = not level and name.partition(".")[0] == "keras" and _is_script(globals or {})
+        return plain_import(f"tf_{name}" if is_keras else name, globals, locals, fromlist, level)
+
+    builtins.__import__ = import_
 
 
 def _public(old: types.ModuleType, path: Sequence[str], names: Sequence[str]) -> Any:

@@ -17,7 +17,7 @@ _has_enabled = False
 
 def install(flags: Mapping[str, str]) -> None:
     precedence.flags = checked.from_keywords(flags)
-    sessions.adjust_configs(_config)
+    sessions.adjust_openings(lambda target, config: (target, _config(config)))
     # Enabling lists the GPUs, which must wait until the script has set CUDA_VISIBLE_DEVICES.
     eager_context.before_start(_enable_once)
 

@@ -12,9 +12,14 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from castwise.base.keras import backend_session
 from castwise.graph_rewrite import bridge
 from castwise.npu import operations
-from castwise.npu.ranks import require_one_process
 
 v1 = tf.compat.v1
+# The converter passes this in the place of a script's own options, which might turn a pass off.
+experimental_options = {
+    "disable_model_pruning": False,
+    **dict.fromkeys(("constant_folding", "layout_optimizer"), True),
+    **{f"{name}_optimization": True for name in ("function", "shape", "arithmetic", "loop", "dependency")},
+}
 
 
 def npu_config_proto(config_proto: ConfigProto | None = None) -> ConfigProto:
@@ -81,7 +86,6 @@ def _keras_backends() -> list[Any]:
 
 def init_resource(config: ConfigProto | None = None) -> tuple[tf.compat.v1.Session, tf.Operation]:
     """A session, and the op to give to `shutdown_resource`."""
-    require_one_process("init_resource")
     return v1.Session(config=npu_config_proto(config)), operations.shutdown_system()
 
 

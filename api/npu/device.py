@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 from typing import Any, ContextManager, Iterator
 
 import tensorflow as tf
@@ -12,8 +13,7 @@ import tensorflow as tf
 from castwise.base import notices
 from castwise.entry import process
 from castwise.graph_rewrite.options import checked, table
-from castwise.npu import hardware
-from castwise.npu.ranks import require_one_process
+from castwise.npu import cluster, hardware
 
 
 class _Settings:
@@ -47,11 +47,9 @@ class _GlobalOptions(_Settings):
 
 
 class Device:
-    workers_num = 1
-    worker_id = 0
-
     def __init__(self, chosen: checked.Options) -> None:
         self._options = chosen
+        self.workers_num, self.worker_id = cluster.size(), cluster.rank()
 
     def as_default(self) -> Device:
         if self._options.precision_mode is None:
@@ -74,7 +72,7 @@ class Device:
         return tf.device(self.name())
 
     def is_cluster_worker(self) -> bool:
-        return False
+        return self.workers_num > 1
 
 
 _opened: list[Device] = []
@@ -87,12 +85,22 @@ def global_options() -> Any:
 
 
 def open(device_id: int | None = None) -> Device:
-    require_one_process("npu_device")
     if not _opened:
+        _warn_of_keras_3()
         settings = global_options()
         hardware.ignore("global_options()", set(_assigned(settings)) - set(table.KEYS))
         _opened.append(Device(checked.from_adapter({key: getattr(settings, key) for key in table.KEYS})))
     return _opened[0]
+
+
+def _warn_of_keras_3() -> None:
+    """From 2.16 on, which has no Estimator, `tf.keras` is Keras 3 unless this variable says otherwise."""
+    if not hasattr(tf.compat.v1, "estimator") and "TF_USE_LEGACY_KERAS" not in os.environ:
+        notices.warn_once(
+            f"npu_device scripts are written for Keras 2, but this tf.keras is Keras 3: pip install "
+            f"'tf_keras=={'.'.join(tf.__version__.split('.')[:2])}.*', and start the script with "
+            "`castwise run` or TF_USE_LEGACY_KERAS=1. Set that to 0 to keep Keras 3."
+        )
 
 
 def set_npu_loop_size(loop_size: int) -> None:

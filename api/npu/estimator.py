@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import os
 from typing import Any
 
 import tensorflow as tf
@@ -10,10 +13,9 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from castwise.base.tf import sessions
 from castwise.entry import session
 from castwise.graph_rewrite.options import checked, table
-from castwise.npu import hardware
+from castwise.npu import broadcasting, cluster, collectives, hardware
 from castwise.npu.config import npu_config_proto
-from castwise.npu.loops import checked_count
-from castwise.npu.ranks import require_one_process
+from castwise.npu.loops import LoopHook, checked_count
 
 v1 = tf.compat.v1
 
@@ -55,7 +57,6 @@ class NPURunConfig(tf.compat.v1.estimator.RunConfig):
             log_step_count_steps=log_step_count_steps,
             **{key: others.pop(key) for key in _RUN_CONFIG_KEYS if key in others},
         )
-        # An Estimator counts by the global step, so it takes the same steps one run at a time.
         self.iterations_per_loop = checked_count(iterations_per_loop)
         precision = {key: others.pop(key, None) for key in table.KEYS}
         self.castwise_options = checked.from_adapter(precision) if any(precision.values()) else None
@@ -78,13 +79,52 @@ class NPUEstimator(tf.compat.v1.estimator.Estimator):
     ) -> None:
         if not isinstance(config, NPURunConfig):
             raise ValueError(f"`config` must be an NPURunConfig, not {type(config).__name__}")
-        require_one_process("NPUEstimator")
         proto = ConfigProto()
         proto.MergeFrom(config.session_config or ConfigProto())
         if config.castwise_options:
             proto = session.configured(proto, [config.castwise_options])
         config = config.replace(session_config=npu_config_proto(proto))
-        super().__init__(model_fn, model_dir, config, params or {}, warm_start_from)
+        super().__init__(model_fn, model_dir, config, params or None, warm_start_from)
+
+    def _assert_members_are_not_overridden(self) -> None:
+        """Estimator otherwise refuses a subclass with a `train` of its own."""
+
+    def train(
+        self,
+        input_fn: Any,
+        hooks: Any = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Any = None,
+    ) -> Any:
+        config, hooks, listeners = self.config, list(hooks or ()), list(saving_listeners or ())
+        if config.iterations_per_loop > 1:
+            hooks.append(LoopHook(config.iterations_per_loop))
+        if cluster.size() > 1:
+            hooks.insert(0, broadcasting.NPUBroadcastGlobalVariablesHook(0))
+            if config.save_checkpoints_steps or config.save_checkpoints_secs:
+                listeners.insert(0, _TakingTurns(self.model_dir))
+        super().train(input_fn, hooks, steps, max_steps, listeners)
+        # A rank may go on to read the checkpoint that another is writing.
+        collectives.barrier()
+        return self
+
+
+class _TakingTurns(tf.compat.v1.train.CheckpointSaverListener):
+    """Ranks may share a model_dir, where two savers at once would use the same temporary files."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._held = contextlib.ExitStack()
+
+    def before_save(self, session: Any, global_step_value: int) -> None:
+        if os.path.isdir(self._folder):
+            handle = os.open(self._folder, os.O_RDONLY)
+            self._held.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX)
+
+    def after_save(self, session: Any, global_step_value: int) -> None:
+        self._held.close()
 
 
 class NPUEstimatorSpec(tf.compat.v1.estimator.EstimatorSpec):

@@ -43,12 +43,34 @@ class IterationPerLoop:
         count = checked_count(iterations_per_loop)
         if not self._ops:
             raise RuntimeError("call create_iteration_per_loop_var before load_iteration_per_loop_var")
-        # Below a monitored session's wrappers, so that its hooks see one run, as they do on an NPU.
-        sess = sessions.innermost(sess)
-        if not isinstance(sess.run, _RepeatedRun):
-            sess.run = _RepeatedRun(sess)
-            sess.make_callable = sess.run.make_callable
-        sess.run.repeat(self._ops, count)
+        _repeat(sess, self._ops, count)
+
+
+class LoopHook(tf.compat.v1.train.SessionRunHook):
+    """Makes each of an Estimator's training runs this many steps."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self._is_set = False
+
+    def before_run(self, run_context: Any) -> None:
+        if not self._is_set:
+            train = run_context.session.graph.as_graph_element(
+                next(_leaves(run_context.original_args.fetches))
+            )
+            _repeat(run_context.session, [getattr(train, "op", train)], self._count)
+            self._is_set = True
+
+
+def _repeat(sess: Any, ops: list[tf.Operation], count: int) -> None:
+    # Below a monitored session's wrappers, so that its hooks see one run, as they do on an NPU.
+    sess = sessions.innermost(sess)
+    if not isinstance(sess.run, _RepeatedRun):
+        sess.run = _RepeatedRun(sess)
+        sess.make_callable = sess.run.make_callable
+    sess.run.repeat(ops, count)
 
 
 def checked_count(iterations: Any) -> int:

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
 from castwise.base.spelling import suggestion
 from castwise.base.tf import TF1, sessions
 from castwise.entry.keep_dtype import keep_dtype_scope
-from castwise.npu import config, device, loops, operations, optimizers, ranks
+from castwise.npu import broadcasting, cluster, config, device, loops, operations, optimizers, ranks
 from castwise.npu.hardware import HardwareConfig
 from castwise.npu.lacking import lacking
 from castwise.scale import managers
@@ -42,6 +42,15 @@ def _estimator() -> Any:
     return types.SimpleNamespace(**_lack(" ".join(_ESTIMATOR_NAMES), advice))
 
 
+def _keras_backend() -> types.ModuleType:
+    """Keras loads on first use, so that the script can still choose which."""
+    lazy = types.ModuleType("backend")
+    vars(lazy)["__getattr__"] = lambda name: getattr(
+        None if name[:2] == "__" else tf.compat.v1.keras.backend, name
+    )
+    return lazy
+
+
 def _npu_bridge() -> dict[str, dict[str, Any]]:
     estimator = _estimator()
     configs = "ProfilingConfig DumpConfig DynamicInputConfig MemoryConfig ExperimentalConfig"
@@ -62,16 +71,19 @@ def _npu_bridge() -> dict[str, dict[str, Any]]:
             managers, "FixedLossScaleManager ExponentialUpdateLossScaleManager"
         ),
         f"{_NPU}.npu_hook": {
-            **_take(ranks, "NPUBroadcastGlobalVariablesHook"),
+            **_take(broadcasting, "NPUBroadcastGlobalVariablesHook"),
             "NPUCheckpointSaverHook": tf.compat.v1.train.CheckpointSaverHook,
             **_lack("NPUOutputTensorHook", "use tf.train.LoggingTensorHook"),
+            **_lack("TellMeStepOrLossHook", "it steers an NPU's arithmetic; remove it"),
+            **_lack(
+                "SetIterationsVarHook", "use NPURunConfig's iterations_per_loop, or util.IterationPerLoop"
+            ),
         },
-        f"{_NPU}.npu_callbacks": _take(ranks, "NPUBroadcastGlobalVariablesCallback"),
+        f"{_NPU}.npu_callbacks": _take(broadcasting, "NPUBroadcastGlobalVariablesCallback"),
         "hccl.manage.api": {
             **_take(ranks, "get_rank_size get_rank_id create_group destroy_group"),
             **_take(ranks, "get_world_rank_from_group_rank get_group_rank_from_world_rank"),
-            "get_local_rank_size": ranks.get_rank_size,
-            "get_local_rank_id": ranks.get_rank_id,
+            **_take(ranks, "get_local_rank_size get_local_rank_id"),
         },
         "hccl.split.api": _take(ranks, "set_split_strategy_by_idx set_split_strategy_by_size"),
     }
@@ -84,7 +96,7 @@ def _npu_bridge() -> dict[str, dict[str, Any]]:
         "npu_bridge.estimator.npu_unary_ops": _take(operations, "gelu"),
         "npu_bridge.hccl.hccl_ops": {
             **_take(ranks, "allreduce allgather broadcast reduce reduce_scatter"),
-            **_lack("send receive", "it runs one process; use tf.distribute for more"),
+            **_lack("send receive", "use broadcast, in a group of the two ranks"),
         },
         f"{_NPU}.util": {
             **_take(loops, "set_iteration_per_loop IterationPerLoop"),
@@ -97,7 +109,7 @@ def _npu_bridge() -> dict[str, dict[str, Any]]:
             **_take(operations, "without_npu_compile_scope"),
         },
         f"{_NPU}.npu_rnn": _lack("npu_dynamic_rnn", "use tf.nn.dynamic_rnn"),
-        f"{_NPU}.npu_strategy": _lack("NPUStrategy", "use a strategy of tf.distribute"),
+        f"{_NPU}.npu_strategy": _take(ranks, "NPUStrategy"),
         f"{_NPU}.keras_to_npu": _lack("model_to_npu_estimator", "use tf.keras.estimator.model_to_estimator"),
     }
     npu_init = {
@@ -108,13 +120,16 @@ def _npu_bridge() -> dict[str, dict[str, Any]]:
         **_take(config, "init_resource shutdown_resource close_session"),
         **_take(estimator, "npu_run_config_init"),
         **_take(optimizers, "npu_tf_optimizer npu_keras_optimizer"),
-        **_take(ranks, "npu_hooks_append npu_callbacks_append NpuEmptyHook"),
+        **_take(config, "experimental_options"),
+        **_take(broadcasting, "npu_hooks_append npu_callbacks_append NpuEmptyHook"),
         "get_npu_rank_size": ranks.get_rank_size,
         "get_npu_rank_id": ranks.get_rank_id,
-        "get_npu_local_rank_id": ranks.get_rank_id,
+        "get_npu_local_rank_size": ranks.get_local_rank_size,
+        "get_npu_local_rank_id": ranks.get_local_rank_id,
         # The adapter's own imports, on which scripts have come to rely.
         "tf": tf if TF1 else tf.compat.v1,
         "os": os,
+        "backend": _keras_backend(),
         "config_pb2": config_pb2,
         "rewriter_config_pb2": rewriter_config_pb2,
         "RewriterConfig": rewriter_config_pb2.RewriterConfig,
@@ -134,18 +149,27 @@ def _npu_bridge() -> dict[str, dict[str, Any]]:
 
 
 def _npu_device() -> dict[str, dict[str, Any]]:
+    scaling = _take(optimizers, "NpuLossScaleOptimizer NpuExperimentalLossScaleOptimizer")
+    hccl = {
+        "all_reduce": ranks.npu_allreduce,
+        "broadcast": ranks.broadcast_variables,
+        **_take(ranks, "shard_and_rebatch_dataset"),
+        **_take(broadcasting, "NPUBroadcastGlobalVariablesCallback npu_callbacks_append"),
+        **_take(optimizers, "npu_distributed_keras_optimizer_wrapper"),
+    }
     return {
         "npu_device": {
             **_take(device, "open global_options set_npu_loop_size npu_run_context"),
             "keep_dtype_scope": keep_dtype_scope,
         },
-        "npu_device.train.optimizer": _take(optimizers, "NpuLossScaleOptimizer"),
-        "npu_device.distribute": {
-            "all_reduce": ranks.npu_allreduce,
-            "broadcast": ranks.broadcast_variables,
-            **_take(ranks, "shard_and_rebatch_dataset NPUBroadcastGlobalVariablesCallback"),
-            **_take(optimizers, "npu_distributed_keras_optimizer_wrapper"),
-        },
+        "npu_device.train.optimizer": scaling,
+        "npu_device.train.optimizer.npu_loss_scale_optimizer": scaling,
+        "npu_device.distribute": hccl,
+        "npu_device.distribute.hccl": hccl,
+        "npu_device.distribute.npu_callbacks": _take(
+            broadcasting,
+            "NPUBroadcastGlobalVariablesCallback broadcast_keras_model npu_broadcast_scope_wrapper",
+        ),
         "npu_device.ops": _take(operations, "gelu"),
         "npu_device.compat": {"enable_v1": tf.compat.v1.disable_v2_behavior},
     }
@@ -157,6 +181,7 @@ class _Link(str):
 
 @functools.lru_cache(maxsize=None)
 def _modules() -> dict[str, types.ModuleType]:
+    cluster.prepare()
     contents = {**_npu_bridge(), **_npu_device()}
     contents["npu_device.compat.v1.npu_init"] = contents[NPU_INIT]
     paths = {path.rsplit(".", up)[0] for path in contents for up in range(path.count(".") + 1)}

@@ -8,7 +8,6 @@ from typing import Any, ContextManager
 import tensorflow as tf
 
 from castwise.entry.keep_dtype import keep_dtype_scope
-from castwise.npu.ranks import require_one_process
 
 
 def dropout(
@@ -31,7 +30,6 @@ def gelu(x: Any, name: str | None = None) -> tf.Tensor:
 
 
 def initialize_system(name: str | None = None) -> tf.Operation:
-    require_one_process("initialize_system")
     return tf.no_op(name or "NPUInit")
 
 

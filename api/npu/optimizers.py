@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any, Sequence
 
 import tensorflow as tf
 
 from castwise.base.tf import tf_compat
-from castwise.npu.ranks import require_one_process
-from castwise.scale import FixedLossScaleManager, LossScaleOptimizer
+from castwise.npu import averaging, collectives
+from castwise.scale import (
+    ExponentialUpdateLossScaleManager,
+    FixedLossScaleManager,
+    LossScaleOptimizer,
+    managers,
+)
 from castwise.scale.managers import LossScaleManager, default_manager
 
 
 class NPULossScaleOptimizer(LossScaleOptimizer):
     """Also names each step's finite check `overflow_status_reduce_all`, for scripts to fetch."""
 
-    def __init__(self, opt: Any, loss_scale_manager: LossScaleManager, is_distributed: bool = False) -> None:
-        if is_distributed:
-            require_one_process("NPULossScaleOptimizer")
-        if isinstance(loss_scale_manager, LossScaleManager) and tf_compat.session_graph() is not None:
+    def __init__(self, opt: Any, loss_scale_manager: Any, is_distributed: bool = False) -> None:
+        manager = _manager_for(loss_scale_manager)
+        if tf_compat.session_graph() is not None:
             # A Keras optimizer would make resource variables, and `loss_scale:0` would be a handle.
-            loss_scale_manager.bind(for_session=True)
-        super().__init__(opt, loss_scale_manager)
+            manager.bind(for_session=True)
+        vars(self)["_is_distributed"] = is_distributed
+        super().__init__(opt, manager)
+
+    def _agreed(self, finite: tf.Tensor) -> tf.Tensor:
+        return collectives.everywhere(finite) if self._is_distributed else finite
 
     def _step(self, pairs: Sequence[Any], *args: Any) -> tuple[Any, tf.Tensor]:
         done, finite = super()._step(pairs, *args)
@@ -51,6 +60,9 @@ class NpuLossScaleOptimizer(LossScaleOptimizer):
             manager = FixedLossScaleManager(initial_scale)
         super().__init__(inner_optimizer, manager)
 
+    def _agreed(self, finite: tf.Tensor) -> tf.Tensor:
+        return collectives.everywhere(finite)
+
     def _step(self, pairs: Sequence[Any], *args: Any) -> tuple[Any, tf.Tensor]:
         done, finite = super()._step(pairs, *args)
         # Scripts loop until `iterations` reaches a number, and count on a skipped step to advance it.
@@ -58,6 +70,28 @@ class NpuLossScaleOptimizer(LossScaleOptimizer):
             counter = self._unwrap(self.iterations)
             counted = counter.assign_add(tf.cast(~finite, counter.dtype), read_value=False)
         return (done, counted), finite
+
+
+class NpuExperimentalLossScaleOptimizer(NpuLossScaleOptimizer):
+    """With the arguments of `tf.keras.mixed_precision.experimental.LossScaleOptimizer`."""
+
+    def __init__(self, optimizer: Any, loss_scale: Any) -> None:
+        LossScaleOptimizer.__init__(self, optimizer, _manager_for(loss_scale))
+
+
+def _manager_for(given: Any) -> LossScaleManager:
+    """The converters hand on whatever TensorFlow's own wrappers take as a `loss_scale`."""
+    if given is None or (isinstance(given, str) and given == "dynamic"):
+        return default_manager()
+    if isinstance(given, numbers.Real):
+        return FixedLossScaleManager(float(given))
+    if type(given).__name__ == "FixedLossScale":
+        return FixedLossScaleManager(given.get_config()["loss_scale_value"])
+    if type(given).__name__ == "DynamicLossScale":
+        return ExponentialUpdateLossScaleManager(
+            given.initial_loss_scale, given.increment_period, 1, given.multiplier, 1 / given.multiplier
+        )
+    return managers.own(given)
 
 
 def NPUOptimizer(
@@ -69,43 +103,46 @@ def NPUOptimizer(
     name: str | None = None,
 ) -> Any:
     """`opt`, with loss scaling only if `is_loss_scale`."""
-    if is_distributed:
-        require_one_process("NPUOptimizer")
-    if not is_loss_scale:
-        return opt
-    if loss_scale_manager is None:
+    if is_loss_scale and loss_scale_manager is None:
         raise ValueError("is_loss_scale=True needs a `loss_scale_manager`.")
-    return NPULossScaleOptimizer(opt, loss_scale_manager)
+    opt = averaging.added_to(opt) if is_distributed else opt
+    return NPULossScaleOptimizer(opt, loss_scale_manager, is_distributed) if is_loss_scale else opt
 
 
-# The mean of one process's gradients is those gradients, so each of these returns its optimizer.
+# Each of these returns its optimizer, which from then on averages its gradients over the ranks.
 
 
 def NPUDistributedOptimizer(
     optimizer: Any, is_weight_update_sharding: bool = False, name: str | None = None
 ) -> Any:
-    require_one_process("NPUDistributedOptimizer")
-    return optimizer
+    return averaging.added_to(optimizer)
 
 
 def KerasDistributeOptimizer(optimizer: Any, name: str = "NpuKerasOptimizer", **kwargs: Any) -> Any:
-    require_one_process("KerasDistributeOptimizer")
-    return optimizer
+    return averaging.added_to(optimizer)
 
 
 def npu_tf_optimizer(opt: Any) -> Any:
-    return NPUDistributedOptimizer(opt)
+    return averaging.added_to(opt)
 
 
 def npu_keras_optimizer(opt: Any) -> Any:
-    return KerasDistributeOptimizer(opt)
+    return averaging.added_to(opt)
 
 
-def npu_distributed_optimizer_wrapper(optimizer: Any) -> Any:
-    require_one_process("npu_distributed_optimizer_wrapper")
-    return tf.compat.v1.keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
+def npu_distributed_optimizer_wrapper(optimizer: Any = "rmsprop") -> Any:
+    """The converter puts it around every call with "Optimizer" in its name, so others are let through."""
+    return averaging.added_to(
+        tf.compat.v1.keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
+    )
 
 
-def npu_distributed_keras_optimizer_wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    require_one_process("npu_distributed_keras_optimizer_wrapper")
-    return tf.keras.optimizers.get(optimizer) if isinstance(optimizer, (str, dict)) else optimizer
+def npu_distributed_keras_optimizer_wrapper(
+    optimizer: Any,
+    reduce_reduction: str = "mean",
+    fusion: int = 1,
+    fusion_id: int = -1,
+    group: str = collectives.WORLD,
+) -> Any:
+    optimizer = tf.keras.optimizers.get(optimizer) if isinstance(optimizer, (str, dict)) else optimizer
+    return averaging.added_to(optimizer, reduce_reduction, group)

@@ -1,151 +1,162 @@
-"""HCCL's ranks, its collectives and the helpers built on them: exact for one process, and refusing more."""
+"""HCCL's ranks, groups and collectives, under the names and arguments that scripts use.
+
+Arguments such as `fusion` say how to batch messages on Ascend's network, and change no result.
+"""
 
 from __future__ import annotations
 
-import os
 from typing import Any, Sequence
 
 import tensorflow as tf
 
-WORLD = "hccl_world_group"
-_REDUCTIONS = ("sum", "prod", "max", "min")
-
-
-def require_one_process(what: str) -> None:
-    size = os.environ.get("RANK_SIZE", "").strip() or "1"
-    if not size.isdecimal():
-        raise ValueError(f"RANK_SIZE must be a number of processes, not {size!r}")
-    if int(size) > 1:
-        raise NotImplementedError(
-            f"RANK_SIZE is {size}, but castwise's {what} works in one process only, so the {size} would each "
-            "train a different model. Set RANK_SIZE=1, or port the script to tf.distribute."
-        )
-
-
-def _require_rank_zero(what: str, rank: int) -> None:
-    require_one_process(what)
-    if rank != 0:
-        raise ValueError(f"{what} names rank {rank}, but the only process is rank 0")
-
-
-def _require_size_one(what: str, size: int) -> None:
-    require_one_process(what)
-    if size != 1:
-        raise ValueError(f"{what} asks for {size} ranks, but there is one process")
+from castwise.base.tf import gpus, tf_compat
+from castwise.npu import cluster, collectives
+from castwise.npu.collectives import WORLD, members, place
 
 
 def get_rank_size(group: str = WORLD) -> int:
-    require_one_process("get_rank_size")
-    return 1
+    return len(members(group))
 
 
 def get_rank_id(group: str = WORLD) -> int:
-    require_one_process("get_rank_id")
-    return 0
+    return place(group)
+
+
+def get_local_rank_size(group: str = WORLD) -> int:
+    return len(_neighbours(group))
+
+
+def get_local_rank_id(group: str = WORLD) -> int:
+    return _neighbours(group).index(cluster.rank())
+
+
+def _neighbours(group: str) -> list[int]:
+    return [rank for rank in cluster.neighbours() if rank in members(group)]
 
 
 def get_world_rank_from_group_rank(group: str, group_rank_id: int) -> int:
-    _require_rank_zero("get_world_rank_from_group_rank", group_rank_id)
-    return 0
+    return members(group)[_among(group_rank_id, range(get_rank_size(group)))]
 
 
 def get_group_rank_from_world_rank(world_rank_id: int, group: str) -> int:
-    _require_rank_zero("get_group_rank_from_world_rank", world_rank_id)
-    return 0
+    return members(group).index(_among(world_rank_id, members(group)))
 
 
 def create_group(group: str, rank_num: int, rank_ids: Sequence[int]) -> None:
-    _require_size_one("create_group", rank_num)
-    for rank in rank_ids:
-        _require_rank_zero("create_group", rank)
+    ranks = tuple(_among(rank, members(WORLD)) for rank in rank_ids)
+    if not rank_num == len(ranks) == len(set(ranks)):
+        raise ValueError(f"create_group asks for {rank_num} ranks, but lists {list(ranks)}")
+    collectives.groups[group] = ranks
 
 
 def destroy_group(group: str) -> None:
-    require_one_process("destroy_group")
+    collectives.groups.pop(group, None)
+
+
+def _among(rank: int, ranks: Sequence[int]) -> int:
+    if rank not in ranks:
+        raise ValueError(f"there is no rank {rank} among {list(ranks)}")
+    return int(rank)
 
 
 def set_split_strategy_by_idx(idxList: Sequence[int], group: str = WORLD) -> None:
-    """Says how to batch gradients for the network, which one process does not use."""
-    require_one_process("set_split_strategy_by_idx")
+    """Says how to batch gradients for the network. Here they all travel together."""
 
 
 def set_split_strategy_by_size(dataSizeList: Sequence[float], group: str = WORLD) -> None:
-    require_one_process("set_split_strategy_by_size")
+    """Like `set_split_strategy_by_idx`."""
 
 
 def allreduce(
     tensor: Any, reduction: str, fusion: int = 1, fusion_id: int = -1, group: str = WORLD
 ) -> tf.Tensor:
-    require_one_process("allreduce")
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
-    return tf.identity(tensor)
+    if reduction not in collectives.REDUCTIONS:
+        raise ValueError(f"reduction must be one of {', '.join(collectives.REDUCTIONS)}, not {reduction!r}")
+
+    # Batch normalisation over all ranks differentiates its sums.
+    @tf.custom_gradient
+    def total(value: tf.Tensor) -> Any:
+        return collectives.summed([value], group)[0], lambda grad: collectives.summed([grad], group)[0]
+
+    tensor = tf.identity(tensor)
+    if reduction == "sum" and get_rank_size(group) > 1:
+        return total(tensor)
+    return collectives.reduced([tensor], reduction, group)[0]
 
 
 def reduce(
     tensor: Any, reduction: str, root_rank: int, fusion: int = 0, fusion_id: int = -1, group: str = WORLD
 ) -> tf.Tensor:
-    _require_rank_zero("reduce", root_rank)
-    return allreduce(tensor, reduction)
+    """Every rank gets the result, not only the root."""
+    _among(root_rank, range(get_rank_size(group)))
+    return allreduce(tensor, reduction, group=group)
 
 
 def reduce_scatter(tensor: Any, reduction: str, rank_size: int, *args: Any, **kwargs: Any) -> tf.Tensor:
-    """The remaining arguments, which differ between the adapter's versions, concern the network."""
-    _require_size_one("reduce_scatter", rank_size)
-    return allreduce(tensor, reduction)
+    group = _group_of(rank_size, args, kwargs)
+    whole = allreduce(tensor, reduction, group=group)
+    return tf.split(whole, rank_size)[place(group)] if rank_size > 1 else whole
 
 
 def allgather(tensor: Any, rank_size: int, *args: Any, **kwargs: Any) -> tf.Tensor:
-    _require_size_one("allgather", rank_size)
-    return tf.identity(tensor)
+    tensor, group = tf.identity(tensor), _group_of(rank_size, args, kwargs)
+    if rank_size == 1:
+        return tensor
+    rows = tensor[None] if tensor.shape.ndims == 0 else tensor
+    (result,) = collectives.gathered([rows], group)
+    if rows.shape[:1].is_fully_defined():
+        result.set_shape([rank_size * int(rows.shape[0]), *rows.shape[1:]])
+    return result
+
+
+def _group_of(rank_size: int | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    """The group's position among the arguments differs between the adapter's versions."""
+    group = str(kwargs.get("group") or next((each for each in args if isinstance(each, str)), WORLD))
+    if rank_size not in (None, get_rank_size(group)):
+        raise ValueError(f"rank_size is {rank_size}, but the group {group!r} has {get_rank_size(group)}")
+    return group
 
 
 def broadcast(tensor: Sequence[Any], root_rank: int, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
-    """Takes a list of tensors, and returns one."""
-    _require_rank_zero("broadcast", root_rank)
+    """Takes a list of tensors, and returns one. As on Ascend, running a result also sets its variable."""
     if not isinstance(tensor, (list, tuple)):
         raise TypeError(f"broadcast takes a list of tensors, not {type(tensor).__name__}")
-    return [tf.identity(each) for each in tensor]
+    return collectives.from_root(tensor, root_rank, _group_of(None, args, kwargs))
 
 
-def npu_allreduce(values: Any, reduction: str = "mean", *args: Any, **kwargs: Any) -> Any:
-    require_one_process("all_reduce")
-    return values
+def npu_allreduce(
+    values: Any, reduction: str = "mean", fusion: int = 1, fusion_id: int = -1, group: str = WORLD
+) -> Any:
+    if get_rank_size(group) == 1:
+        return values
+    if isinstance(values, (list, tuple)):
+        return collectives.reduced(values, reduction, group)
+    return collectives.reduced([values], reduction, group)[0]
 
 
-def broadcast_variables(values: Any, root_rank: int = 0, *args: Any, **kwargs: Any) -> None:
-    _require_rank_zero("broadcast", root_rank)
+def broadcast_variables(
+    values: Any, root_rank: int = 0, fusion: int = 2, fusion_id: int = 0, group: str = WORLD
+) -> tf.Operation | None:
+    listed = values if isinstance(values, (list, tuple)) else [values]
+    return tf_compat.group(collectives.from_root(listed, root_rank, group))
 
 
 def shard_and_rebatch_dataset(dataset: Any, global_bs: int) -> tuple[Any, int]:
-    require_one_process("shard_and_rebatch_dataset")
-    return dataset, global_bs
+    if global_bs % cluster.size():
+        raise ValueError(f"a batch of {global_bs} cannot be divided among {cluster.size()} ranks")
+    return _shard(dataset), global_bs // cluster.size()
 
 
-class NpuEmptyHook(tf.compat.v1.train.SessionRunHook):
-    """What Ascend's migration tool puts in place of a hook that it removes."""
+def _shard(dataset: Any) -> Any:
+    return dataset.shard(cluster.size(), cluster.rank()) if cluster.size() > 1 else dataset
 
 
-class NPUBroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
-    def __init__(self, root_rank: int | None = None, index: int | None = None) -> None:
-        _require_rank_zero("NPUBroadcastGlobalVariablesHook", root_rank or 0)
+class NPUStrategy(tf.compat.v1.distribute.OneDeviceStrategy):
+    """One replica in each rank, on its share of a dataset. The optimizer's wrapper does the averaging."""
 
+    def __init__(self, device: str = "/cpu:0") -> None:
+        # Ascend's default stands for its NPU.
+        super().__init__("/gpu:0" if device == "/cpu:0" and gpus.visible() else device)
 
-def NPUBroadcastGlobalVariablesCallback(root_rank: int = 0) -> Any:
-    _require_rank_zero("NPUBroadcastGlobalVariablesCallback", root_rank)
-    return tf.keras.callbacks.Callback()
-
-
-def npu_hooks_append(hooks_list: Any = ()) -> list[Any]:
-    """The hooks. One process needs none that broadcasts its variables."""
-    require_one_process("npu_hooks_append")
-    return _as_list(hooks_list)
-
-
-def npu_callbacks_append(callbacks_list: Any = ()) -> list[Any]:
-    require_one_process("npu_callbacks_append")
-    return _as_list(callbacks_list)
-
-
-def _as_list(items: Any) -> list[Any]:
-    return items if isinstance(items, list) else list(items or ())
+    def experimental_distribute_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().experimental_distribute_dataset(_shard(dataset), *args, **kwargs)

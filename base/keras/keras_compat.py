@@ -68,6 +68,11 @@ def is_built(optimizer: Any) -> bool:
     return any(getattr(optimizer, name, None) for name in ("built", "_built", "_slots"))
 
 
+def summing_method(optimizer: Any) -> str:
+    """The name of the method in which a Keras 2 optimizer adds up its replicas' gradients."""
+    return "aggregate_gradients" if hasattr(optimizer, "aggregate_gradients") else "_aggregate_gradients"
+
+
 def strategy_of(optimizer: Any) -> Any:
     return getattr(optimizer, "_distribution_strategy", None)
 

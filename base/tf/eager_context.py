@@ -8,6 +8,7 @@ import types
 from typing import Any, Callable
 
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
+from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
@@ -75,6 +76,26 @@ def before_start(action: Callable[[], None]) -> None:
         start(runtime)
 
     context.Context.ensure_initialized = act_and_start
+
+
+def is_default_mode() -> bool:
+    """Whether the program executes eagerly outside its graphs. The runtime starts even if it does not."""
+    return bool(context.default_execution_mode == context.EAGER_MODE)
+
+
+def join(cluster: Any, job: str, index: int, leader: str, own_task: str) -> None:
+    """Has the runtime, which must not have started, serve collective ops as this task of the cluster."""
+    runtime = context.context()
+    runtime.configure_collective_ops(leader, (), device_filters=(own_task,))
+    runtime.enable_collective_ops(
+        ServerDef(
+            cluster=cluster.as_cluster_def(),
+            default_session_config=runtime.config,
+            job_name=job,
+            task_index=index,
+            protocol="grpc",
+        )
+    )
 
 
 def watch_ops(listener: Listener) -> Callable[[], None]:

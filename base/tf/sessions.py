@@ -14,13 +14,14 @@ from tensorflow.python.training import session_run_hook
 MODULES = {"session": session, "session_run_hook": session_run_hook}
 
 
-def adjust_configs(adjust: Callable[[Any], Any]) -> None:
-    """From now on, each session opens with what `adjust` makes of its config, which may be None."""
+def adjust_openings(adjust: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """Each later session opens with what `adjust` makes of its target and config, which may be None."""
     open_session = session.BaseSession.__init__
 
     @functools.wraps(open_session)
     def open_adjusted(sess: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
-        open_session(sess, target, graph, adjust(config))
+        target, config = adjust(target, config)
+        open_session(sess, target, graph, config)
 
     session.BaseSession.__init__ = open_adjusted
 

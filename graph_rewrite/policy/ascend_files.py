@@ -8,11 +8,12 @@ from typing import Any, Collection, Iterator
 
 from castwise.base import files, notices
 from castwise.base.spelling import suggestion
+from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 
 from . import ALLOW, FOLLOW, Policy, Rule, op_names
 
-_LISTS = {"black-list": FLOAT32, "white-list": ALLOW}
+_LISTS = {"black-list": FLOAT32, "white-list": ALLOW, "gray-list": FOLLOW}
 _ACTIONS = ("to-add", "to-remove")
 
 _FLOATS = {
@@ -31,7 +32,7 @@ _DTYPES_RULE = re.compile(
 def read_mixlist(path: str) -> Policy:
     document = files.read_json5(path)
     if not isinstance(document, dict):
-        raise ValueError(f"{path}:1: expected an object with 'black-list' or 'white-list'")
+        raise ValueError(f"{path}:1: expected an object with 'black-list', 'white-list' or 'gray-list'")
     added: dict[str, Rule] = {}
     removed: dict[str, Rule] = {}
     for list_name, key, section in _members(document, _LISTS):
@@ -41,10 +42,19 @@ def read_mixlist(path: str) -> Policy:
             for op, where in _ops(action_key, names):
                 if action == "to-add":
                     _add(added, op, Rule(_LISTS[list_name], source=where))
+                elif _list_of(op) == _LISTS[list_name]:
+                    _add(removed, op, Rule(FLOAT32 if _list_of(op) == FOLLOW else FOLLOW, source=where))
                 else:
-                    _add(removed, op, Rule(FOLLOW, source=where))
+                    notices.info_once(
+                        f"{where}: {op} is not on castwise's {list_name}, so it stays where it is"
+                    )
     # Files move an op by removing it from one list and adding it to the other.
     return Policy(ops={**_with_later_versions(removed), **_with_later_versions(added)})
+
+
+def _list_of(op: str) -> str:
+    """An op that is on no list stays in float32, like one that is denied."""
+    return ALLOW if op in lists.ALLOW else FOLLOW if op in lists.FOLLOW else FLOAT32
 
 
 def _members(members: dict[files.Text, Any], known: Collection[str]) -> Iterator[tuple[str, files.Text, Any]]:

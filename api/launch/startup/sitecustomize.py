@@ -29,7 +29,7 @@ class _Launcher:
 
         sys.meta_path.insert(0, self)
         import_hooks.when_imported("tensorflow", self._start)
-        if self._settings["tf_api"] == 1:
+        if self._settings["tf_api"] == 1 or self._settings["uses_npu_device"]:
             self._choose_keras_2()
             self._start_before_importing()
         atexit.register(self._warn_if_unused)
@@ -40,12 +40,13 @@ class _Launcher:
         # The script may reach npu_bridge by a path that reading its source did not show.
         if name == "npu_bridge" and self._settings["tf_api"] is None:
             self._settings.update(tf_api=1, unannounced=True)
+        if name in ("npu_bridge", "npu_device"):
             self._choose_keras_2()
         importlib.import_module("tensorflow")
         return importlib.import_module("castwise.launch").adapter_spec(name, self._settings)
 
     def _choose_keras_2(self) -> None:
-        """Keras 3 has no sessions."""
+        """Both adapters are older than Keras 3, which also has no sessions."""
         if self._settings["has_tf_keras"] and not self._started:
             os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
@@ -54,7 +55,7 @@ class _Launcher:
         importlib.import_module("castwise.launch").start(self._settings)
 
     def _start_before_importing(self) -> None:
-        """Otherwise the statement that first imports TensorFlow would be too early to get the 1.x API."""
+        """Otherwise the statement that first imports TensorFlow would be too early to get the older API."""
         plain_import = builtins.__import__
 
         def import_(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -44,15 +44,21 @@ def test_an_estimator_trains_in_float16(tmp_path, caplog):
         session_config=v1.ConfigProto(allow_soft_placement=True),
     )
     assert "other hardware: dump_config, enable_data_pre_proc" in caplog.text
-    losses = []
+    losses, seen = [], []
+
+    class Watching(v1.train.SessionRunHook):
+        def after_run(self, run_context, run_values):
+            seen.append(run_context.session.run(v1.train.get_global_step()))
+
     params = {"on_loss": lambda loss: losses.append(loss)}
     estimator = npu.NPUEstimator(model_fn=model_fn, config=config, params=params)
     assert first_product(estimator) == 1
-    estimator.train(input_fn, max_steps=12, hooks=npu.npu_hooks_append())
-    assert estimator.get_variable_value("global_step") == 12
+    estimator.train(input_fn, max_steps=12, hooks=npu.npu_hooks_append([Watching()]))
+    # A run is four steps, of which three in the first are skipped.
+    assert estimator.get_variable_value("global_step") == 13 and seen == [1, 5, 9, 13]
     # The first gradient is 4, so float16 holds it from a scale of 2**13 down.
     assert estimator.get_variable_value("loss_scale") == 2**13
-    assert len(losses) == 12 + 3
+    assert len(losses) == 13 + 3
     assert estimator.evaluate(input_fn, steps=1)["loss"] < 1e-4
 
 

@@ -258,30 +258,63 @@ def test_the_start_of_a_distributed_script_is_exact_for_one_process(monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("variables", "message"),
     [
-        npu.get_rank_size,
-        npu.get_rank_id,
-        npu.npu_hooks_append,
-        npu.npu_callbacks_append,
-        npu.init_resource,
-        npu.npu_ops.initialize_system,
-        npu.NPUBroadcastGlobalVariablesHook,
-        npu.npu_device.open,
-        lambda: npu.NPUDistributedOptimizer(sgd()),
-        lambda: npu.npu_distributed_optimizer_wrapper(sgd()),
-        lambda: npu.npu_keras_optimizer(sgd()),
-        lambda: npu.NPULossScaleOptimizer(sgd(), manager(), is_distributed=True),
-        lambda: npu.NPUOptimizer(sgd(), is_distributed=True),
-        lambda: npu.hccl_ops.allreduce(1.0, "sum"),
-        lambda: npu.hccl_ops.broadcast([1.0], 0),
-        lambda: npu.npu_device.distribute.all_reduce([1.0]),
+        ({"RANK_SIZE": "two"}, "RANK_SIZE must be a whole number"),
+        ({"RANK_SIZE": "2"}, "RANK_ID must be from 0 to 1, not None"),
+        ({"RANK_SIZE": "2", "RANK_ID": "1"}, "no TF_CONFIG to name the other ranks.*--ranks N"),
+        ({"RANK_SIZE": "2", "RANK_ID": "1", "TF_CONFIG": "{"}, "cannot read the workers from TF_CONFIG"),
+        (
+            {"RANK_SIZE": "2", "RANK_ID": "1", "TF_CONFIG": '{"cluster": {"worker": ["a:1"]}}'},
+            "lists 1 workers",
+        ),
     ],
 )
-def test_several_ranks_are_refused(monkeypatch, call):
-    monkeypatch.setenv("RANK_SIZE", "8")
-    with pytest.raises(NotImplementedError, match=r"RANK_SIZE is 8.*Set RANK_SIZE=1"):
-        call()
+def test_a_cluster_that_is_ill_described_is_refused(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        npu.hccl_ops.allreduce(1.0, "sum")
+
+
+def test_the_ranks_of_a_cluster_know_their_places(monkeypatch):
+    workers = '{"cluster": {"chief": ["a:1"], "worker": ["b:1", "b:2", "b:3"]}}'
+    for name, value in {"RANK_SIZE": "4", "RANK_ID": "2", "TF_CONFIG": workers}.items():
+        monkeypatch.setenv(name, value)
+    npu.create_group("pair", 2, [0, 2])
+    assert (npu.get_rank_id(), npu.get_npu_local_rank_id(), npu.get_npu_local_rank_size()) == (2, 1, 3)
+    assert (npu.get_rank_id("pair"), npu.get_world_rank_from_group_rank("pair", 1)) == (1, 2)
+    npu.destroy_group("pair")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(
+            lambda: tf.contrib.mixed_precision.ExponentialUpdateLossScaleManager(2**15, 9, 1, decr_ratio=0.5),
+            marks=needs_tf1,
+        ),
+        lambda: "dynamic",
+        lambda: tf.compat.v1.train.experimental.DynamicLossScale(),
+    ],
+)
+def test_it_takes_the_loss_scales_that_the_converter_hands_on(make):
+    x, weight = v1.placeholder(tf.float32, []), v1.Variable(1.0)
+    optimizer = npu.NPULossScaleOptimizer(v1.train.GradientDescentOptimizer(0.5), make())
+    train = optimizer.minimize(weight * x)
+    with v1.Session() as sess:
+        sess.run(v1.global_variables_initializer())
+        for value in (np.inf, 1):
+            sess.run(train, {x: value})
+        assert sess.run([weight, optimizer.loss_scale]) == [0.5, 2**14]
+
+
+def test_what_else_the_converter_for_1_x_writes():
+    assert npu.experimental_options["constant_folding"] and npu.backend.floatx() == "float32"
+    assert npu.FixedLossScaleManager(loss_scale=8).get_enable_overflow_check()
+    assert npu.npu_distributed_optimizer_wrapper(v1.OptimizerOptions) is v1.OptimizerOptions
+    with npu.npu_strategy.NPUStrategy().scope():
+        assert tf.distribute.get_strategy().num_replicas_in_sync == 1
 
 
 def test_a_name_that_is_lacking_says_what_to_use():

@@ -1,5 +1,6 @@
 """Ascend's `modify_mixlist` and `customize_dtypes` files."""
 
+import json
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ import castwise
 from castwise import Policy
 from castwise.base import files
 from castwise.graph_rewrite.options.checked import from_keywords
+from castwise.graph_rewrite.policy import ascend_files
 from support import graphs, v1
 
 MIXLIST = """{
@@ -256,3 +258,18 @@ def test_mistakes_in_a_hand_written_entry_fail_the_run(write, tmp_path):
     ]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):
             products(entry(**parameters))
+
+
+def test_the_gray_list_and_removals_from_a_list_that_the_op_is_not_on(tmp_path):
+    lists = {
+        "gray-list": {"to-add": ["Conv2D"], "to-remove": ["Relu", "Exp"]},
+        "black-list": {"to-remove": ["MatMul", "Sum"]},
+        "white-list": {"to-remove": ["Softmax"]},
+    }
+    (tmp_path / "ops.json").write_text(json.dumps(lists))
+    rules = ascend_files.read_mixlist(str(tmp_path / "ops.json")).ops
+    assert {op: rule.compute for op, rule in rules.items()} == {
+        "Conv2D": "follow",
+        "Relu": "float32",
+        "Sum": "follow",
+    }
