@@ -1,4 +1,5 @@
-# TF picks the environment: latest, tf215 or tf115. Each is set up under .venv/ on first use.
+# TF picks the environment: latest, tf115, or a 2.x release such as tf26 or tf215.
+# Each is set up under .venv/ on first use.
 TF ?= latest
 ARGS ?=
 # How many test runs go at once.
@@ -6,17 +7,17 @@ JOBS ?= 2
 # Editable installs write to the checkout, so parallel set-ups pass a command such as flock here.
 LOCK ?=
 
-VERSIONS_tf115 := 3.7
-VERSIONS_tf215 := 3.11 3.10 3.9
-VERSIONS_latest := 3.11 3.12 3.13 3.10
-VERSIONS_lint := $(VERSIONS_latest)
+# The Pythons that an environment can use, best first.
+pythons = $(if $(filter tf115,$1),3.7,$(if $(filter tf26 tf27 tf28 tf29 tf210 tf211,$1),3.9 3.8 3.7,\
+	$(if $(filter tf21%,$1),3.11 3.10 3.9,3.11 3.12 3.13 3.10)))
+requirements = $(if $(filter tf2%,$1),-r requirements/tf2.txt "tensorflow==2.$(1:tf2%=%).*",-r requirements/$1.txt)
 
 BIN := .venv/$(TF)/bin
 READY := .venv/$(TF)/ready
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: demo distilbert test test-core test-api test-other-onednn test-models bench fuzz lint setup
-.PHONY: test-model-runs test-model-graphs example-packages
+.PHONY: test-model-runs test-model-graphs example-packages versions
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -56,7 +57,7 @@ test-model-graphs: example-packages
 	TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest -m models tests/graph_rewrite
 
 example-packages: $(READY)
-	$(BIN)/pip install -q -r requirements/examples.txt
+	$(BIN)/pip install -q --no-compile -r requirements/examples.txt
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
@@ -68,6 +69,10 @@ fuzz: $(READY)
 
 setup: $(READY)
 
+# Tries each entry point on each minor release, and writes the table in docs/install.md.
+versions:
+	python3 .ci/versions.py $(ARGS)
+
 # Only a strict editable install lets mypy and import-linter follow setup.py's mapping of folders to import names.
 lint: .venv/lint/ready
 	.venv/lint/bin/ruff check .
@@ -77,8 +82,8 @@ lint: .venv/lint/ready
 	.venv/lint/bin/lint-imports --no-cache
 
 .venv/%/ready: requirements/*.txt pyproject.toml setup.py
-	python="$(PYTHON)"; [ -n "$$python" ] || python="$$(.ci/find-python $(VERSIONS_$*))" && "$$python" -m venv .venv/$*
+	python="$(PYTHON)"; [ -n "$$python" ] || python="$$(.ci/find-python $(call pythons,$*))" && "$$python" -m venv .venv/$*
 	.venv/$*/bin/pip install -q --upgrade pip
-	.venv/$*/bin/pip install -q -r requirements/$*.txt
+	.venv/$*/bin/pip install -q --no-compile $(call requirements,$*)
 	$(if $(filter lint,$*),,$(LOCK) .venv/$*/bin/pip install -q -e . && .venv/$*/bin/castwise build)
 	touch $@

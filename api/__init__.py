@@ -59,17 +59,18 @@ def __getattr__(name: str) -> _typing.Any:
         return _importlib.import_module(f"castwise.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'castwise' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(_importlib.import_module(f"castwise.{_HOMES[name]}"), name))
+    from castwise.base.tf import private_api
+
+    with private_api(f"provide {name}"):
+        return globals().setdefault(name, getattr(_importlib.import_module(f"castwise.{_HOMES[name]}"), name))
 
 
 def __dir__() -> _typing.List[str]:
     return sorted({*globals(), *__all__})
 
 
-def _join(tensorflow: _typing.Any) -> None:
-    _importlib.import_module("castwise.graph_rewrite.bridge").register_or_warn()
-    # This tells each Keras how to load our optimizers.
-    _importlib.import_module("castwise.scale")
-
-
-_import_hooks.when_imported("tensorflow", _join)
+_import_hooks.when_imported(
+    "tensorflow", lambda _: _importlib.import_module("castwise.graph_rewrite.bridge").register_or_warn()
+)
+# This tells each Keras how to load our optimizers.
+_import_hooks.when_imported("tensorflow", lambda _: _importlib.import_module("castwise.scale"))

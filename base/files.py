@@ -4,14 +4,29 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
 import re
 import uuid
 from pathlib import Path
 from typing import Any, Iterator
 
+import charset_normalizer
+
 MAX_BYTES = 2**20
 MAX_DEPTH = 16
+# Latin-1 takes any bytes.
+_ENCODINGS = [
+    "utf_8",
+    "utf_16",
+    "utf_16_le",
+    "utf_16_be",
+    "utf_32",
+    "utf_32_le",
+    "utf_32_be",
+    "gb18030",
+    "latin_1",
+]
 
 _TOKEN = re.compile(
     r"""(?P<comment> //[^\n\u2028\u2029]* | /\*.*?(?:\*/|\Z) )
@@ -62,27 +77,26 @@ def without_header(document: Any, format_name: str, newest: int) -> dict[str, An
     return rest
 
 
-def read_text(path: str | os.PathLike) -> str:
-    """The file's text with plain newlines, in whichever encoding an editor saved it."""
+def read_text(path: str | os.PathLike, limit: int = MAX_BYTES, kind: str = "a rule file") -> str:
     with open(path, "rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"{os.fspath(path)} is larger than {MAX_BYTES >> 20} MiB, the limit for a rule file")
-    text = re.sub(r"\r+\n|\r", "\n", _decoded(data)).lstrip("\ufeff").rstrip("\x1a")
+        # A pipe has no size to ask for.
+        is_large = os.fstat(file.fileno()).st_size > limit
+        data = b"" if is_large else file.read(limit + 1)
+    if is_large or len(data) > limit:
+        raise ValueError(f"{os.fspath(path)} is larger than {limit >> 20} MiB, the limit for {kind}")
+    text = decoded(data)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{os.fspath(path)}:{line}: this is not a text file, or it mixes encodings")
     return text
 
 
-def _decoded(data: bytes) -> str:
-    # Op and node names are ASCII, so a wrong guess among the legacy encodings garbles only comments.
-    for encoding in (json.detect_encoding(data), "gb18030"):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return data.decode("utf-8", errors="replace")
+def decoded(data: bytes) -> str:
+    """Text with plain newlines, in whichever encoding an editor saved it."""
+    readings = map(str, charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf))
+    # The library ranks readings as prose. Our files are ASCII apart from their comments.
+    text = min(readings, key=lambda each: len(each) - len(each.encode("ascii", "ignore")) + each.count("\0"))
+    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
 
 
 def read_json5(path: str | os.PathLike) -> Any:

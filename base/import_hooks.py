@@ -35,7 +35,10 @@ def _act() -> None:
                 action(sys.modules[name])
             except Exception:
                 # The statement that is running is the user's own import, which has not failed.
-                notices.warn(f"could not join {name}, and may leave it in float32:\n{traceback.format_exc()}")
+                release = f"{name} {getattr(sys.modules[name], '__version__', '')}".strip()
+                notices.warn(
+                    f"could not join {release}, and may leave it in float32:\n{traceback.format_exc()}"
+                )
 
 
 class _Finder:

@@ -61,16 +61,13 @@ def register() -> ctypes.CDLL:
     return library
 
 
-def register_or_warn() -> None:
-    """Importing must work without a compiler, since only this optimizer needs one."""
-    try:
-        register()
-    except loader.BuildError as error:
-        notices.warn(
-            f"{error}\nUntil then {NAME} and {ALIAS} do not exist, so a hand-written config entry that names "
-            "them RUNS IN FLOAT32, and session_config and enable raise. castwise.function, initialize and "
-            "rewrite need no compiler."
-        )
+def register_or_warn() -> bool:
+    """Whether Grappler has the optimizer. Importing must work without a compiler."""
+    instead = (
+        f"sessions cannot be rewritten, and a hand-written config entry that names {NAME} or {ALIAS} RUNS IN "
+        "FLOAT32. Functions and Keras steps are rewritten as they are traced, and use only stock ops"
+    )
+    return bool(loader.or_warn(register, instead))
 
 
 def answers_to(name: str) -> bool:

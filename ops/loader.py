@@ -54,11 +54,11 @@ def gpu_library_path() -> Path:
 
 
 def or_warn(load: Callable[[], T], instead: str) -> T | None:
-    """What `load` gives. If it cannot be built, says once what happens `instead`, and why."""
+    """What `load` gives. If it cannot be built, says what happens `instead`, once for each cause."""
     try:
         return load()
     except BuildError as error:
-        notices.warn_once(f"{instead}: {error}")
+        notices.warn_once(f"{instead}: {error}", key=str(error))
         return None
 
 

@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from castwise.base.tf import differentiation, eager_context, traced_functions, tracing
+from castwise.base.tf import definitions, differentiation, eager_context, traced_functions, tracing
 from castwise.scale import marks
 from castwise.scale.marks import NONE, Kind, Mark, Marks
 
@@ -75,7 +75,7 @@ def follow_for(user: Any) -> None:
 @functools.lru_cache(maxsize=None)
 def _install() -> None:
     differentiation.on_gradients(_differentiate)
-    traced_functions.on_definition(_summarise)
+    definitions.on_definition(_summarise)
 
 
 def mark(tensors: Iterable[Any], given: Marks) -> None:
@@ -264,7 +264,7 @@ def _traced(graph: tf.Graph) -> _Traced:
     return traced
 
 
-def _summarise(function: traced_functions.Traced) -> None:
+def _summarise(function: definitions.Traced) -> None:
     traced = getattr(function.graph, _TRACED, None)
     if traced is None:
         return

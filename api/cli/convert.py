@@ -9,10 +9,12 @@ from castwise import model_files
 from castwise.base import amounts, notices
 from castwise.cli import models
 from castwise.graph_rewrite.graph.precision import FLOAT32
+from castwise.model_files import staging
 
 
 def run(arguments: argparse.Namespace) -> int:
     with models.one_line_errors():
+        staging.clear(arguments.output.parent)
         model_files.check_destination(arguments.model, arguments.output)
         if arguments.report and arguments.report.resolve() == arguments.output.resolve():
             raise model_files.ModelError(f"{arguments.output} cannot be both the output and the report")

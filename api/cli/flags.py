@@ -8,8 +8,6 @@ from pathlib import Path
 import castwise
 from castwise.graph_rewrite.options import table
 
-_LIMIT = "A model with its weights must fit in protobuf's limit of 2 GB."
-
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="castwise", description="Automatic mixed precision for TensorFlow.")
@@ -37,8 +35,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _explain(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = _LIMIT
     _model(parser)
+    _weights(parser)
     parser.add_argument(
         "--batch-size",
         "--batch_size",
@@ -50,11 +48,15 @@ def _explain(parser: argparse.ArgumentParser) -> None:
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"The result runs in plain TensorFlow. {_LIMIT}"
+    parser.epilog = "The result runs in plain TensorFlow."
     _model(parser)
     parser.add_argument(
         "output", type=Path, help="a new folder; for a frozen graph a new file, text if it ends in .pbtxt"
     )
+    _weights(parser)
+
+
+def _weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights",
         choices=("float16", "bfloat16"),
@@ -63,7 +65,10 @@ def _convert(parser: argparse.ArgumentParser) -> None:
 
 
 def _tune(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"It keeps to the options that are given. Ctrl-C gives the best so far. {_LIMIT}"
+    parser.epilog = (
+        "It keeps to the options that are given. Ctrl-C gives the best so far. The model with its weights "
+        "must fit in protobuf's limit of 2 GB."
+    )
     _model(parser)
     add = parser.add_argument
     add("--data", metavar="FILE.npz", type=Path, required=True, help="an array for each input, by its name")

@@ -22,11 +22,15 @@ def is_wanted(options: Options, where: device.Device) -> bool:
     return by_default if options.xla is None else options.xla
 
 
+def device_of(options: Options, config: ConfigProto) -> device.Device:
+    hides_gpus = config.device_count.get("GPU") == 0 and not options.target
+    return device.local_cpu() if hides_gpus else device.Machine(options.target).device()
+
+
 def settle(options: Options, config: ConfigProto, unasked: bool = True) -> Options:
     """Sets the config's switches, unless the user has. The result's `xla` says what will happen."""
     switch = config.graph_options.optimizer_options
-    hides_gpus = config.device_count.get("GPU") == 0 and not options.target
-    where = device.local_cpu() if hides_gpus else device.Machine(options.target).device()
+    where = device_of(options, config)
     is_open = switches.xla_level(switch) is None and not switches.clusters_on(where, switch)
     if is_open and (is_wanted(options, where) if unasked else options.xla):
         switch.global_jit_level = OptimizerOptions.ON_1

@@ -12,7 +12,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.base import notices
 from castwise.base.tf import eager_context, exporting, gpus
-from castwise.base.tf.traced_functions import Traced
+from castwise.base.tf.definitions import Traced
 from castwise.entry import cudnn_proof
 from castwise.graph_rewrite.graph.linking import original_name
 from castwise.graph_rewrite.graph.marks import SETTLED

@@ -21,6 +21,8 @@ NO_SETTING = Options(names_mode=False)
 # Those of `castwise run`, and those of `enable`.
 flags: Options | None = None
 process: Options | None = None
+# Whether Grappler applies `process`. Otherwise each outermost function is rewritten as it is traced.
+by_grappler = True
 
 
 class Setting(NamedTuple):

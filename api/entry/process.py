@@ -43,12 +43,9 @@ def enable(
 def turn_on(chosen: Options) -> None:
     global _stop_watching
     chosen = precedence.flagged(chosen)
-    bridge.register()
-    if eager_context.config().graph_options.rewrite_options.disable_meta_optimizer:
-        raise ValueError(
-            "disable_meta_optimizer turns off Grappler, which enable needs: unset it, or use "
-            "castwise.function or castwise.initialize"
-        )
+    trace_time.listen()
+    if keras_session.in_use():
+        _require_grappler(chosen)
     if _stop_watching is None:
         _stop_watching = eager_context.watch_ops(_warn_if_eager)
         atexit.register(_warn_if_unused)
@@ -56,6 +53,17 @@ def turn_on(chosen: Options) -> None:
         _warn_of_compiled(lowered=True)
     _switch(chosen)
     _warn_of_compiled(lowered=False)
+
+
+def _require_grappler(chosen: Options) -> None:
+    """A session has no other way to be rewritten. Without a compiler, `configured` raises."""
+    config = session.configured(eager_context.config(), [chosen])
+    if config.graph_options.rewrite_options.disable_meta_optimizer and not session.means_float32(
+        chosen, config
+    ):
+        raise ValueError(
+            "disable_meta_optimizer turns off Grappler, which enable needs for sessions: unset it"
+        )
 
 
 def disable() -> None:
@@ -72,8 +80,10 @@ def disable() -> None:
 
 def _switch(options: Options | None) -> None:
     precedence.process = options
-    eager_context.adjust_config(functools.partial(session.configured, entries=[options]) if options else None)
-    trace_time.listen()
+    is_off = eager_context.config().graph_options.rewrite_options.disable_meta_optimizer
+    precedence.by_grappler = bridge.register_or_warn() and not is_off
+    adjust = functools.partial(session.configured, entries=[options])
+    eager_context.adjust_config(adjust if options and precedence.by_grappler else None)
     if keras_session.in_use():
         keras_session.reconfigure()
 

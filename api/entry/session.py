@@ -52,8 +52,8 @@ def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigPr
     for entry in [e for e in rewriter.custom_optimizers if bridge.answers_to(e.name)]:
         rewriter.custom_optimizers.remove(entry)
     _restore_late_passes(rewriter)
+    entries = [options for options in entries if _is_served(options, config)]
     for options in entries:
-        bridge.register()
         parameters, level = (
             rewriter.custom_optimizers.add(name=bridge.NAME).parameter_map,
             switch.global_jit_level,
@@ -66,6 +66,20 @@ def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigPr
         rewriter.min_graph_nodes = -1
         _delay_late_passes(rewriter)
     return config
+
+
+def _is_served(options: Options, config: ConfigProto) -> bool:
+    """Raises `BuildError` if Grappler lacks our optimizer, unless that would have lowered nothing."""
+    if bridge.register_or_warn():
+        return True
+    if not means_float32(options, config):
+        bridge.register()
+    return False
+
+
+def means_float32(options: Options, config: ConfigProto) -> bool:
+    is_plain = not (options.policy or options.xla or options.check_finite)
+    return is_plain and options.mode.automatic and not options.dtype_on(compiling.device_of(options, config))
 
 
 def _delay_late_passes(rewriter: RewriterConfig) -> None:

@@ -15,8 +15,8 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise.base import notices
-from castwise.base.tf import eager_context, exporting, traced_functions, tracing
-from castwise.base.tf.traced_functions import Traced
+from castwise.base.tf import definitions, eager_context, exporting, traced_functions, tracing
+from castwise.base.tf.definitions import Traced
 from castwise.entry import compiling, cudnn_calls, cudnn_proof, precedence
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import lists
@@ -39,9 +39,21 @@ _OWN_OPS = (
 
 @functools.lru_cache(maxsize=None)
 def listen() -> None:
-    traced_functions.on_definition(_rewrite)
-    traced_functions.trace_by(lambda: next((repr(each.options) for each in precedence.around()), None))
+    definitions.on_definition(_rewrite)
+    traced_functions.trace_by(_trace_key)
     exporting.on_freezing(_rewrite_frozen)
+
+
+def _trace_key() -> str | None:
+    if _stands_in_for_grappler():
+        return repr(precedence.process)
+    return next((repr(each.options) for each in precedence.around()), None)
+
+
+def _stands_in_for_grappler() -> bool:
+    """Whether a function that is defined now is an outermost one, for which `enable` has no Grappler."""
+    is_wanted = precedence.process and not precedence.by_grappler
+    return bool(is_wanted and tf.executing_eagerly() and not tracing.is_exporting())
 
 
 @contextlib.contextmanager
@@ -137,12 +149,19 @@ def _tagged(function_name: str) -> list[tuple[int, Options]]:
     return _requests.get(tag.group(), []) if tag else []
 
 
+def _is_covered(traced: Traced) -> bool:
+    return any(options.precision_mode and not options.scopes for _, options in _tagged(traced.graph.name))
+
+
 def _rewrite(traced: Traced) -> None:
+    if _stands_in_for_grappler() and not (
+        traced.must_compile or traced.is_for_dataset or _is_covered(traced)
+    ):
+        _add(traced.graph, -1, _settled(precedence.in_force(precedence.NO_SETTING), unasked=True))
     requests = [options for _, options in _tagged(traced.graph.name)]
     # Grappler will not see it, so what no inner setting covers is rewritten here.
-    is_covered = any(options.precision_mode and not options.scopes for options in requests)
     by_enable = bool(
-        precedence.process and traced.must_compile and not (is_covered or tracing.is_exporting())
+        precedence.process and traced.must_compile and not (_is_covered(traced) or tracing.is_exporting())
     )
     if by_enable:
         outer = dataclasses.replace(precedence.in_force(precedence.NO_SETTING), xla=False)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from pathlib import Path
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from . import frozen_graph, keras_file, saved_model
-from .model import Model, ModelError, check_loads, check_size
+from . import frozen_graph, keras_file, saved_model, staging, widening
+from .model import Model, ModelError, check_size
 
-__all__ = ["Model", "ModelError", "check_destination", "read", "write"]
+__all__ = ["Model", "ModelError", "as_served", "check_destination", "read", "read_whole", "write"]
 
 
 def read(path: Path, outputs: list[str] | None = None) -> Model:
@@ -34,6 +33,20 @@ def read(path: Path, outputs: list[str] | None = None) -> Model:
         raise ModelError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def read_whole(path: Path, outputs: list[str] | None = None) -> Model:
+    """With a graph that can run, since it holds its weights."""
+    model = read(path, outputs)
+    size = model.graph_def.ByteSize() + model.weights.size_in(model.graph_def)
+    check_size(size, f"with its weights, {path}")
+    model.weights.put_in(model.graph_def)
+    return model
+
+
+def as_served(model: Model, graph_def: GraphDef) -> GraphDef:
+    """The ops that `write` stores for a rewrite of the model's graph."""
+    return widening.delayed(graph_def, model.inputs, model.outputs or []) if model.meta_graph else graph_def
+
+
 def check_destination(source: Path, destination: Path, may_exist: bool = False) -> None:
     given = (source.parent if source.name in saved_model.FILE_NAMES else source).resolve()
     wanted = destination.resolve()
@@ -52,16 +65,12 @@ def write(model: Model, graph_def: GraphDef, destination: Path) -> None:
             raise ModelError(
                 f"the result is a SavedModel, a folder, so its name must not end in {destination.suffix}"
             )
-        check_size(graph_def.ByteSize(), "the converted graph")
-        check_loads(graph_def)
-        with tempfile.TemporaryDirectory(
-            prefix=f".{destination.name}.", dir=str(destination.parent)
-        ) as scratch:
-            staged = Path(scratch, destination.name)
+        with staging.scratch_in(destination.parent) as scratch:
+            staged = scratch / destination.name
             if model.meta_graph is None:
                 frozen_graph.write(graph_def, staged)
             else:
-                saved_model.write(model, graph_def, staged)
+                saved_model.write(model, as_served(model, graph_def), staged)
             staged.rename(destination)
     except (ModelError, OSError) as error:
         raise ModelError(f"cannot write {destination}: {getattr(error, 'strerror', None) or error}") from None

@@ -6,7 +6,7 @@ signature, and 1.15's cannot follow a variable into a loop.
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping
+from typing import Iterable, Mapping
 
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
@@ -18,6 +18,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import functions, graph_state
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, copy, node_name
+
+from .weights import Weights
 
 _LOWERING = "_lower_using_switch_merge"
 _PASSING_ON = ("Identity", "Enter", "Switch", "_Retval")
@@ -32,7 +34,7 @@ _READERS = {
 _STALE = ("_output_shapes", "_input_shapes", "_read_only_resource_inputs", "_gradient_op_type", "_class")
 
 
-def frozen(graph_def: GraphDef, state: graph_state.State, needed: list[str]) -> GraphDef:
+def frozen(graph_def: GraphDef, state: graph_state.State, needed: list[str], weights: Weights) -> GraphDef:
     graph_def = _inlined(graph_def, needed)
     variables = {n.name: n for n in graph_def.node if n.op in graph_state.VARIABLES and n.name in state}
     while True:
@@ -45,15 +47,8 @@ def frozen(graph_def: GraphDef, state: graph_state.State, needed: list[str]) -> 
     result.library.function.extend(freezer.library.values())
     for node in result.node:
         if node.name in variables:
-            make_constant(node, state[node.name][0], node.attr["dtype"].type)
+            weights.make_constant(node, state[node.name][0], node.attr["dtype"].type)
     return graph_state.pruned(result, needed)
-
-
-def make_constant(node: NodeDef, value: Any, dtype: int) -> None:
-    node.op = "Const"
-    node.ClearField("attr")
-    node.attr["dtype"].type = dtype
-    node.attr["value"].tensor.CopyFrom(tf.compat.v1.make_tensor_proto(value, dtype))
 
 
 def _inlined(graph_def: GraphDef, needed: list[str]) -> GraphDef:
@@ -183,8 +178,11 @@ def _read_value(reader: NodeDef, dtype: int, names: Names) -> list[NodeDef]:
     if reader.op != "GatherV2":
         return []
     # The control input keeps the constant in the reader's loop frame.
-    axis = NodeDef(name=names.fresh(f"{reader.name}/axis"), input=[f"^{node_name(reader.input[1])}"])
-    make_constant(axis, reader.attr["batch_dims"].i if "batch_dims" in reader.attr else 0, types_pb2.DT_INT32)
-    reader.attr["Taxis"].type = types_pb2.DT_INT32
+    axis = NodeDef(
+        name=names.fresh(f"{reader.name}/axis"), op="Const", input=[f"^{node_name(reader.input[1])}"]
+    )
+    batch_dims = reader.attr["batch_dims"].i if "batch_dims" in reader.attr else 0
+    axis.attr["value"].tensor.CopyFrom(tf.compat.v1.make_tensor_proto(batch_dims, tf.int32))
+    axis.attr["dtype"].type = reader.attr["Taxis"].type = types_pb2.DT_INT32
     reader.input.insert(2, axis.name)
     return [axis]

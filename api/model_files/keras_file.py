@@ -12,7 +12,7 @@ from typing import Any
 
 from castwise.base.keras import keras_compat
 
-from . import saved_model
+from . import saved_model, staging
 from .model import Model, ModelError, failing_as
 
 _DO_IT_YOURSELF = "load it in Python, call `model.export(folder)`, and use that folder"
@@ -23,10 +23,12 @@ def read(path: Path) -> Model:
     with failing_as("Keras cannot load it", _DO_IT_YOURSELF):
         # Keras's safe mode stays on, so a file cannot bring Python code with it.
         loaded = keras.models.load_model(str(path), compile=False)
-    scratch = tempfile.TemporaryDirectory(prefix="castwise-")
+    temporary, scratch = Path(tempfile.gettempdir()), contextlib.ExitStack()
+    staging.clear(temporary)
+    folder = scratch.enter_context(staging.scratch_in(temporary))
     with failing_as("Keras cannot export it", _DO_IT_YOURSELF), contextlib.redirect_stdout(io.StringIO()):
-        loaded.export(scratch.name)
-    model = saved_model.read(Path(scratch.name))
+        loaded.export(str(folder))
+    model = saved_model.read(folder)
     model.scratch = scratch
     return model
 

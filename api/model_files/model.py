@@ -13,8 +13,11 @@ from google.protobuf import message, text_format
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
+from castwise.base import files
 from castwise.base.tf.internals import op_def
 from castwise.graph_rewrite.graph import graph_state
+
+from .weights import Weights
 
 LARGEST_PROTOBUF = 2**31 - 1
 
@@ -35,6 +38,8 @@ class Model:
     meta_graph: MetaGraphDef | None = None
     signatures: dict[str, list[str]] = field(default_factory=dict)
     assets: dict[Path, Path] = field(default_factory=dict)
+    # The values of the graph's abridged constants.
+    weights: Weights = field(default_factory=Weights)
     # Keeps a temporary folder that holds the assets.
     scratch: Any = None
 
@@ -44,10 +49,10 @@ def parse(path: Path, proto: Any, as_text: bool) -> bool:
     check_size(path.stat().st_size, "the file")
     try:
         if as_text:
-            text_format.Parse(path.read_text(encoding="utf-8"), proto)
+            text_format.Parse(files.decoded(path.read_bytes()), proto)
         else:
             proto.ParseFromString(path.read_bytes())
-    except (message.DecodeError, text_format.ParseError, ValueError):
+    except (message.DecodeError, text_format.ParseError, ValueError, RecursionError):
         return False
     return True
 

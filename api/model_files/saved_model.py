@@ -1,4 +1,4 @@
-"""A SavedModel, of TensorFlow 1 or 2, as one graph with its weights in constants.
+"""A SavedModel, of TensorFlow 1 or 2, as one graph and its weights.
 
 What is written has no object graph: Python's loader would take the float32 functions from there.
 The loaders of both versions read that older form, with its signatures and assets.
@@ -22,7 +22,8 @@ from castwise.graph_rewrite.graph import graph_state
 from castwise.graph_rewrite.graph.view import Names, node_name
 
 from . import freezing
-from .model import Model, ModelError, check_ops, check_size, failing_as, parse
+from .model import Model, ModelError, check_loads, check_ops, check_size, failing_as, parse
+from .weights import Weights
 
 FILE_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -47,23 +48,28 @@ def read(folder: Path) -> Model:
             raise ModelError(f"its asset {asset.filename!r} is missing")
 
     setup = _init_ops(original)
-    needed = [*inputs, *outputs, *setup]
+    needed, weights = [*inputs, *outputs, *setup], Weights()
     with failing_as("its graph is damaged"):
         graph_def = graph_state.pruned(original.graph_def, needed)
         check_ops(graph_def)
         state = _restored(original, graph_def, folder)
-        graph_def = freezing.frozen(graph_def, state, needed)
-    init = _add_init_op(graph_def, state, setup)
+        graph_def = freezing.frozen(graph_def, state, needed, weights)
+    init = _add_init_op(graph_def, state, setup, weights)
     # Python's loader fails on an init signature that reads assets, in a model without an object graph.
     described.collection_def[_INIT_COLLECTIONS[0]].node_list.value.append(init)
     assets = {Path(name): folder / name for name in _ASSET_FOLDERS if (folder / name).is_dir()}
-    return Model(graph_def, inputs, [*outputs, init], described, signatures, assets)
+    return Model(graph_def, inputs, [*outputs, init], described, signatures, assets, weights)
 
 
 def write(model: Model, graph_def: GraphDef, folder: Path) -> None:
     saved = SavedModel(saved_model_schema_version=1, meta_graphs=[model.meta_graph])
-    saved.meta_graphs[0].graph_def.CopyFrom(graph_def)
+    [meta_graph] = saved.meta_graphs
+    meta_graph.graph_def.CopyFrom(graph_def)
     (folder / "variables").mkdir(parents=True)
+    with failing_as("its variables cannot be saved"):
+        model.weights.save(meta_graph, folder / "variables" / "variables")
+    check_size(saved.ByteSize(), "the converted graph")
+    check_loads(meta_graph.graph_def)
     (folder / FILE_NAMES[0]).write_bytes(saved.SerializeToString(deterministic=True))
     for name, source in model.assets.items():
         shutil.copytree(source, folder / name)
@@ -122,7 +128,6 @@ def _restored(original: MetaGraphDef, used: GraphDef, folder: Path) -> graph_sta
     holders = [node for node in used.node if node.op in (*graph_state.VARIABLES, *graph_state.MUTABLE_TABLES)]
     if not holders or not saver.restore_op_name:
         return {}
-    check_size(used.ByteSize() + sum(map(_bytes, holders)), "with its weights, the model")
     restoring = graph_state.pruned(original.graph_def, [saver.restore_op_name])
     # The others are filled by the init op, as the paths of assets are.
     present = {node.name for node in restoring.node}
@@ -136,14 +141,7 @@ def _restored(original: MetaGraphDef, used: GraphDef, folder: Path) -> graph_sta
             return dict(session.run(readers))
 
 
-def _bytes(holder: NodeDef) -> int:
-    if holder.op not in graph_state.VARIABLES:
-        return 0
-    elements = tf.TensorShape(holder.attr["shape"].shape).num_elements() or 0
-    return int(elements * tf.as_dtype(holder.attr["dtype"].type).size)
-
-
-def _add_init_op(graph_def: GraphDef, state: graph_state.State, setup: list[str]) -> str:
+def _add_init_op(graph_def: GraphDef, state: graph_state.State, setup: list[str], weights: Weights) -> str:
     """Adds an op that runs `setup`, and fills the variables and tables that could not become constants."""
     names = Names(node.name for node in graph_def.node)
     holders = [node for node in graph_def.node if node.op in (*graph_state.VARIABLES, *graph_state.TABLES)]
@@ -152,15 +150,17 @@ def _add_init_op(graph_def: GraphDef, state: graph_state.State, setup: list[str]
     for holder in holders:
         holder.attr["shared_name"].s = (holder.attr["shared_name"].s or holder.name.encode()) + suffix
         if holder.name in state:
-            steps.append(_add_writer(graph_def, holder, state, names))
+            steps.append(_add_writer(graph_def, holder, state, names, weights))
     waits = [f"^{node_name(step)}" for step in steps]
     return str(graph_def.node.add(name=names.fresh("castwise/init"), op="NoOp", input=waits).name)
 
 
-def _add_writer(graph_def: GraphDef, holder: NodeDef, state: graph_state.State, names: Names) -> str:
+def _add_writer(
+    graph_def: GraphDef, holder: NodeDef, state: graph_state.State, names: Names, weights: Weights
+) -> str:
     def constant(index: int, dtype: int) -> str:
         node = graph_def.node.add(name=names.fresh(f"{holder.name}/saved"))
-        freezing.make_constant(node, state[holder.name][index], dtype)
+        weights.make_constant(node, state[holder.name][index], dtype)
         return str(node.name)
 
     writer = graph_state.writer(holder, names.fresh(f"{holder.name}/fill"), constant)

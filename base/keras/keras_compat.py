@@ -14,15 +14,22 @@ from castwise.base import import_hooks
 from castwise.base.tf import VERSION
 
 PACKAGES = ("keras", "tf_keras")
-_BUNDLED = VERSION < (2, 6)
+# Until then, `tf.keras` is the only public way to Keras.
+_BUNDLED = VERSION < (2, 13)
 
 
 def loaded() -> list[Any]:
     """The Keras libraries that have been imported. Without one, none of its optimizers can exist."""
     if _BUNDLED:
-        return [tf.keras]
+        return [_bundled()]
     modules = [sys.modules.get(name) for name in PACKAGES]
     return [module for module in modules if hasattr(module, "optimizers")]
+
+
+def _bundled() -> Any:
+    """`tf.keras` is a stand-in until it is first used."""
+    _ = tf.keras.optimizers
+    return tf.keras
 
 
 def library_of(model: Any) -> Any:
@@ -47,7 +54,8 @@ def legacy_base(keras: Any) -> type | None:
     """The base of the optimizers that keep slots by name, which were the only kind until Keras 2.9."""
     if is_keras_3(keras):
         return None
-    return getattr(keras.optimizers, "legacy", keras.optimizers).Optimizer
+    default = keras.optimizers.Optimizer
+    return keras.optimizers.legacy.Optimizer if hasattr(default, "update_step") else default
 
 
 def modern_base(keras: Any) -> type | None:
@@ -142,6 +150,6 @@ def share_decay_exclusion(optimizer: Any, variable: Any, master: Any) -> None:
 def for_every_keras(action: Callable[[Any], None]) -> None:
     """Calls `action` on each Keras library, now or when it is imported. Importing one takes seconds."""
     if _BUNDLED:
-        action(tf.keras)
+        import_hooks.when_imported("tensorflow", lambda _: action(_bundled()))
     for name in () if _BUNDLED else PACKAGES:
         import_hooks.when_imported(name, lambda keras: action(keras) if keras in loaded() else None)

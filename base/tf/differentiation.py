@@ -11,6 +11,8 @@ import tensorflow as tf
 from tensorflow.python.eager import imperative_grad
 from tensorflow.python.ops import gradients_util
 
+from castwise.base.tf import private_api
+
 # Takes the targets, the gradients that they start with, and what computes the result, which it must return.
 Around = Callable[[List[Any], List[Any], Callable[[], List[Any]]], List[Any]]
 
@@ -22,6 +24,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@private_api("follow the loss scale through gradients")
 def on_gradients(around: Around) -> None:
     """From now on, `around` sees each backward pass that is not part of another."""
     for module, name, targets, seeds in (

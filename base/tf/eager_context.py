@@ -12,6 +12,8 @@ from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
+from castwise.base.tf import private_api
+
 Listener = Callable[[str, Any, Any, bool], None]
 
 
@@ -49,6 +51,7 @@ class _Adjusted(context.Context):
         return dict(context.Context.get_optimizer_experimental_options(unadjusted))
 
 
+@private_api("change the config of the whole process")
 def adjust_config(adjust: Callable[[ConfigProto], ConfigProto] | None) -> None:
     """Takes effect at the next call of any tf.function, in any thread, and in sessions without a config."""
     runtime = context.context()
@@ -66,6 +69,7 @@ def adjust_config(adjust: Callable[[ConfigProto], ConfigProto] | None) -> None:
                 cached.config_proto_serialized = updated
 
 
+@private_api("change the config of the whole process")
 def before_start(action: Callable[[], None]) -> None:
     """Calls `action` once, just before the eager runtime starts."""
     start = context.Context.ensure_initialized
@@ -98,6 +102,7 @@ def join(cluster: Any, job: str, index: int, leader: str, own_task: str) -> None
     )
 
 
+@private_api("watch eager ops")
 def watch_ops(listener: Listener) -> Callable[[], None]:
     """Calls `listener(type, inputs, outputs, is_eager)` for this thread's ops; returns what stops that."""
     listeners, owner = _thread.listeners, threading.current_thread()

@@ -9,7 +9,10 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.python.framework import convert_to_constants, meta_graph
 from tensorflow.python.saved_model import save
 
+from castwise.base.tf import private_api
 
+
+@private_api("follow the export of a graph")
 def on_meta_graph(edit: Callable[[GraphDef], bool]) -> None:
     """From now on, `edit` may change the graph of each MetaGraphDef. It returns whether it has."""
 
@@ -35,6 +38,7 @@ def _after(module: Any, name: str, action: Callable[[Any], None]) -> None:
     setattr(module, name, followed)
 
 
+@private_api("follow the export of a graph")
 def on_freezing(edit: Callable[[Any, GraphDef], None]) -> None:
     """From now on, `edit` gets each concrete function that is frozen, and may change its frozen graph."""
     construct = convert_to_constants._construct_concrete_function

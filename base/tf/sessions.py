@@ -10,10 +10,13 @@ import tensorflow as tf
 from tensorflow.python.client import session
 from tensorflow.python.training import session_run_hook
 
+from castwise.base.tf import private_api
+
 # Ascend's adapter hands these on to scripts.
 MODULES = {"session": session, "session_run_hook": session_run_hook}
 
 
+@private_api("change the config of every session")
 def adjust_openings(adjust: Callable[[Any, Any], tuple[Any, Any]]) -> None:
     """Each later session opens with what `adjust` makes of its target and config, which may be None."""
     open_session = session.BaseSession.__init__

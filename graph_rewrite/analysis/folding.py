@@ -73,5 +73,7 @@ def value_of(tensor: Tensor, fed: Container[Node]) -> np.ndarray | None:
 def _is_pure(node: Node) -> bool:
     if node.definition is None or node.definition.is_stateful or node.op in lists.CONTROL_FLOW:
         return False
+    if node.op == "Const":
+        return not constants.origin(node.attr("value").tensor)
     is_input = node.op.startswith(("_", "Placeholder"))
     return not is_input and node.op not in lists.ALLOW and not any(functions.references(node.proto))

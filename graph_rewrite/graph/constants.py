@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
@@ -18,6 +20,39 @@ _STORAGE = {
     types_pb2.DT_HALF: ("half_val", "uint16"),
     types_pb2.DT_BFLOAT16: ("half_val", "uint16"),
 }
+_SAMPLE_SIZE = 1 << 14
+_ABRIDGED = "castwise:"
+
+
+class Origin(NamedTuple):
+    """Which value an abridged constant stands for, and the types that it has been rounded to since."""
+
+    key: int
+    roundings: tuple[str, ...]
+
+
+def abridge(tensor: TensorProto, value: np.ndarray, key: int) -> None:
+    """Gives the tensor the value's shape, its extremes and a sample. It can be planned for, but not run."""
+    sample = flat = value.ravel()
+    if flat.size > _SAMPLE_SIZE:
+        finite = flat if np.isfinite(flat).all() else np.append(flat[np.isfinite(flat)], flat[:1])
+        extremes = np.array([pick(each) for each in (flat, finite) for pick in (np.nanmin, np.nanmax)])
+        drawn = flat[np.random.RandomState(0).randint(flat.size, size=_SAMPLE_SIZE)]
+        sample = np.concatenate([drawn, extremes.astype(flat.dtype)])
+    tensor.tensor_content = sample.tobytes()
+    for size in value.shape:
+        tensor.tensor_shape.dim.add(size=size)
+    # It goes wherever the tensor is copied to.
+    tensor.tensor_shape.dim[0].name = f"{_ABRIDGED}{key}"
+
+
+def origin(tensor: TensorProto) -> Origin | None:
+    """None unless the tensor is abridged."""
+    dims = tensor.tensor_shape.dim
+    if not (dims and dims[0].name.startswith(_ABRIDGED)):
+        return None
+    _, key, *roundings = dims[0].name.split(":")
+    return Origin(int(key), tuple(dict.fromkeys(roundings)))
 
 
 def stored_numbers(tensor: TensorProto) -> np.ndarray | None:
@@ -51,6 +86,8 @@ def convert(tensor: TensorProto, dtype: str, keep_storage: bool) -> None:
     """Rounds a float32 tensor to `dtype` in place; with `keep_storage` it remains a float32 tensor."""
     numbers = stored_numbers(tensor)
     assert numbers is not None
+    if origin(tensor):
+        tensor.tensor_shape.dim[0].name += f":{dtype}"
     stored = precision.to_bits(numbers, dtype)
     if keep_storage:
         stored = precision.from_bits(stored, dtype)

@@ -18,6 +18,7 @@ from . import report
 
 _FORMAT = "castwise-plan"
 _VERSION = 2
+_LARGEST_FILE = 256 << 20
 _SHAPES_SHOWN = 6
 _LEADS_SHOWN = 5
 
@@ -236,19 +237,28 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Plan:
-        """Reads a plan that was saved as JSON."""
+        """Reads a plan that was saved as JSON. The file may have 256 MiB, and 16 levels of nesting."""
+        text = files.read_text(path, _LARGEST_FILE, "a plan")
         try:
-            fields = files.without_header(json.loads(Path(path).read_bytes()), _FORMAT, _VERSION)
+            fields = dict(_frozen(files.without_header(json.loads(text), _FORMAT, _VERSION)))
             for key, kind in (("decisions", Decision), ("edits", Edit), ("calls", Call)):
                 if key in fields:
-                    fields[key] = [kind(**dict(_frozen(dict(entry)))) for entry in fields[key]]
-            return cls(**dict(_frozen(fields)))
-        except (ValueError, TypeError, RecursionError) as error:
+                    fields[key] = tuple(kind(**dict(entry)) for entry in fields[key])
+            return cls(**fields)
+        except RecursionError:
+            raise ValueError(
+                f"{os.fspath(path)} is nested more than {files.MAX_DEPTH} levels deep, the limit for a plan"
+            ) from None
+        except (ValueError, TypeError) as error:
             raise ValueError(f"{os.fspath(path)} is not a castwise plan: {error}") from None
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: Any, depth: int = 1) -> Any:
     """JSON's lists as tuples, and its objects as tuples of pairs."""
+    if not isinstance(value, (dict, list)):
+        return value
+    if depth > files.MAX_DEPTH:
+        raise RecursionError
     if isinstance(value, dict):
-        return tuple([(key, _frozen(each)) for key, each in value.items()])
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+        return tuple([(key, _frozen(each, depth + 1)) for key, each in value.items()])
+    return tuple([_frozen(each, depth + 1) for each in value])

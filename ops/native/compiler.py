@@ -16,6 +16,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
+from castwise.base.tf import VERSION
 from castwise.ops.native.errors import BuildError
 
 _INSTALL = (
@@ -114,8 +115,8 @@ def _flags(unit: Unit) -> list[str]:
         return list(unit.flags)
     flags = tf.sysconfig.get_compile_flags()
     if not any("-std=" in flag for flag in flags):
-        # Under C++17, the headers of these releases would pick a string_view other than the binary's.
-        flags.append("-std=c++14")
+        # The standard decides which string_view the headers pick, and it must be the binary's.
+        flags.append("-std=c++17" if VERSION >= (2, 10) else "-std=c++14")
     # TensorFlow's wheels are built with NDEBUG, and the layout of some of their classes depends on it.
     return [*flags, "-DNDEBUG", "-fPIC", "-pipe", "-w", *unit.flags]
 

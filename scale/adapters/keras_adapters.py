@@ -237,13 +237,16 @@ class Keras2Adapter(ModernAdapter):
 
     @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs, name: str | None = None, **kwargs: Any) -> Any:
-        self._apply(list(grads_and_vars), name=name, **kwargs)
+        # Before 2.11, the inner optimizer takes no name.
+        self._apply(list(grads_and_vars), **({"name": name} if name else {}), **kwargs)
         return self.iterations
 
     @property
     def variables(self) -> Any:
         inner = self._inner.variables
-        # It is a list that can also be called, as older code does.
+        if not isinstance(inner, list):
+            return lambda: [*inner(), *self._own_variables()]
+        # From 2.12 on it is a list that can also be called, as older code does.
         return type(inner)([*inner, *self._own_variables()])
 
 

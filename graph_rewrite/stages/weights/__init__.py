@@ -1,6 +1,6 @@
 """How a converted graph stores its weights: once each, and in 16 bits if the user asks.
 
-Readers get the type that they had from a Cast, which Grappler computes when the model is loaded.
+Readers get the type that they had from a Cast.
 """
 
 from castwise.graph_rewrite.stages import Reach, Stage, each_body

@@ -38,10 +38,14 @@ def decide(body: Body, context: Context) -> Iterator[Share | Weight]:
 
 
 def _shared(node: Node, graph: Graph) -> Share | None:
-    """The precision stage copies a constant that is read in two types, such as a tied embedding."""
+    """The precision stage copies a constant that is read in two types, such as a tied embedding.
+
+    An abridged one will be a variable, whose cast Grappler could not compute ahead.
+    """
     name, _, suffix = node.name.rpartition("/castwise_")
     source, dtype = graph.by_name.get(name), suffix.partition("_")[0]
     is_copy = node.op == "Const" and SETTLED in node.proto.attr and dtype in precision.ENUM
+    is_copy = is_copy and not constants.origin(node.attr("value").tensor)
     if is_copy and source and source.op == "Const" and source.attr("dtype").type == types_pb2.DT_FLOAT:
         return Share(node.name, "a constant that is read in two types is stored once", name, dtype)
     return None

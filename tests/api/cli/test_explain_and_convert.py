@@ -11,6 +11,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 import castwise
 from castwise.cli import main
 from castwise.graph_rewrite.graph import graph_state
+from castwise.model_files import staging
 from support import needs_tf1, needs_tf2, run_script, v1
 
 FP16 = ("--precision-mode", "allow_mix_precision")
@@ -33,6 +34,16 @@ def error(actual, exact):
 
 def tree(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def stored(folder):
+    """The type of each variable in a SavedModel's checkpoint."""
+    found = tf.train.load_checkpoint(str(folder / "variables" / "variables")).get_variable_to_dtype_map()
+    return sorted(dtype.name for dtype in found.values())
+
+
+def size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def frozen(path, first=None):
@@ -119,7 +130,9 @@ def test_a_session_model_keeps_its_signature_assets_and_state(session_model, tmp
     exact, mixed = (serve(folder, times=2, words=words) for folder in (session_model, tmp_path / "moved"))
     assert 0 < error(mixed["y"], exact["y"]) < 0.01
     assert mixed["calls"] == exact["calls"] == 42
-    assert list(types(tmp_path / "moved", "VarHandleOp", "dtype")) == ["calls"]
+    assert len(stored(tmp_path / "moved")) == 2 and "calls" in types(
+        tmp_path / "moved", "VarHandleOp", "dtype"
+    )
     assert not types(tmp_path / "moved", "VariableV2", "dtype")
     assert tree(session_model) == before
 
@@ -139,7 +152,7 @@ def test_plain_tensorflow_runs_the_result(session_model, tmp_path):
 
 
 @needs_tf2
-def test_a_module_keeps_every_signature_and_stores_its_weights_once(tmp_path):
+def test_a_module_keeps_every_signature_and_stores_a_weight_once_for_each_type(tmp_path):
     (tmp_path / "note.txt").write_text("kept")
     module = tf.Module()
     module.kernel, module.note = (
@@ -160,7 +173,7 @@ def test_a_module_keeps_every_signature_and_stores_its_weights_once(tmp_path):
         return {"y": tf.matmul(tf.gather(module.kernel, ids), module.kernel)}
 
     tf.saved_model.save(module, str(tmp_path / "in"), {"branching": branching, "rows": rows})
-    assert cli("convert", tmp_path / "in", tmp_path / "out", *FP16) == 0
+    assert cli("convert", tmp_path / "in", tmp_path / "out", *FP16, "--target", "gpu-7.0") == 0
     shutil.rmtree(tmp_path / "in")
     (tmp_path / "note.txt").unlink()
     loaded = tf.saved_model.load(str(tmp_path / "out"))
@@ -171,7 +184,8 @@ def test_a_module_keeps_every_signature_and_stores_its_weights_once(tmp_path):
     ):
         assert 0 < error(mixed["y"], 2 * X @ module.kernel.numpy()) < 0.01 and mixed["note"] == b"kept"
     assert 0 < error(loaded.signatures["rows"](ids=tf.constant([5, 1]))["y"], rows([5, 1])["y"]) < 0.01
-    assert (tmp_path / "out" / "saved_model.pb").stat().st_size < 1.5 * module.kernel.numpy().nbytes
+    assert stored(tmp_path / "out") == ["float16", "float32"]
+    assert (tmp_path / "out" / "saved_model.pb").stat().st_size < module.kernel.numpy().nbytes / 4
 
 
 @needs_tf2
@@ -185,14 +199,14 @@ def test_a_keras_file_becomes_a_saved_model_of_half_the_size(tmp_path):
     loaded = tf.saved_model.load(str(tmp_path / "out"))
     (mixed,) = loaded.signatures["serving_default"](ids=tf.constant(ids)).values()
     assert 0 < error(mixed, model(ids)) < 0.01
-    assert (tmp_path / "out" / "saved_model.pb").stat().st_size < 0.6 * 4 * model.count_params()
+    assert size(tmp_path / "out") < 0.6 * 4 * model.count_params()
     assert not [
         node for node in graph_state.all_nodes(graph_in(tmp_path / "out")) if re.match("_|Castwise", node.op)
     ]
 
 
 @pytest.mark.parametrize(
-    ("first", "dtype", "stored"),
+    ("first", "dtype", "fits"),
     [
         (normal(128, 128), "float16", True),
         (normal(128, 128) * 1e7, "bfloat16", True),
@@ -202,11 +216,11 @@ def test_a_keras_file_becomes_a_saved_model_of_half_the_size(tmp_path):
     ],
     ids=["ordinary", "large-bfloat16", "large", "tiny", "offset"],
 )
-def test_weights_are_halved_where_they_fit(tmp_path, capsys, first, dtype, stored):
+def test_weights_are_halved_where_they_fit(tmp_path, capsys, first, dtype, fits):
     source, output = frozen(tmp_path / "in.pb", first), tmp_path / "out.pb"
     assert cli("convert", source, output, "--weights", dtype, "--target", "cpu") == 0
-    assert output.stat().st_size / source.stat().st_size == pytest.approx(0.5 if stored else 0.75, abs=0.01)
-    assert ("a weight stays float32" in capsys.readouterr().out) != stored
+    assert output.stat().st_size / source.stat().st_size == pytest.approx(0.5 if fits else 0.75, abs=0.01)
+    assert ("a weight stays float32" in capsys.readouterr().out) != fits
     assert 0 < error(logits(output), logits(source)) < 0.01
 
 
@@ -220,6 +234,89 @@ def test_a_weight_that_is_read_in_two_types_is_stored_once(tmp_path, target):
     assert cli("convert", source, output, *FP16, "--target", target) == 0
     assert output.stat().st_size < 1.05 * source.stat().st_size
     assert 0 < error(logits(output), logits(source)) < 0.01
+
+
+def layered(folder, outlier=0.0):
+    """An embedding and three products, in two signatures with inputs of their own."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        values = [normal(512, 512, seed=seed) for seed in range(4)]
+        values[3][417, 33] += outlier
+        table, *kernels = (v1.Variable(each, use_resource=True) for each in values)
+        ids, x = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [None, 512])
+        signatures = {}
+        for key, given, hidden in (("serving_default", ids, tf.gather(table, ids)), ("rows", x, x)):
+            for kernel in kernels:
+                hidden = tf.tanh(tf.matmul(hidden, tf.transpose(kernel)))
+            signatures[key] = v1.saved_model.predict_signature_def({"x": given}, {"y": hidden})
+        session.run(v1.global_variables_initializer())
+        builder = v1.saved_model.Builder(str(folder))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("options", "dtypes"),
+    [
+        (("--target", "cpu"), ["float32"] * 4),
+        (("--target", "cpu", "--weights", "bfloat16"), ["bfloat16"] * 4),
+        (("--target", "gpu-7.0", *FP16, "--weights", "float16"), ["float16"] * 4),
+    ],
+)
+def test_weights_stay_variables(tmp_path, options, dtypes):
+    source, output, again = layered(tmp_path / "in"), tmp_path / "out", tmp_path / "again"
+    assert cli("convert", source, output, *options) == cli("convert", output, again, *options) == 0
+    assert stored(output) == dtypes
+    assert (output / "saved_model.pb").stat().st_size < 50_000
+    for key, x in (("serving_default", [3, 511]), ("rows", normal(2, 512))):
+        exact, mixed = (serve(folder, key, x=x)["y"] for folder in (source, output))
+        assert error(mixed, exact) <= (0 if "float32" in dtypes else 0.02)
+        assert error(serve(again, key, x=x)["y"], mixed) < 0.01
+
+
+def test_one_weight_that_is_too_large_is_found_among_many(tmp_path):
+    source = layered(tmp_path / "in", outlier=1e5)
+    assert cli("convert", source, tmp_path / "out", "--target", "cpu", "--weights", "float16") == 0
+    assert stored(tmp_path / "out") == ["float16"] * 3 + ["float32"]
+
+
+def test_halved_weights_are_widened_one_at_a_time(tmp_path, capsys):
+    source, options = layered(tmp_path / "in"), ("--target", "cpu", "--weights", "float16")
+    assert cli("convert", source, tmp_path / "out", *options) == 0
+    with tf.Graph().as_default(), v1.Session() as session:
+        signature = v1.saved_model.loader.load(session, ["serve"], str(tmp_path / "out")).signature_def
+        ends, trace = signature["serving_default"], v1.RunMetadata()
+        traced = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE)
+        session.run(ends.outputs["y"].name, {ends.inputs["x"].name: [1]}, traced, trace)
+    steps = sorted(trace.step_stats.dev_stats[0].node_stats, key=lambda each: each.all_start_nanos)
+    ops = re.findall(r"= \w*(Cast|MatMul)\(", " ".join(each.timeline_label for each in steps))
+    assert ops == ["Cast"] + ["Cast", "MatMul"] * 3
+    assert cli("explain", source, *options, "--batch-size", 1) == 0
+    before, after = re.search(r"([\d.]+) MB in float32, ([\d.]+) MB mixed", capsys.readouterr().out).groups()
+    assert float(after) / float(before) < 0.75
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "gbk"])
+def test_a_text_graph_opens_in_any_encoding(tmp_path, encoding):
+    source, saved = frozen(tmp_path / "in.pbtxt"), tmp_path / "saved.pbtxt"
+    saved.write_bytes(f"# 模型\n{source.read_text()}".replace("\n", "\r\n").encode(encoding))
+    assert cli("convert", saved, tmp_path / "out.pb", "--target", "cpu") == 0
+    assert graph_in(tmp_path / "out.pb").node == graph_in(source).node
+
+
+def test_a_second_run_clears_what_a_killed_one_left(tmp_path):
+    source = frozen(tmp_path / "in.pb")
+    script = """
+        import os, pathlib, sys
+        from castwise.cli import main
+        pathlib.Path.rename = lambda *_: os._exit(0)
+        main(sys.argv[1:])
+    """
+    run_script(script, "convert", source, tmp_path / "out.pb", "--target", "cpu")
+    assert list(tmp_path.glob(".*/out.pb"))
+    with staging.scratch_in(tmp_path) as in_use:
+        assert cli("convert", source, tmp_path / "out.pb", "--target", "cpu") == 0
+        assert sorted(tmp_path.iterdir()) == [in_use, source, tmp_path / "out.pb"]
 
 
 def test_the_weights_of_an_op_that_a_policy_keeps_are_kept_too(tmp_path):
@@ -242,7 +339,7 @@ def test_explain_gives_reasons_memory_and_reports(tmp_path, capsys):
         text = capsys.readouterr().out
         assert "100% of matrix FLOPs" in text and "Kept in float32" in text
         return [
-            float(size) for size in re.search(r"([\d.]+) kB in float32, ([\d.]+) kB mixed", text).groups()
+            float(each) for each in re.search(r"([\d.]+) kB in float32, ([\d.]+) kB mixed", text).groups()
         ]
 
     one = peaks("--batch-size", 1, "--report", tmp_path / "plan.json")
@@ -269,14 +366,6 @@ def edit(path, old, new):
 def enlarge(path):
     with path.open("r+b") as file:
         file.truncate(2**31)
-
-
-def enlarge_variable(path):
-    saved = SavedModel.FromString(path.read_bytes())
-    next(n for n in saved.meta_graphs[0].graph_def.node if n.name == "kernel").attr["shape"].shape.dim[
-        0
-    ].size = 2**23
-    path.write_bytes(saved.SerializeToString())
 
 
 DATA = "model/variables/variables.data-00000-of-00001"
@@ -306,7 +395,6 @@ MISTAKES = [
     ("in.pb nowhere/out", None, None, "no folder nowhere"),
     ("model out.keras", None, None, "must not end in .keras"),
     ("model out", lambda p: p.symlink_to("gone"), "model/assets/broken", "cannot write out"),
-    ("model out", enlarge_variable, "model/saved_model.pb", "limit of 2 GB"),
 ]
 
 
