@@ -17,7 +17,7 @@ READY := .venv/$(TF)/ready
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: demo distilbert test test-core test-api test-other-onednn test-models bench fuzz lint setup
-.PHONY: test-model-runs test-model-graphs example-packages versions
+.PHONY: test-model-runs test-model-graphs example-packages versions docs
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -68,6 +68,11 @@ fuzz: $(READY)
 	CASTWISE_FUZZ_GRAPHS=$(GRAPHS) $(BIN)/python -m pytest tests/graph_rewrite/test_properties.py $(ARGS)
 
 setup: $(READY)
+
+# The generated parts of the manual.
+docs: $(READY)
+	$(BIN)/python docs/reference.py
+	$(BIN)/python benchmarks/chart.py docs/performance.md docs/speed.svg
 
 # Tries each entry point on each minor release, and writes the table in docs/install.md.
 versions:

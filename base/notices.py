@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import os
 import sys
 import threading
 
 _logger = logging.getLogger("castwise")
-_said: set[str] = set()
+_SAID = "CASTWISE_SAID"
+_said: set[str] = set(json.loads(os.environ.get(_SAID, "[]")))
 _lock = threading.Lock()
 
 
@@ -28,6 +31,11 @@ def warn_once(message: str, key: str | None = None) -> None:
     """Warns unless this process has already given the message, or another with the same `key`."""
     if _is_new(key or message):
         warn(message)
+
+
+def handed_on() -> dict[str, str]:
+    """The environment in which another process does not repeat what this one has said once."""
+    return {_SAID: json.dumps([key for key in sorted(_said) if len(key) < 1000][:50])}
 
 
 def forget() -> None:

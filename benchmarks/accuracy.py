@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 import logging
 import sys
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from absl.flags import argparse_flags
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
@@ -19,7 +19,7 @@ MODES = {"float32": "force_fp32", "float16": "allow_mix_precision", "bfloat16": 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse_flags.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--data", metavar="DIR", required=True, help="a folder with Fashion-MNIST's IDX files"
     )

@@ -5,13 +5,14 @@ python benchmarks/finite_check.py
 
 from __future__ import annotations
 
-import argparse
 import os
 import platform
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable
+
+from absl.flags import argparse_flags
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -65,7 +66,7 @@ def median_seconds(variants: dict[str, Callable[[], Any]], rounds: int) -> dict[
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse_flags.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tensors", type=int, default=160)
     parser.add_argument("--floats", type=int, default=25_000_000, help="in all")
     parser.add_argument("--rounds", type=int, default=51)

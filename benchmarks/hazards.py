@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 import logging
 import multiprocessing
 import os
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
+
+from absl.flags import argparse_flags
 
 # TensorFlow's bfloat16 pass does nothing without oneDNN.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
@@ -62,7 +63,7 @@ def cell(name: str, column: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse_flags.ArgumentParser(description=__doc__)
     parser.add_argument("--all", action="store_true", help="add the other spellings of each kind")
     names = HAZARDS if parser.parse_args().all else hazard_graphs.MAIN
     print(f"| Graph | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|")

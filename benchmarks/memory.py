@@ -22,6 +22,8 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any, Callable, Iterator, NamedTuple
 
+from absl.flags import argparse_flags
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 MODE = "allow_mix_precision_bf16"
@@ -167,7 +169,7 @@ def time_rows(arguments: argparse.Namespace, name: str) -> Iterator[Row]:
 
 def main() -> None:
     sections = {"precision": precision_rows, "limit": limit_rows, "time": time_rows}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse_flags.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
     parser.add_argument("--models", nargs="+", choices=BATCHES, default=list(BATCHES))
     parser.add_argument("--limit", type=int, default=300, help="the memory limit, in MB")

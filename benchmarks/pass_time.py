@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import logging
 import time
 
 import tensorflow.compat.v1 as tf
+from absl.flags import argparse_flags
 
 import castwise
 
@@ -54,7 +54,7 @@ def seconds(graph: tf.GraphDef) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse_flags.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 10_000, 100_000])
     logging.getLogger("castwise").setLevel(logging.ERROR)
     seconds(chain(100))

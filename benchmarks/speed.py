@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 from typing import Iterator
 
+from absl.flags import argparse_flags
 from speed_process import CappedProcess, Stopped
 from speed_report import TASKS, Measurement, Model, report
 from speed_variants import BASELINE, GPU, PEERS, SMALL_MODEL, VARIANTS, usual
@@ -102,7 +103,7 @@ class Race:
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = argparse_flags.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(

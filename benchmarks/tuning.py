@@ -23,6 +23,7 @@ from typing import Any, Callable
 
 import numpy as np
 import tensorflow as tf
+from absl.flags import argparse_flags
 from memory import peak_resident
 
 import castwise
@@ -205,7 +206,7 @@ def _timed_again(step: Callable[[Any], Any], data: Any, candidates: list[Any]) -
 
 if __name__ == "__main__":
     jobs = {job.__name__: job for job in (t5, gpt2, memory, peak, picks, pick)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse_flags.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("arguments", nargs="*", help="for picks, the models; by default all")
     given = parser.parse_args()

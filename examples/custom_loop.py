@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
-
 import idx_data
 import numpy as np
 import tensorflow as tf
+from absl import app, flags
 
 import castwise
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--jit-compile", action="store_true", help="compile the step with XLA")
-    arguments = parser.parse_args()
-
+def main(_: object) -> None:
     data = idx_data.load()
     batches = tf.data.Dataset.from_tensor_slices(
         (data.train_images / np.float32(255), data.train_labels.astype(np.int32))
@@ -26,7 +20,7 @@ def main() -> None:
     )
     optimizer = castwise.LossScaleOptimizer(tf.keras.optimizers.Adam())
 
-    @castwise.function(precision_mode="allow_mix_precision", jit_compile=arguments.jit_compile)
+    @castwise.function(precision_mode="allow_mix_precision", jit_compile=flags.FLAGS["jit-compile"].value)
     def step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(images)))
@@ -35,7 +29,7 @@ def main() -> None:
         optimizer.apply_gradients(zip(gradients, model.trainable_variables))
         return loss
 
-    for epoch in range(1, arguments.epochs + 1):
+    for epoch in range(1, flags.FLAGS.epochs + 1):
         loss = np.mean([step(images, labels) for images, labels in batches])
         scale, skipped = float(optimizer.loss_scale), int(optimizer.skipped_steps)
         print(f"epoch {epoch}: loss {loss:.4f}, scale {scale:.0f}, {skipped} steps skipped")
@@ -44,4 +38,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    flags.DEFINE_integer("epochs", 3, "passes over the data", lower_bound=1)
+    flags.DEFINE_bool("jit-compile", False, "compile the step with XLA")
+    app.run(main)

@@ -5,7 +5,6 @@ Runs on TensorFlow 1.15 and 2.x. All that differs between the runs is in `sessio
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import sys
 import time
@@ -14,6 +13,7 @@ from typing import Any, Callable
 import idx_data
 import numpy as np
 import tensorflow.compat.v1 as tf
+from absl import app, flags
 
 import castwise
 
@@ -21,7 +21,7 @@ import castwise
 def session_for(precision_mode: str | None) -> tf.Session:
     config = tf.ConfigProto()
     if precision_mode:
-        entry = config.graph_options.rewrite_options.custom_optimizers.add()
+        entry = config.graph_flags.FLAGS["rewrite-options"].value.custom_optimizers.add()
         entry.name = "CastwiseOptimizer"
         entry.parameter_map["precision_mode"].s = precision_mode.encode()
     return tf.Session(config=config)
@@ -110,26 +110,18 @@ def train(runs: list[Run], data: idx_data.Data, batch_size: int, epochs: int) ->
         print(f"epoch {epoch:2} of {epochs}, loss {means}", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", metavar="DIR", help="a folder with MNIST or Fashion-MNIST IDX files")
-    parser.add_argument(
-        "--epochs", type=int, default=10, help="at most; the wide network stops near 120 steps"
-    )
-    arguments = parser.parse_args()
-    if arguments.epochs < 1:
-        parser.error("--epochs must be at least 1")
+def main(_: object) -> None:
     try:
-        data = idx_data.load(arguments.data)
+        data = idx_data.load(flags.FLAGS.data)
     except idx_data.DataError as error:
         sys.exit(f"error: {error}")
     tf.logging.set_verbosity(tf.logging.ERROR)
 
     mixed = "allow_mix_precision"
     small = [Run(softmax_regression), Run(softmax_regression, mixed), Run(softmax_regression, mixed, True)]
-    train(small, data, batch_size=100, epochs=arguments.epochs)
+    train(small, data, batch_size=100, epochs=flags.FLAGS.epochs)
     wide = [Run(wide_network), Run(wide_network, "auto")]
-    train(wide, data, batch_size=500, epochs=min(arguments.epochs, max(60000 // len(data.train_labels), 1)))
+    train(wide, data, batch_size=500, epochs=min(flags.FLAGS.epochs, max(60000 // len(data.train_labels), 1)))
 
     table = [["", "accuracy", "ms a step", "ops lowered", "skipped steps", "final scale"]]
     table += [run.row(data) for run in small + wide]
@@ -145,4 +137,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    flags.DEFINE_string("data", None, "a folder with MNIST or Fashion-MNIST IDX files; by default, a subset")
+    flags.DEFINE_integer("epochs", 10, "at most; the wide network stops near 120 steps", lower_bound=1)
+    app.run(main)

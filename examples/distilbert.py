@@ -9,7 +9,6 @@ package ships them, and the model is downloaded from huggingface.co.
 
 from __future__ import annotations
 
-import argparse
 import importlib.util
 import os
 import random
@@ -24,6 +23,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import tensorflow as tf
 import tf_keras as keras
 import transformers
+from absl import app, flags
 
 import castwise
 
@@ -66,15 +66,11 @@ def fine_tune(training: tf.data.Dataset, test: tf.data.Dataset) -> tuple[float, 
     return accuracy, statistics.median(later - earlier for earlier, later in zip(ends, ends[1:]))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=60, help=f"of {BATCH} definitions each")
-    parser.add_argument("--test-batches", type=int, default=32)
-    arguments = parser.parse_args()
+def main(_: object) -> None:
     examples = definitions()
-    train_size, test_size = arguments.steps * BATCH, arguments.test_batches * BATCH
-    if arguments.steps < 2 or test_size < 1 or train_size + test_size > len(examples):
-        parser.error(
+    train_size, test_size = flags.FLAGS.steps * BATCH, flags.FLAGS["test-batches"].value * BATCH
+    if flags.FLAGS.steps < 2 or test_size < 1 or train_size + test_size > len(examples):
+        raise app.UsageError(
             f"it takes 2 steps and 1 test batch at least, and {len(examples) // BATCH} in all at most"
         )
     transformers.logging.set_verbosity_error()
@@ -91,4 +87,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    flags.DEFINE_integer("steps", 60, f"of {BATCH} definitions each")
+    flags.DEFINE_integer("test-batches", 32, "how many batches to test on")
+    app.run(main)

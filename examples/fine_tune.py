@@ -5,11 +5,10 @@ The model is first trained on upright images, and then tuned for images that lie
 
 from __future__ import annotations
 
-import argparse
-
 import idx_data
 import numpy as np
 import tensorflow as tf
+from absl import app, flags
 
 import castwise
 
@@ -39,18 +38,13 @@ def megabytes(model: keras.Model) -> float:
     return sum(weight.nbytes for weight in model.get_weights()) / 1e6
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="a folder of MNIST or Fashion-MNIST files; by default, a subset")
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--memory-limit", default="10MB")
-    arguments = parser.parse_args()
+def main(_: object) -> None:
     try:
-        data = idx_data.load(arguments.data)
+        data = idx_data.load(flags.FLAGS.data)
     except idx_data.DataError as error:
-        parser.error(str(error))
+        raise app.UsageError(str(error)) from None
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    schedule = {"batch_size": 200, "epochs": arguments.epochs, "verbose": 2}
+    schedule = {"batch_size": 200, "epochs": flags.FLAGS.epochs, "verbose": 2}
 
     model = network()
     model.compile(keras.optimizers.Adam(), loss)
@@ -59,7 +53,11 @@ def main() -> None:
 
     # The weights become float16. A new optimizer keeps their float32 values, and adds the updates to those.
     model, optimizer = castwise.initialize(
-        model, keras.optimizers.Adam(), opt_level="O2", loss_scale=1024, memory_limit=arguments.memory_limit
+        model,
+        keras.optimizers.Adam(),
+        opt_level="O2",
+        loss_scale=1024,
+        memory_limit=flags.FLAGS["memory-limit"].value,
     )
     model.compile(optimizer, loss)
     model.fit(sideways(data.train_images), data.train_labels, **schedule)
@@ -71,4 +69,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    flags.DEFINE_string("data", None, "a folder with MNIST or Fashion-MNIST IDX files; by default, a subset")
+    flags.DEFINE_integer("epochs", 3, "passes over the data", lower_bound=1)
+    flags.DEFINE_string("memory-limit", "10MB", "for a step of fine-tuning")
+    app.run(main)

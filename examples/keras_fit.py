@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import argparse
-
 import idx_data
 import numpy as np
 import tensorflow as tf
+from absl import app, flags
 
 import castwise
 
@@ -41,15 +40,13 @@ def train(data: idx_data.Data, precision_mode: str, epochs: int, verbose: int = 
     return model.evaluate(test_images, data.test_labels, batch_size=500, verbose=0)[1]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", metavar="DIR", help="a folder with MNIST or Fashion-MNIST IDX files")
-    parser.add_argument("--precision-mode", default="allow_mix_precision")
-    parser.add_argument("--epochs", type=int, default=3)
-    arguments = parser.parse_args()
-    accuracy = train(idx_data.load(arguments.data), arguments.precision_mode, arguments.epochs)
+def main(_: object) -> None:
+    accuracy = train(idx_data.load(flags.FLAGS.data), flags.FLAGS["precision-mode"].value, flags.FLAGS.epochs)
     print(f"test accuracy {accuracy:.4f}")
 
 
 if __name__ == "__main__":
-    main()
+    flags.DEFINE_string("data", None, "a folder with MNIST or Fashion-MNIST IDX files; by default, a subset")
+    flags.DEFINE_string("precision-mode", "allow_mix_precision", "castwise's mode")
+    flags.DEFINE_integer("epochs", 3, "passes over the data", lower_bound=1)
+    app.run(main)

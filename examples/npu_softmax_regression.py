@@ -6,13 +6,13 @@ castwise run [--ranks N] examples/npu_softmax_regression.py [--data DIR]
 # ruff: noqa: F403, F405, I001
 from npu_bridge.npu_init import *
 
-import argparse
 import sys
 import time
 
 import idx_data
 import numpy as np
 import tensorflow as tf
+from absl import app, flags
 
 
 def npu_config() -> tf.ConfigProto:
@@ -65,25 +65,18 @@ def train(data: idx_data.Data, steps: int, batch_size: int, initial_scale: float
     print(f"test accuracy {score:.3f}")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Softmax regression in the style of Ascend's adapter.")
-    parser.add_argument(
-        "--data", metavar="DIR", help="MNIST's or Fashion-MNIST's IDX files (default: a subset)"
-    )
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--batch-size", type=int, default=100, help="of each rank")
-    parser.add_argument("--initial-scale", type=float, default=2**32)
-    parser.add_argument(
-        "--save", metavar="PREFIX", default="", help="write each rank's weights to PREFIX<rank>.npy"
-    )
-    arguments = parser.parse_args()
+def main(_: object) -> None:
+    settings = (flags.FLAGS[name].value for name in ("steps", "batch-size", "initial-scale", "save"))
     try:
-        train(
-            idx_data.load(arguments.data),
-            arguments.steps,
-            arguments.batch_size,
-            arguments.initial_scale,
-            arguments.save,
-        )
+        train(idx_data.load(flags.FLAGS.data), *settings)
     except idx_data.DataError as error:
         sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    flags.DEFINE_string("data", None, "a folder with MNIST or Fashion-MNIST IDX files; by default, a subset")
+    flags.DEFINE_integer("steps", 1000, "how many to train for", lower_bound=1)
+    flags.DEFINE_integer("batch-size", 100, "of each rank", lower_bound=1)
+    flags.DEFINE_float("initial-scale", 2**32, "the first loss scale")
+    flags.DEFINE_string("save", "", "write each rank's weights to <save><rank>.npy")
+    app.run(main)

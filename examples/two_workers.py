@@ -7,7 +7,6 @@ Stop it at any point and run the same command again. It needs TensorFlow 2.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import json
 import os
@@ -17,6 +16,8 @@ import sys
 import tempfile
 import time
 from typing import Any
+
+from absl import app, flags
 
 WORKERS, BATCH, FEATURES = 2, 32, 16
 
@@ -48,7 +49,7 @@ def launch() -> int:
             worker.wait()
 
 
-def work(options: argparse.Namespace) -> None:
+def work() -> None:
     import numpy as np
     import tensorflow as tf
 
@@ -89,37 +90,34 @@ def work(options: argparse.Namespace) -> None:
         sys.stdout.flush()
 
     checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer, batches=batches)
-    checkpoint.restore(tf.train.latest_checkpoint(options.checkpoints))
+    checkpoint.restore(tf.train.latest_checkpoint(flags.FLAGS.checkpoints))
     report("starts:")
     with tempfile.TemporaryDirectory() as scratch:
         # Every worker must take part in saving, but only the chief's files are kept.
-        saver = tf.train.CheckpointManager(checkpoint, scratch if index else options.checkpoints, 2)
-        for batch in range(batches.numpy(), options.batches):
+        saver = tf.train.CheckpointManager(checkpoint, scratch if index else flags.FLAGS.checkpoints, 2)
+        for batch in range(batches.numpy(), flags.FLAGS.batches):
             x = np.random.RandomState([batch, index]).randn(BATCH, FEATURES).astype("float32")
             y = np.sin(x[:, :1]) + x[:, 1:2] * x[:, 2:3]
             if index == 1 and batch % 25 == 7:
                 # Too large for float16, and on one worker only. Both skip the update.
                 x *= 1e6
             loss = train_step(x, y)
-            if (batch + 1) % options.save_every == 0:
+            if (batch + 1) % flags.FLAGS["save-every"].value == 0:
                 saver.save()
                 report(f"saved: loss={float(loss):.4f}")
     report("ends:")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--checkpoints", required=True, help="the folder to save in and resume from")
-    parser.add_argument("--batches", type=int, default=1000, help="how many batches to train on in all")
-    parser.add_argument("--save-every", type=int, default=50, help="batches between checkpoints")
-    options = parser.parse_args()
+def main(_: object) -> None:
     if "TF_CONFIG" in os.environ:
-        work(options)
+        work()
     else:
         sys.exit(launch())
 
 
 if __name__ == "__main__":
-    main()
+    flags.DEFINE_string("checkpoints", None, "the folder to save in and resume from")
+    flags.mark_flag_as_required("checkpoints")
+    flags.DEFINE_integer("batches", 1000, "how many batches to train on in all")
+    flags.DEFINE_integer("save-every", 50, "batches between checkpoints")
+    app.run(main)

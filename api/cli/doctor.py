@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
+import logging
 import platform
-from typing import Iterator
+from pathlib import Path
+from typing import Any, Callable, Iterator, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -18,11 +21,21 @@ from castwise.graph_rewrite.devices import device
 from castwise.graph_rewrite.options.checked import Options
 from castwise.ops import loader, selfcheck
 
+# Only float32 can tell it from one. TF32 would round it too.
+_ALMOST_ONE = np.float32(1 + 2**-12)
+_FLOAT16 = "allow_mix_precision"
+Check = Tuple[str, bool]
+
 
 def run(arguments: argparse.Namespace) -> int:
     print(f"castwise {castwise.__version__}, Python {platform.python_version()} on {platform.machine()}")
-    keras_version = getattr(tf.keras, "__version__", "2")
-    print(f"TensorFlow {tf.__version__}, Keras {keras_version}, NumPy {np.__version__}")
+    print(f"TensorFlow {tf.__version__}, NumPy {np.__version__}")
+    owners = _owners_of_tensorflow(Path(tf.__file__).parents[1])
+    if len(owners) > 1:
+        print(
+            f"WARNING: {' and '.join(owners)} are installed over each other, so TensorFlow's files may be "
+            "a mix. Uninstall them all, install one, and then castwise with `pip install --no-deps`."
+        )
     gpu = device.local_gpu()
     for each in filter(None, (device.local_cpu(), gpu)):
         fast, choice = " and ".join(each.fast) or "none", next(iter(each.fast), "float32")
@@ -31,29 +44,70 @@ def run(arguments: argparse.Namespace) -> int:
             print("     its float32 matrix ops round to TF32 already, so 16 bits at most double their speed")
     if not gpu:
         print("GPU: none")
-    checks = [*_check_rewrite(), *([_check_xla()] if gpu and gpu.fast else []), *selfcheck.report()]
-    checks += _check_attention(gpu)
-    for line, passed in checks:
+    checks: dict[str, Callable[[], Check]] = {
+        f"a session with {mode}": functools.partial(_check_session, mode)
+        for mode in (_FLOAT16, "allow_mix_precision_bf16")
+    }
+    checks.update({"a tf.function": _check_function, "a Keras step with loss scaling": _check_keras})
+    results = [_outcome(title, check) for title, check in checks.items()]
+    results += [*([_check_xla()] if gpu and gpu.fast else []), *selfcheck.report(), *_check_attention(gpu)]
+    for line, passed in results:
         print(f"{'ok  ' if passed else 'FAIL'} {line}")
-    return 0 if all(passed for _, passed in checks) else 1
+    return 0 if all(passed for _, passed in results) else 1
 
 
-def _check_rewrite() -> Iterator[tuple[str, bool]]:
-    """Multiplies by one a number that only float32 can tell from one. TF32 would round it too."""
-    almost_one = np.float32(1 + 2**-12)
-    for mode in ("allow_mix_precision", "allow_mix_precision_bf16"):
-        try:
-            config = configured(None, [Options(mode, quiet=True)])
-        except loader.BuildError as error:
-            yield f"the Grappler optimizer cannot be built: {error}", False
-            return
-        with gpus.without_tf32(), tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
-            x = tf.compat.v1.placeholder(tf.float32, [8, 8])
-            result = session.run(tf.matmul(x, tf.eye(8)), {x: np.full((8, 8), almost_one)})[0, 0]
-        yield f"{mode}: Grappler ran the rewrite, and {almost_one:.6f} x 1 gave {result:.6f}", result == 1
+def _owners_of_tensorflow(site: Path) -> list[str]:
+    """The installed packages that have each put a `tensorflow` folder there."""
+    records = sorted(site.glob("*.dist-info/RECORD"))
+    return [each.parent.stem for each in records if b"\ntensorflow/__init__.py," in b"\n" + each.read_bytes()]
 
 
-def _check_xla() -> tuple[str, bool]:
+def _outcome(title: str, check: Callable[[], Check]) -> Check:
+    logger = logging.getLogger("castwise")
+    level = logger.level
+    # What the checks would say of emulation and of their plans is not about the user's program.
+    logger.setLevel(logging.ERROR)
+    try:
+        with gpus.without_tf32():
+            line, passed = check()
+    except Exception as error:
+        line, passed = f"{type(error).__name__}: {error}", False
+    finally:
+        logger.setLevel(level)
+    return f"{title}: {line}", passed
+
+
+def _rounded(product: Any) -> Check:
+    return f"{_ALMOST_ONE:.6f} x 1 gave {product[0, 0]:.6f}", bool(product[0, 0] == 1)
+
+
+def _check_session(mode: str) -> Check:
+    config = configured(None, [Options(mode, quiet=True)])
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        x = tf.compat.v1.placeholder(tf.float32, [8, 8])
+        return _rounded(session.run(tf.matmul(x, tf.eye(8)), {x: np.full((8, 8), _ALMOST_ONE)}))
+
+
+def _check_function() -> Check:
+    product = castwise.function(lambda x: tf.matmul(x, tf.eye(8)), _FLOAT16, autograph=False)
+    if tf.executing_eagerly():
+        return _rounded(product(tf.fill([8, 8], _ALMOST_ONE)).numpy())
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        return _rounded(session.run(product(tf.fill([8, 8], _ALMOST_ONE))))
+
+
+def _check_keras() -> Check:
+    """The gradient is 2**-30, which float16 holds only if it is scaled. Unrounded, it would be larger."""
+    keras, x = tf.keras, np.full((1, 1), _ALMOST_ONE)
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    model = castwise.initialize(keras.Sequential([keras.Input((1,)), layer]), precision_mode=_FLOAT16)
+    model.compile(keras.optimizers.SGD(2.0**29), lambda _, y: y * 2.0**-30)
+    model.train_on_batch(x, x)
+    weight = model.get_weights()[0].item()
+    return f"a weight went from 1 to {weight:.6g}, and 0.5 is right", weight == 0.5
+
+
+def _check_xla() -> Check:
     """XLA needs CUDA's ptxas and libdevice, which a program may have run without."""
     try:
         config = configured(None, [Options(xla=True, quiet=True)])
@@ -68,7 +122,7 @@ def _check_xla() -> tuple[str, bool]:
     return "XLA compiled and ran a cluster", True
 
 
-def _check_attention(gpu: device.Device | None) -> Iterator[tuple[str, bool]]:
+def _check_attention(gpu: device.Device | None) -> Iterator[Check]:
     if not (gpu and gpu.has_fused_attention):
         yield "cuDNN's fused attention: not checked, since it needs a GPU of compute capability 8.0", True
         return

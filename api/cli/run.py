@@ -49,6 +49,7 @@ def python_command(arguments: argparse.Namespace) -> tuple[list[str], dict[str, 
     }
     path = filter(None, (os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")))
     return [sys.executable, *target], {
+        **notices.handed_on(),
         "CASTWISE_RUN": json.dumps(settings),
         "PYTHONPATH": os.pathsep.join(path),
     }

@@ -50,6 +50,7 @@ def compare(
     - a Keras model and a batch. With `targets` it runs in training mode, with its compiled loss;
     - a function and its argument, or a tuple of arguments;
     - tensors of a graph and a feed dict. The variables' values come from the default session.
+
     Several batches come as a `tf.data.Dataset`, an iterator, or arrays and a `batch_size`.
     If the first result is a scalar, it is the loss whose gradients are compared, unless `gradients` is false.
 

@@ -77,6 +77,11 @@ class Comparison(Measurement):
     policy: Policy = field(default_factory=Policy)
     with_policy: Measurement = field(default=cast(Measurement, None))
 
+    @property
+    def first_bad_op(self) -> Parting | None:
+        """The first op that overflows, or else exceeds the tolerance. None if the run is within it."""
+        return self.parting
+
     def __str__(self) -> str:
         if not self.plan.lowered:
             return f"{self.plan.headline()}\nSo no 16-bit type was measured."

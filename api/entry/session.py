@@ -35,7 +35,7 @@ def session_config(
 ) -> ConfigProto:
     """A copy of `base` that makes a session run in mixed precision. The mode defaults to "auto".
 
-    with tf.compat.v1.Session(config=castwise.session_config("allow_mix_precision")) as sess: ...
+    Pass the result as the `config` of a `tf.compat.v1.Session`, or as an Estimator's `session_config`.
     """
     if base is not None and not isinstance(base, ConfigProto):
         raise TypeError(f"base must be a ConfigProto, not {type(base).__name__}")

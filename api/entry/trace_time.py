@@ -15,7 +15,14 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise.base import notices
-from castwise.base.tf import definitions, eager_context, exporting, traced_functions, tracing
+from castwise.base.tf import (
+    UnsupportedRelease,
+    definitions,
+    eager_context,
+    exporting,
+    traced_functions,
+    tracing,
+)
 from castwise.base.tf.definitions import Traced
 from castwise.entry import compiling, cudnn_calls, cudnn_proof, precedence
 from castwise.graph_rewrite import bridge, history
@@ -39,9 +46,12 @@ _OWN_OPS = (
 
 @functools.lru_cache(maxsize=None)
 def listen() -> None:
-    definitions.on_definition(_rewrite)
     traced_functions.trace_by(_trace_key)
-    exporting.on_freezing(_rewrite_frozen)
+    definitions.on_definition(_rewrite)
+    try:
+        exporting.on_freezing(_rewrite_frozen)
+    except UnsupportedRelease as error:
+        notices.warn(f"a function that is frozen will be float32: {error}")
 
 
 def _trace_key() -> str | None:

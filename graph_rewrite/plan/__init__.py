@@ -131,10 +131,12 @@ class Plan:
 
     @property
     def lowered(self) -> list[Decision]:
+        """The decision for each op that computes in 16 bits."""
         return [decision for decision in self.decisions if decision.lowered]
 
     @property
     def matrix_ops(self) -> list[Decision]:
+        """The decision for each product and convolution."""
         return [decision for decision in self.decisions if decision.flops is not None]
 
     @property
@@ -162,6 +164,7 @@ class Plan:
         ]
 
     def headline(self) -> str:
+        """The line that castwise logs for the graph."""
         lowered = self.lowered
         compiled = "; XLA compiles it, so its first step will be slow" if self.xla and self.matrix_ops else ""
         if not lowered:

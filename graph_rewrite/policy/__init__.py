@@ -113,7 +113,7 @@ class Policy:
 
     @classmethod
     def from_document(cls, document: Any, where: str, cite_lines: bool = False) -> Policy:
-        """With `cite_lines`, a rule's source is the line of `files.read_json5`'s document that holds it."""
+        # With `cite_lines`, a rule's source is the line of `files.read_json5`'s document that holds it.
         sections: dict[str, dict[str, Any]] = {}
         at = None
         try:
@@ -133,10 +133,12 @@ class Policy:
         return cls(**sections)
 
     def save(self, path: str | os.PathLike) -> None:
+        """Writes it as JSON."""
         files.write_atomically(path, self.to_json(sources=False) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Policy:
+        """Reads a JSON or JSON5 file."""
         return cls.from_document(files.read_json5(path), os.fspath(path), cite_lines=True)
 
 

@@ -1,5 +1,7 @@
 """`import castwise` loads no TensorFlow, and still registers the optimizer."""
 
+import textwrap
+
 import pytest
 
 import castwise
@@ -40,3 +42,22 @@ def test_help_loads_no_tensorflow_and_compiles_nothing(words, tmp_path):
 def test_every_public_name_loads_and_is_listed():
     assert all(hasattr(castwise, name) and name in dir(castwise) for name in castwise.__all__)
     assert not hasattr(castwise, "enabled")
+
+
+def test_a_changed_private_api_spoils_only_what_needs_it():
+    script = """
+        import tensorflow as tf
+        from tensorflow.python.framework import convert_to_constants, op_callbacks
+        del convert_to_constants._construct_concrete_function
+        for name in ("add_op_callback", "op_callback"):
+            vars(op_callbacks).pop(name, None)
+        import castwise
+        tf.compat.v1.enable_eager_execution()
+        for _ in range(2):
+            try:
+                castwise.enable("allow_mix_precision")
+            except RuntimeError as error:
+                print(tf.__version__ in str(error))
+        print(castwise.function(lambda x: x @ x, "force_fp16")(tf.eye(1) + 2**-12).numpy().item())
+    """
+    assert run_script(textwrap.dedent(script) + HAND_WRITTEN).stdout.split() == ["True", "True", "1.0"]

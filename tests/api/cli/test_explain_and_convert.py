@@ -12,7 +12,7 @@ import castwise
 from castwise.cli import main
 from castwise.graph_rewrite.graph import graph_state
 from castwise.model_files import staging
-from support import needs_tf1, needs_tf2, run_script, v1
+from support import ROOT, needs_tf1, needs_tf2, run_python, run_script, v1
 
 FP16 = ("--precision-mode", "allow_mix_precision")
 
@@ -149,6 +149,18 @@ def test_plain_tensorflow_runs_the_result(session_model, tmp_path):
     """
     mixed = json.loads(run_script(script, tmp_path / "out").stdout.splitlines()[-1])
     assert 0 < error(mixed, serve(session_model, words=["b"])["y"]) < 0.03
+
+
+def test_the_loader_of_tensorflow_serving_runs_the_result(tmp_path):
+    source, output = layered(tmp_path / "in"), tmp_path / "out"
+    assert cli("convert", source, output, *FP16, "--target", "gpu-7.0", "--weights", "float16") == 0
+    ends = (
+        SavedModel.FromString((output / "saved_model.pb").read_bytes()).meta_graphs[0].signature_def["rows"]
+    )
+    names = ends.inputs["x"].name, ends.outputs["y"].name
+    done = run_python(ROOT / "tests/support/c_loader.py", output, *names, 512)
+    exact = serve(source, "rows", x=np.ones((1, 512)))["y"]
+    assert 0 < error(json.loads(done.stdout), exact) < 0.01
 
 
 @needs_tf2

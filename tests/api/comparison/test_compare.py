@@ -177,7 +177,7 @@ def test_an_error_that_shows_only_later_is_traced_to_its_cause():
         )
 
     result = compare(centred, (normal(8, 8) + 300, normal(8, 8)), BF16)
-    assert result.parting.name == "centre" and 0.03 < result.output_error < math.inf
+    assert result.first_bad_op.name == "centre" and 0.03 < result.output_error < math.inf
     assert list(result.policy.nodes) == ["cause"]
     assert result.with_policy.output_error < 0.03 and "within tolerance." in str(result).splitlines()[-1]
 

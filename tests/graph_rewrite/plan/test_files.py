@@ -104,3 +104,25 @@ def test_the_text_leads_with_the_largest_float32_ops_and_each_rule_lowers_its_ow
     for line, name in ((lines[1], "MatMul"), (lines[3], "inner/MatMul")):
         mended = plan(policy=json.loads(line.partition("policy=")[2]))
         assert {op.name for op in mended.matrix_ops if op.lowered} == {name, "lowered"}
+
+
+@pytest.mark.parametrize(
+    "text", ["[" * 100_000, '{"notes": ' + "[" * 16 + "]" * 16 + "}"], ids=["far", "just"]
+)
+def test_a_plan_that_is_nested_too_deeply_is_refused(tmp_path, text):
+    (tmp_path / "plan.json").write_text(text)
+    with pytest.raises(ValueError, match=r"plan\.json is nested more than 16 levels"):
+        Plan.load(tmp_path / "plan.json")
+
+
+def test_a_plan_that_is_too_large_is_refused(tmp_path):
+    with (tmp_path / "plan.json").open("wb") as file:
+        file.truncate(2**28 + 1)
+    with pytest.raises(ValueError, match=r"plan\.json is larger than 256 MiB"):
+        Plan.load(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be", "gbk"])
+def test_a_plan_opens_in_any_encoding(tmp_path, encoding):
+    (tmp_path / "plan.json").write_bytes(VERSION_1.read_text(encoding="utf-8").encode(encoding))
+    assert Plan.load(tmp_path / "plan.json") == Plan.load(VERSION_1)

@@ -16,7 +16,7 @@ from .storage import Storage, can_be_served, is_repeatable
 
 _RECOMPUTED = "a large tensor is computed again where it is next read, instead of staying in memory"
 _ORDERED = "a large op waits for the one before it, so that fewer tensors are in memory at once"
-_DROPPED = "an op is left out, since each of its readers has a repeat of it"
+_DROPPED = "an op is left out, since its result is computed again for each reader"
 
 
 class _Step(NamedTuple):

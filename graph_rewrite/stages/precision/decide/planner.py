@@ -25,7 +25,7 @@ _STORAGE = Choice("variables, updates, feeds and fetches keep their types")
 _STORAGE_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "_Arg", "_Retval")
 _CONTROL_FLOW = Choice("branches and loops carry their values in float32")
 _OUT_OF_SCOPE = Choice("it is outside the initialized model")
-_UNLISTED = Choice("it is on no list")
+_UNLISTED = Choice("castwise does not know this kind of op to be safe in 16 bits")
 _SMALL_WINDOW = 9
 _LOGITS = "it is the last matrix op, whose results may differ by less than 16 bits can show"
 _AROUND = "its operands are rounded around the float32 kernel, so that its result is float32"
@@ -124,7 +124,7 @@ class Planner:
             return Choice("TensorFlow does not know this op")
         attr = node.proto.attr
         if SETTLED in attr:
-            return Choice("an earlier pass has settled it")
+            return Choice("castwise has chosen its type already, in an inner function or an earlier run")
         if not any(slot.dtype == types_pb2.DT_FLOAT for slot in slots):
             return _NOT_FLOAT32
         if node.op == "Const":
@@ -194,7 +194,11 @@ class Planner:
         objection = node.op not in lists.SHAPE_ONLY and rules.objection(node, dtype, self._ranges)
         if objection:
             return objection
-        choice = self._lowered(node, dtype, "it is a matrix op" if is_matrix_op else "it follows its input")
+        choice = self._lowered(
+            node,
+            dtype,
+            "it is a matrix op" if is_matrix_op else "its input arrives in 16 bits, and it is safe in them",
+        )
         if mode.automatic and choice.emulated:
             return Choice("the device has no usable 16-bit kernel for it", device.description)
         if mode.automatic and device.kind == "CPU" and node.op in lists.SLOW_ON_CPU:
