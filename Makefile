@@ -15,6 +15,8 @@ requirements = $(if $(filter tf2%,$1),-r requirements/tf2.txt "tensorflow==2.$(1
 BIN := .venv/$(TF)/bin
 READY := .venv/$(TF)/ready
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# pip compiles nothing ahead, so each module is compiled when it is first imported, and must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo distilbert test test-core test-api test-other-onednn test-models bench fuzz lint setup
 .PHONY: test-model-runs test-model-graphs example-packages versions docs

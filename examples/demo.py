@@ -21,7 +21,7 @@ import castwise
 def session_for(precision_mode: str | None) -> tf.Session:
     config = tf.ConfigProto()
     if precision_mode:
-        entry = config.graph_flags.FLAGS["rewrite-options"].value.custom_optimizers.add()
+        entry = config.graph_options.rewrite_options.custom_optimizers.add()
         entry.name = "CastwiseOptimizer"
         entry.parameter_map["precision_mode"].s = precision_mode.encode()
     return tf.Session(config=config)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -58,7 +59,9 @@ def work() -> None:
     castwise.enable("allow_mix_precision")
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     index = strategy.cluster_resolver.task_id
-    tf.keras.utils.set_random_seed(0)
+    # Keras 3 draws its seeds from Python's generator, and Keras 2 from TensorFlow's.
+    random.seed(0)
+    tf.random.set_seed(0)
     with strategy.scope():
         layers = tf.keras.layers
         model = tf.keras.Sequential([tf.keras.Input((FEATURES,)), layers.Dense(64, "relu"), layers.Dense(1)])

@@ -65,7 +65,7 @@ class Skips:
             {
                 "skipped_steps": self._total() + skipped,
                 "skipped_in_a_row": in_a_row,
-                "stuck_gradient": tf.where(finite, -tf.abs(blamed), blamed),
+                "stuck_gradient": tf.where(finite, self._once_resumed(blamed), blamed),
             }
         )
         # A sum over steps or replicas may owe its overflow to another loss than this one.
@@ -82,6 +82,11 @@ class Skips:
 
         with tf_compat.after(counted):
             return tf_compat.run_if(is_new, blame)
+
+    def _once_resumed(self, blamed: tf.Tensor) -> tf.Tensor:
+        """A session has named the forward pass already, and its checkpoint keeps no trace of a bad batch."""
+        is_forgotten = tf.equal(blamed, _FORWARD + 1) & (self._state.graph is not None)
+        return tf.where(is_forgotten, tf.zeros_like(blamed), -tf.abs(blamed))
 
     def report(self) -> None:
         """Gives the warning that a compiled step could only record. Waits for the device."""
@@ -110,8 +115,11 @@ class Skips:
                 return written, tf.numpy_function(warn, [position], [])
             # A session's graph is saved with its checkpoints, and a Python callback would not survive that.
             named = tf.strings.join([before, tf.gather(choices, tf.minimum(position, len(names))), after])
-            message = tf.where(tf.equal(position, _FORWARD), _LOSS, named)
-            return written, tf.raw_ops.PrintV2(input=tf.strings.join(["castwise: warning: ", message]))
+            return written, tf.cond(
+                tf.equal(position, _FORWARD),
+                lambda: tf.raw_ops.Print(input=0, data=[], message=_WARNING + _LOSS, first_n=1),
+                lambda: _printed(tf.strings.join([_WARNING, named])),
+            )
 
     def _total(self) -> tf.Tensor:
         return self._state.read("skipped_steps")
@@ -120,6 +128,12 @@ class Skips:
         return tf.equal(self._state.read("skipped_in_a_row"), 0)
 
 
+def _printed(text: tf.Tensor) -> tf.Tensor:
+    with tf.control_dependencies([tf.raw_ops.PrintV2(input=text)]):
+        return tf.identity(0)
+
+
+_WARNING = "castwise: warning: "
 _ELSEWHERE = "a variable on another worker"
 _FIND_THE_OP = (
     "To find the op, run a step with check_finite=True, or pass a batch to castwise.tune, which also writes "

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import tensorflow as tf
 
 from castwise.base.tf import tf_compat
-from castwise.npu import averaging, collectives
+from castwise.npu import averaging, collectives, ranks
 from castwise.scale import (
     ExponentialUpdateLossScaleManager,
     FixedLossScaleManager,
@@ -138,11 +138,8 @@ def npu_distributed_optimizer_wrapper(optimizer: Any = "rmsprop") -> Any:
 
 
 def npu_distributed_keras_optimizer_wrapper(
-    optimizer: Any,
-    reduce_reduction: str = "mean",
-    fusion: int = 1,
-    fusion_id: int = -1,
-    group: str = collectives.WORLD,
+    optimizer: Any, reduce_reduction: str = "mean", *args: Any, **kwargs: Any
 ) -> Any:
+    group = ranks.group_of(None, args, kwargs)
     optimizer = tf.keras.optimizers.get(optimizer) if isinstance(optimizer, (str, dict)) else optimizer
     return averaging.added_to(optimizer, reduce_reduction, group)

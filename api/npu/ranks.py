@@ -93,13 +93,13 @@ def reduce(
 
 
 def reduce_scatter(tensor: Any, reduction: str, rank_size: int, *args: Any, **kwargs: Any) -> tf.Tensor:
-    group = _group_of(rank_size, args, kwargs)
+    group = group_of(rank_size, args, kwargs)
     whole = allreduce(tensor, reduction, group=group)
     return tf.split(whole, rank_size)[place(group)] if rank_size > 1 else whole
 
 
 def allgather(tensor: Any, rank_size: int, *args: Any, **kwargs: Any) -> tf.Tensor:
-    tensor, group = tf.identity(tensor), _group_of(rank_size, args, kwargs)
+    tensor, group = tf.identity(tensor), group_of(rank_size, args, kwargs)
     if rank_size == 1:
         return tensor
     rows = tensor[None] if tensor.shape.ndims == 0 else tensor
@@ -109,7 +109,7 @@ def allgather(tensor: Any, rank_size: int, *args: Any, **kwargs: Any) -> tf.Tens
     return result
 
 
-def _group_of(rank_size: int | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+def group_of(rank_size: int | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     """The group's position among the arguments differs between the adapter's versions."""
     group = str(kwargs.get("group") or next((each for each in args if isinstance(each, str)), WORLD))
     if rank_size not in (None, get_rank_size(group)):
@@ -121,12 +121,11 @@ def broadcast(tensor: Sequence[Any], root_rank: int, *args: Any, **kwargs: Any) 
     """Takes a list of tensors, and returns one. As on Ascend, running a result also sets its variable."""
     if not isinstance(tensor, (list, tuple)):
         raise TypeError(f"broadcast takes a list of tensors, not {type(tensor).__name__}")
-    return collectives.from_root(tensor, root_rank, _group_of(None, args, kwargs))
+    return collectives.from_root(tensor, root_rank, group_of(None, args, kwargs))
 
 
-def npu_allreduce(
-    values: Any, reduction: str = "mean", fusion: int = 1, fusion_id: int = -1, group: str = WORLD
-) -> Any:
+def npu_allreduce(values: Any, reduction: str = "mean", *args: Any, **kwargs: Any) -> Any:
+    group = group_of(None, args, kwargs)
     if get_rank_size(group) == 1:
         return values
     if isinstance(values, (list, tuple)):
@@ -134,9 +133,8 @@ def npu_allreduce(
     return collectives.reduced([values], reduction, group)[0]
 
 
-def broadcast_variables(
-    values: Any, root_rank: int = 0, fusion: int = 2, fusion_id: int = 0, group: str = WORLD
-) -> tf.Operation | None:
+def broadcast_variables(values: Any, root_rank: int = 0, *args: Any, **kwargs: Any) -> tf.Operation | None:
+    group = group_of(None, args, kwargs)
     listed = values if isinstance(values, (list, tuple)) else [values]
     return tf_compat.group(collectives.from_root(listed, root_rank, group))
 

@@ -71,6 +71,8 @@ def trace_steps_anew(model: Any) -> bool:
 def compiled_loss(model: Any, x: Any, y: Any, predictions: Any, weights: Any = None) -> tf.Tensor:
     if hasattr(model, "compute_loss"):
         return model.compute_loss(x, y, predictions, weights)
+    if hasattr(model, "compiled_loss"):
+        return model.compiled_loss(y, predictions, weights, regularization_losses=model.losses)
     y = [y[name] for name in model.output_names] if isinstance(y, dict) else tf.nest.flatten(y)
     parts = zip(model._loss_weights_list, model.loss_functions, y, tf.nest.flatten(predictions))
     return tf.add_n(
@@ -82,7 +84,7 @@ def inference_loss(model: Any, data: Any) -> tf.Tensor:
     """The loss of a batch, with no dropout and no update of moving statistics."""
     x, y, sample_weight = (*data, None, None)[:3] if isinstance(data, (tuple, list)) else (data, None, None)
     if not is_keras_3(model):
-        return model.compute_loss(x, y, model(x, training=False), sample_weight)
+        return compiled_loss(model, x, y, model(x, training=False), sample_weight)
     y_pred = model(x, training=False) if model._call_has_training_arg else model(x)
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=False)
 

@@ -9,12 +9,14 @@ from typing import Any, Callable, Iterable
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
+from castwise.base.tf import private_api
 
 
 def of_layer(layer: Any) -> list[Any]:
     return list(vars(layer).get("_trainable_variables") or vars(layer).get("_trainable_weights", ()))
 
 
+@private_api("store a model's weights in 16 bits")
 def store_as(dtype: str, model: Any, variables: Iterable[Any], readers: Iterable[Any]) -> None:
     """The layers in `readers` go on reading them as float32."""
     keras = keras_compat.library_of(model)
@@ -27,7 +29,9 @@ def store_as(dtype: str, model: Any, variables: Iterable[Any], readers: Iterable
 
 
 def _private(keras: Any, module: str) -> Any:
-    return importlib.import_module(f"{keras.__name__.split('.')[0]}.src.{module}")
+    # The sources moved to `src` in 2.13.
+    package, *inner = keras.Model.__module__.split(".")
+    return importlib.import_module(f"{package}{'.src' * (inner[0] == 'src')}.{module}")
 
 
 def _cast_keras_3(keras: Any, variable: Any, dtype: str) -> None:

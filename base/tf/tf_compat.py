@@ -130,6 +130,11 @@ class CheckpointedAsInner:
 
     _inner: Any
 
+    @property
+    def _trackable(self) -> Any:
+        """Keras's own wrapper, a base of ours, delegates to it in some releases."""
+        return self._inner
+
     def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
         return self._inner._trackable_children(*args, **kwargs)
 

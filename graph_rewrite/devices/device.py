@@ -13,7 +13,7 @@ from typing import Sequence
 import tensorflow as tf
 
 from castwise.base import cuda_driver
-from castwise.base.tf import TF1, gpus, internals
+from castwise.base.tf import TF1, VERSION, gpus, internals
 from castwise.graph_rewrite.graph import lists, precision
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
 from castwise.graph_rewrite.graph.view import Node
@@ -51,6 +51,8 @@ class Device:
         # The remapper's CPU kernels are registered for 16 bits even where they only raise an error.
         if self.kind == "CPU" and node.op.startswith("_"):
             return False
+        if self.kind == "CPU" and node.op in _ONLY_IN_ONEDNN and dtype == BFLOAT16 and not self.fast:
+            return False
         return internals.has_kernel(node.op, _registry(self.kind), tuple(types.items()))
 
     def emulates(self, node: Node, dtype: str, compiled: bool) -> bool:
@@ -75,6 +77,10 @@ def _registry(kind: str) -> str:
 
 
 _FIRST_CUDNN_WITH_BFLOAT16_RNN = 91300
+# Older releases register a bfloat16 kernel for these that does nothing, for oneDNN to replace.
+_ONLY_IN_ONEDNN = (
+    ("FusedBatchNormV3", "FusedBatchNormGradV3", "AvgPool", "AvgPoolGrad") if VERSION < (2, 14) else ()
+)
 _USUAL_GPU_BYTES = 32 << 30
 _CPUS = {
     "cpu": Device("CPU", "a CPU without avx512_bf16 or amx_bf16"),

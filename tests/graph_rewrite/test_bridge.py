@@ -170,7 +170,7 @@ def test_without_a_compiler_nothing_runs_in_float32_silently(tmp_path):
         tf.compat.v1.enable_eager_execution()
         product = castwise.function(tf.matmul, "force_fp16")
         print(product(tf.constant([[1.0001]]), tf.ones([1, 1])).numpy().item())
-        castwise.session_config()
+        castwise.session_config("allow_mix_precision")
         """,
         env={"CXX": str(tmp_path / "none"), "CASTWISE_CACHE_DIR": str(tmp_path / "cache")},
         check=False,

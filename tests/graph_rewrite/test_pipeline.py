@@ -13,7 +13,7 @@ from pass_time import nested
 import castwise
 from castwise.base.tf import gpus, internals
 from castwise.graph_rewrite.graph import lists, precision
-from support import TF1, graphs, needs_tf2, v1
+from support import RELEASE, graphs, needs_tf2, v1
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +89,7 @@ def test_a_second_pass_changes_nothing_and_the_input_is_untouched(graph, mode, t
         ("gpu-6.1", "float32"),
         ("gpu-7.0", "float16"),
         ("gpu-7.5", "float16"),
-        ("gpu-8.0", "float16" if TF1 else "bfloat16"),
+        ("gpu-8.0", "float16" if RELEASE < (2, 12) else "bfloat16"),
         ("cpu", "float32"),
         pytest.param("cpu-bf16", "bfloat16", marks=needs_tf2),
         pytest.param("cpu-amx", "bfloat16", marks=needs_tf2),

@@ -20,11 +20,13 @@ from castwise.graph_rewrite.options import checked, table
 from castwise.graph_rewrite.stages.fusion.decide import extents
 from castwise.graph_rewrite.stages.memory import decide as memory
 from castwise.graph_rewrite.stages.weights import decide as weights
-from support import TF1, graphs, v1
+from support import RELEASE, TF1, graphs, v1
 from support.control_flow import control_flow
 
 SHAPE = (4, 4)
 KERNEL = np.random.RandomState(9).uniform(-1, 1, SHAPE).astype("f")
+# Older releases cannot run what is planned for another device.
+_ONLY_EMULATES = RELEASE < (2, 15)
 
 
 def normalized(x):
@@ -120,7 +122,7 @@ def cases(draw):
         "gradients": gradients,
         "functional": draw(st.booleans()),
         "dtype": draw(st.sampled_from(list(graphs.MODE))),
-        "target": draw(st.sampled_from(["cpu"] if TF1 else ["cpu", "cpu-bf16", "gpu-8.0"])),
+        "target": draw(st.sampled_from(["cpu"] if _ONLY_EMULATES else ["cpu", "cpu-bf16", "gpu-8.0"])),
         "xla": draw(st.booleans()),
         "also_fetch": draw(index),
         "seed": draw(st.integers(0, 3)),
@@ -156,7 +158,11 @@ def as_bytes(graph_def):
 
 
 def fixed_case(ops, target, xla):
-    given = {"program": [(name, 0, 1) for name in ops], "target": "cpu" if TF1 else target, "xla": xla}
+    given = {
+        "program": [(name, 0, 1) for name in ops],
+        "target": "cpu" if _ONLY_EMULATES else target,
+        "xla": xla,
+    }
     return {**given, "gradients": True, "functional": True, "dtype": "bfloat16", "also_fetch": 0, "seed": 0}
 
 

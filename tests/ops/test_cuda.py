@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from castwise.ops import loader
 from castwise.ops.native import nvcc
-from support import ROOT, TF1, run_script
+from support import RELEASE, ROOT, TF1, run_script
 
 LATEST = not TF1 and not tf.__version__.startswith("2.15.")
 
@@ -88,7 +88,7 @@ def test_compiles_for_the_gpus_present_with_ptx_for_newer_ones(toolkit):
 @pytest.mark.skipif(not TF1 and not tf.test.is_built_with_cuda(), reason="needs a CUDA build of TensorFlow")
 def test_knows_the_cuda_version_of_this_tensorflow():
     major, _ = nvcc.tensorflow_cuda_version()
-    assert major == 10 if TF1 else major >= 12
+    assert major == 10 if TF1 else major == 11 if RELEASE < (2, 15) else major >= 12
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from castwise.ops import loader, updates
-from support import needs_tf2, v1
+from support import needs_tf2, since, v1
 
 SHAPES = [(4 * 32768 + 7,), (), (3, 5), (0,)]
 ADAM = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7}
@@ -70,7 +70,7 @@ def test_follows_the_formulas_and_skips_when_told(session, form, rule):
     assert [np.array(value).tobytes() for value in tf.nest.flatten(session.run(state))] == saved
 
 
-@needs_tf2
+@since(11, "Keras's weight decay")
 @each_rule
 def test_matches_keras(rule):
     if rule == "adam":

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 from castwise.scale import ExponentialUpdateLossScaleManager, LossScaleOptimizer
-from support import TF1
+from support import RELEASE, TF1
 
 
 class Family:
@@ -20,7 +20,9 @@ class Family:
         self.name = name
         own = TF1 or name == "keras3" or not hasattr(tf.keras, "ops")
         self.keras = tf.keras if own else importlib.import_module("tf_keras")
-        self.optimizers = self.keras.optimizers.legacy if name == "legacy" else self.keras.optimizers
+        self.optimizers = (
+            self.keras.optimizers.legacy if name == "legacy" and RELEASE >= (2, 11) else self.keras.optimizers
+        )
         self.modern = name in ("keras2", "keras3")
 
     def wrap(self, optimizer=None, scale=1024, **options):
@@ -61,6 +63,8 @@ class Family:
 def _names():
     if TF1:
         return ["tf1"]
+    if RELEASE < (2, 11):
+        return ["legacy"]
     if not hasattr(tf.keras, "ops"):
         return ["keras2", "legacy"]
     return ["keras3", "keras2"] if importlib.util.find_spec("tf_keras") else ["keras3"]

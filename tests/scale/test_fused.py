@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from castwise.scale import FusedAdam, FusedSGD
-from support import TF1, needs_tf2
+from support import RELEASE, needs_tf2
 
 FUSED = {"Adam": FusedAdam, "SGD": FusedSGD}
 CASES = [
@@ -20,7 +20,7 @@ CASES = [
 
 @pytest.fixture
 def fusable(family):
-    if family.name == "legacy":
+    if family.name == "legacy" and RELEASE >= (2, 11):
         pytest.skip("the fused optimizers are of the default generation")
     return family
 
@@ -105,7 +105,7 @@ def test_they_are_drop_in_for_compile(fusable, name, options):
         assert fusable.value(optimizer.iterations) == 3
 
 
-@pytest.mark.skipif(not TF1, reason="later versions are compared with Keras's own decay")
+@pytest.mark.skipif(RELEASE >= (2, 11), reason="later versions are compared with Keras's own decay")
 @pytest.mark.parametrize("amsgrad", [False, True])
 def test_weight_decay_where_keras_has_none(family, amsgrad):
     start = family.model().get_weights()

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from castwise.scale import FixedLossScaleManager, LossScaleLogger, LossScaleOptimizer
-from support import TF1, needs_tf2
+from support import compiled, needs_compiled_keras, needs_tf2
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -21,12 +21,12 @@ def elaborate_adam(family):
     return family.optimizers.Adam(rate, global_clipnorm=0.1, weight_decay=0.1, use_ema=True, ema_momentum=0.5)
 
 
-@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_tf2)])
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_compiled_keras)])
 @pytest.mark.every_family
 def test_training_is_the_inner_optimizers_without_the_skipped_steps(family, xla):
     plain, optimizer = elaborate_adam(family), family.wrap(elaborate_adam(family))
     expected = family.train(family.model(plain), [1, 2, 3])
-    model = family.model(optimizer, **({} if TF1 else {"jit_compile": xla}))
+    model = family.model(optimizer, **compiled(xla))
     assert model.optimizer is optimizer
 
     before = family.train(model, [1, 2]), family.state(optimizer.inner_optimizer)
@@ -97,10 +97,10 @@ def test_scaling_twice_is_an_error_or_gives_the_right_updates(family):
         assert_close(family.train(family.model(theirs(family.wrap())), [1, 2]), expected)
 
 
-@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_tf2)])
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_compiled_keras)])
 def test_the_scale_stops_at_its_floor_with_a_warning_and_training_resumes(family, xla, caplog, capfd):
     optimizer = family.wrap()
-    model = family.model(optimizer, **({} if TF1 else {"jit_compile": xla}))
+    model = family.model(optimizer, **compiled(xla))
     model.fit(*family.batch(None, size=1600), batch_size=8, verbose=0)
     assert [family.value(optimizer.loss_scale), family.value(optimizer.skipped_steps)] == [1, 200]
     said = caplog.text + capfd.readouterr().err
@@ -109,10 +109,10 @@ def test_the_scale_stops_at_its_floor_with_a_warning_and_training_resumes(family
     assert_close(family.train(model, [1]), family.train(family.model(family.optimizers.SGD(0.5)), [1]))
 
 
-@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_tf2)])
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_compiled_keras)])
 def test_a_finite_loss_leaves_the_gradient_to_blame(family, xla, caplog, capfd):
     model = family.model()
-    options = {} if TF1 else {"jit_compile": xla}
+    options = compiled(xla)
     model.compile(family.wrap(scale=4), lambda y, predicted: tf.sqrt(predicted - predicted), **options)
     model.fit(*family.batch(1, size=64), batch_size=8, verbose=0)
     said = caplog.text + capfd.readouterr().err
@@ -130,7 +130,7 @@ def test_accumulation_equals_one_large_batch_and_clips_the_total(family):
     assert family.value(inner.iterations) == 2
 
 
-@needs_tf2
+@needs_compiled_keras
 def test_accumulation_under_xla_skips_the_whole_update(family):
     optimizer = family.wrap(accumulation_steps=2)
     model = family.model(optimizer, jit_compile=True)

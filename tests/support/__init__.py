@@ -1,20 +1,43 @@
 """What tests of every folder share: version facts and a way to run a script in a new process."""
 
 import os
+import random
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 ROOT = Path(__file__).resolve().parents[2]
-TF1 = tf.__version__.startswith("1.")
+RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
+TF1 = RELEASE < (2,)
 v1 = tf.compat.v1
 
 needs_tf1 = pytest.mark.skipif(not TF1, reason="needs TensorFlow 1.15")
 needs_tf2 = pytest.mark.skipif(TF1, reason="needs TensorFlow 2")
+
+
+def since(minor, what):
+    return pytest.mark.skipif((2, minor) > RELEASE, reason=f"needs {what}, from TensorFlow 2.{minor} on")
+
+
+needs_cpu_clusters = since(8, "XLA's auto-clustering on a CPU")
+needs_compiled_keras = since(8, "Keras's jit_compile")
+
+
+def compiled(xla):
+    """The arguments of Keras's `compile`."""
+    return {"jit_compile": xla} if RELEASE >= (2, 8) else {}
+
+
+def seed(keras):
+    if hasattr(keras.utils, "set_random_seed"):
+        return keras.utils.set_random_seed(0)
+    for set_seed in (random.seed, np.random.seed, tf.random.set_seed):
+        set_seed(0)
 
 
 def run_python(*args, env=None, cwd=None, timeout=300, check=True):

@@ -85,7 +85,7 @@ class _SplitStep:
         _, first = sizing.trace(self._part, batch, shapes)
         sums = sum((grad.shape.num_elements() or 0) * grad.dtype.size for grad in first.gradients)
         sizer = sizing.Sizer(self._results, batch, self._options, self._limit, sums)
-        if sizer.example is None and model.jit_compile:
+        if sizer.example is None and getattr(model, "jit_compile", False):
             raise ValueError("memory_limit with jit_compile needs examples of one shape: pad them to it")
         part_size = sizer.part_size()
         if _is_whole(batch, part_size):

@@ -7,7 +7,7 @@ from castwise.base.tf import gpus
 from castwise.cli import doctor
 from castwise.entry import trace_time
 from castwise.graph_rewrite import bridge
-from support import needs_tf2
+from support import needs_cpu_clusters, needs_tf2
 
 
 def test_doctor_proves_the_rewrite(capsys):
@@ -55,7 +55,7 @@ def test_the_probe_runs_without_tf32_which_would_pass_it_by_itself(monkeypatch):
     assert seen == [False] and gpus.allow_tf32()
 
 
-@needs_tf2
+@needs_cpu_clusters
 def test_the_check_of_xla(monkeypatch):
     assert doctor._check_xla() == ("XLA compiled and ran a cluster", True)
     monkeypatch.setattr(doctor, "configured", lambda *_: None)

@@ -12,7 +12,7 @@ import castwise
 from castwise.cli import main
 from castwise.graph_rewrite.graph import graph_state
 from castwise.model_files import staging
-from support import ROOT, needs_tf1, needs_tf2, run_python, run_script, v1
+from support import ROOT, needs_tf1, needs_tf2, run_python, run_script, since, v1
 
 FP16 = ("--precision-mode", "allow_mix_precision")
 
@@ -200,7 +200,7 @@ def test_a_module_keeps_every_signature_and_stores_a_weight_once_for_each_type(t
     assert (tmp_path / "out" / "saved_model.pb").stat().st_size < module.kernel.numpy().nbytes / 4
 
 
-@needs_tf2
+@since(13, ".keras files")
 def test_a_keras_file_becomes_a_saved_model_of_half_the_size(tmp_path):
     layers, ids = tf.keras.layers, np.array([[3, 1999, 0], [7, 8, 9]], np.int32)
     inputs = tf.keras.Input((3,), dtype="int32", name="ids")
@@ -434,7 +434,7 @@ def test_a_file_over_the_limit_is_refused(tmp_path, capsys):
     (tmp_path / "in.pb").unlink()
 
 
-@needs_tf2
+@since(13, ".keras files")
 def test_a_keras_file_that_holds_code_is_refused_with_advice(tmp_path, capsys):
     model = tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Lambda(lambda x: x * 2)])
     model.save(str(tmp_path / "in.keras"))

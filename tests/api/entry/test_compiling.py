@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.graph_rewrite.devices import switches
-from support import TF1, graphs, needs_tf2, run_python, run_script, v1
+from support import graphs, needs_cpu_clusters, needs_tf2, run_python, run_script, v1
 
 GPU = {"target": "gpu-8.0"}
 ON, OFF = v1.OptimizerOptions.ON_1, v1.OptimizerOptions.OFF
@@ -95,7 +95,7 @@ def network(x, depth):
     return tf.reduce_mean(tf.square(x))
 
 
-@needs_tf2
+@needs_cpu_clusters
 @pytest.mark.parametrize("make", [v1.train.AdamOptimizer, lambda: v1.train.MomentumOptimizer(0.1, 0.9)])
 def test_a_session_trains_in_few_clusters_and_skips_a_bad_step(make, caplog):
     def train(depth, config):
@@ -118,7 +118,7 @@ def test_a_session_trains_in_few_clusters_and_skips_a_bad_step(make, caplog):
     assert "XLA compiles it, so its first step will be slow" in caplog.text
 
 
-@needs_tf2
+@needs_cpu_clusters
 def test_the_plan_follows_the_config_that_the_session_got():
     config = castwise.session_config(BF16, xla=True)
     with tf.Graph().as_default():
@@ -129,7 +129,7 @@ def test_the_plan_follows_the_config_that_the_session_got():
         assert not clusters(graphs.run(loss, {x: DATA}, config).nodes) and not castwise.plans()[-1].xla
 
 
-@needs_tf2
+@needs_cpu_clusters
 def test_seeded_random_ops_keep_their_numbers():
     with tf.Graph().as_default():
         x, seed = v1.placeholder(tf.float32, DATA.shape), v1.placeholder(tf.int32, [2])
@@ -153,7 +153,7 @@ def test_seeded_random_ops_keep_their_numbers():
     assert not np.allclose(unguarded.values, plain.values, atol=1e-3)
 
 
-@needs_tf2
+@needs_cpu_clusters
 def test_changing_shapes_end_the_compiling():
     script = """
         import numpy as np, tensorflow as tf, castwise
@@ -188,7 +188,7 @@ def ran_in(action):
     return max((each.node for each in collected), key=len)
 
 
-@pytest.mark.skipif(TF1, reason="Keras runs in a session, which the other tests cover")
+@needs_cpu_clusters
 @pytest.mark.parametrize("way", ["enable", "initialize"])
 def test_keras_fits_in_clusters_with_the_same_dropout(way):
     def fit(depth, lowered):

@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import castwise
-from support import needs_tf2, probes, v1
+from support import needs_tf2, probes, since, v1
 from support.probes import MODE, X, precision_of
 
 each_keras = pytest.mark.parametrize("keras", probes.kerases())
@@ -37,7 +37,7 @@ def test_a_frozen_function_is_lowered_as_its_plan_says(entry_point):
     assert castwise.plans()[-1].graph == "both, frozen" and castwise.plans()[-1].lowered
 
 
-@needs_tf2
+@since(13, "Model.export")
 @each_keras
 def test_an_exported_model_is_float32_and_no_plan_says_otherwise(keras, tmp_path, caplog):
     model = castwise.initialize(probes.model(keras), precision_mode=MODE)

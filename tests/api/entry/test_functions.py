@@ -149,7 +149,7 @@ def test_enable_names_the_compiled_functions_that_it_cannot_reach(caplog):
     late = tf.function(product, jit_compile=True)
     assert precision_of(late(X)) == "lowered"
     castwise.disable()
-    assert "keep the precision that they have: product" in caplog.text
+    assert "product" in caplog.text.partition("keep the precision that they have:")[2]
 
 
 @needs_tf2

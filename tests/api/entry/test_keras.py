@@ -5,11 +5,11 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import TF1, needs_tf2, probes, run_script
+from support import TF1, needs_compiled_keras, needs_tf2, probes, run_script
 from support.probes import MODE, X, precision_of, precision_of_update
 
 pytestmark = pytest.mark.parametrize("keras", probes.kerases())
-xla = pytest.param({"jit_compile": True}, id="xla", marks=needs_tf2)
+xla = pytest.param({"jit_compile": True}, id="xla", marks=needs_compiled_keras)
 
 
 @pytest.fixture(params=["enable", "initialize"])

@@ -222,8 +222,8 @@ def test_16_bit_weights_are_refused_where_precision_would_be_lost(keras):
         castwise.initialize(keras.Sequential([keras.layers.Dense(1)]), sgd(), opt_level="O2")
     with pytest.raises(ValueError, match="master_weights=True"):
         castwise.initialize(model, castwise.LossScaleOptimizer(sgd(), master_weights=False), opt_level="O2")
-    used = sgd()
-    used.build(model.trainable_variables)
+    used = keras.optimizers.Adam()
+    used.apply_gradients([(tf.zeros(each.shape), each) for each in model.trainable_variables])
     with pytest.raises(ValueError, match="pass a new one"):
         castwise.initialize(model, used, opt_level="O2")
     assert types(model) == ["float32"]

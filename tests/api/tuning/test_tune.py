@@ -13,7 +13,7 @@ import castwise
 from castwise.cli import main
 from castwise.trials import batches
 from castwise.tuning import timing
-from support import TF1, graphs, needs_tf2, v1
+from support import TF1, graphs, needs_cpu_clusters, needs_tf2, v1
 
 FP16, BF16 = "allow_mix_precision", "allow_mix_precision_bf16"
 keras = tf.keras
@@ -86,7 +86,7 @@ def test_a_training_step_changes_no_state_and_its_options_train():
     [
         (lambda plan: 1 + plan.flops_lowered + plan.xla, "must_keep_origin_dtype", False),
         (lambda plan: 2 - plan.flops_lowered + plan.xla, BF16, False),
-        pytest.param(lambda plan: 3 - plan.flops_lowered - plan.xla, BF16, True, marks=needs_tf2),
+        pytest.param(lambda plan: 3 - plan.flops_lowered - plan.xla, BF16, True, marks=needs_cpu_clusters),
         (lambda plan: 1 - plan.flops_lowered / 100, "must_keep_origin_dtype", False),
     ],
 )

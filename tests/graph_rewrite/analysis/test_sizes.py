@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import graphs, needs_tf2, v1
+from support import graphs, needs_tf2, since, v1
 from support.control_flow import control_flow
 
 WIDTH = 512
@@ -103,7 +103,7 @@ def test_weights_that_are_cast_before_a_loop_are_paid_for_once(trips, dtype):
 
 
 @needs_tf2
-@pytest.mark.parametrize("target", ["cpu-bf16", "gpu-8.0"])
+@pytest.mark.parametrize("target", ["cpu-bf16", pytest.param("gpu-8.0", marks=since(12, "bfloat16 on GPUs"))])
 def test_large_weights_are_lowered_unless_the_batch_is_known_to_be_tiny(target):
     y = tf.exp(feed(None, 4096) @ feed(4096, 4096, name="w"))
     assert types(rewrite(y, "auto", target)) == {"bfloat16"}

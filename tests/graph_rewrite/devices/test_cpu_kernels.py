@@ -11,7 +11,7 @@ from castwise.graph_rewrite.devices import cost_table, device
 from castwise.graph_rewrite.graph import lists
 from castwise.graph_rewrite.options.checked import from_keywords
 from castwise.graph_rewrite.pipeline import rewrite_graph
-from support import ROOT, graphs, needs_tf2, run_python, v1
+from support import RELEASE, ROOT, graphs, needs_tf2, run_python, v1
 from support.control_flow import control_flow
 
 pytestmark = needs_tf2
@@ -62,7 +62,8 @@ def test_kernels_that_hang_or_crawl_are_not_chosen(graph, mode, convolve, channe
         n.op.partition("Backprop")[2] or "forward": graphs.type_of(n) for n in nodes if n.op in lists.ALLOW
     }
     assert {types[kind] for kind in avoided} <= {"float32"}
-    if mode == MODE:
+    # Older releases lack the bfloat16 kernels of some gradients.
+    if mode == MODE and RELEASE >= (2, 15):
         assert sorted(kind for kind, dtype in types.items() if dtype == "float32") == sorted(avoided)
 
 

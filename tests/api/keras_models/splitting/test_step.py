@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import needs_tf2, probes
+from support import needs_compiled_keras, needs_tf2, probes, seed
 
 # Splitting takes many traces, so tf_keras is left to the environment whose own Keras it is.
 pytestmark = [needs_tf2, pytest.mark.parametrize("keras", probes.kerases()[:1])]
@@ -64,7 +64,7 @@ def simple(keras, sizes, base=None, between=()):
 def twins(keras, build, settings, limit=LIMIT, mode="force_fp32", strategy=None, **options):
     """The same model with and without a limit, and the batch sizes that the first has trained on."""
     sizes, others = Sizes(), Sizes()
-    keras.utils.set_random_seed(0)
+    seed(keras)
     with (strategy or tf.distribute.get_strategy()).scope():
         split, whole = build(keras, sizes), build(keras, others)
         whole.set_weights(split.get_weights())
@@ -103,7 +103,9 @@ def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, capl
 
 
 @once
-@pytest.mark.parametrize("how", [{"jit_compile": True}, {"run_eagerly": True}], ids=str)
+@pytest.mark.parametrize(
+    "how", [pytest.param({"jit_compile": True}, marks=needs_compiled_keras), {"run_eagerly": True}], ids=str
+)
 def test_batches_of_several_sizes(keras, how):
     def settings():
         return {"metrics": [keras.metrics.RootMeanSquaredError(name="rmse")], **how}

@@ -43,7 +43,7 @@ def weight_after_fit(model, **options):
 
 
 def compiled(model, wrap):
-    model.compile(wrap(distributed(keras.optimizers.SGD(1.0))), lambda _, predicted: predicted)
+    model.compile(wrap(distributed(tf.keras.optimizers.SGD(1.0))), lambda _, predicted: predicted)
     return model
 
 

@@ -5,10 +5,10 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import needs_tf2, probes, run_python
+from support import probes, run_python, since
 from support.probes import MODE
 
-pytestmark = needs_tf2
+pytestmark = since(15, "causal masks in Keras, and XLA's call of cuDNN")
 RANDOM = np.random.RandomState(0)
 X, OTHER = (RANDOM.randn(4, count, 32).astype("f") for count in (24, 10))
 KEPT = np.arange(24) < np.array([[24], [20], [7], [0]])

@@ -10,11 +10,11 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 import castwise
 from castwise.entry import cudnn_proof
 from castwise.graph_rewrite.stages.attention.apply import cudnn
-from support import attention, needs_tf2
+from support import attention, since
 from support.attention import assert_near
 from support.probes import MODE
 
-pytestmark = needs_tf2
+pytestmark = since(15, "XLA's call of cuDNN")
 PLAIN = attention.FORMS["plain"][0]
 
 

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from castwise.graph_rewrite.stages.fusion import steps
-from support import TF1, fusing, v1
+from support import RELEASE, TF1, fusing, since, v1
 
 pytestmark = pytest.mark.usefixtures("everything_is_large")
 raw = tf.raw_ops
@@ -42,15 +42,18 @@ OPS_BY_ARGUMENTS = {
 ARGUMENTS = {op: arguments for arguments, ops in OPS_BY_ARGUMENTS.items() for op in ops.split()}
 
 
-@pytest.mark.parametrize("dtype", ["float32"] if TF1 else ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32"] if TF1 else ["float32", "float16", pytest.param("bfloat16", marks=since(15, "every kernel"))],
+)
 def test_every_op_matches_its_stock_kernel(dtype):
     a, b = v1.placeholder(tf.float32, A.shape), v1.placeholder(tf.float32, A.shape)
     results = []
     for op, arguments in ARGUMENTS.items():
         if dtype == "float32" or op in steps._IN_16_BITS:
             operands = (-tf.cast(-a, dtype), tf.cast(b, dtype))
-            # The vector kernels of 1.15 take the root of infinity to be NaN.
-            if TF1 and "qrt" in op:
+            # The vector kernels of older releases take the root of infinity to be NaN.
+            if RELEASE < (2, 8) and "qrt" in op:
                 operands = (tf.minimum(operands[0], 1e30),)
             results.append(getattr(raw, op)(**dict(zip(arguments.split(), operands)), name=op))
     fused = fusing.assert_same(results, {a: A, b: B}, rtol=1e-6, atol=2e-7)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.graph_rewrite.stages.fusion.decide import extents
-from support import fusing, needs_tf2, probes, v1
+from support import fusing, probes, since, v1
 
 SHAPE = (64, extents.LARGE // 64)
 VALUES = np.random.RandomState(0).randn(*SHAPE).astype(np.float32)
@@ -123,7 +123,7 @@ def test_mistakes_raise_and_leave_the_variable_alone():
         np.testing.assert_array_equal(session.run(value.name), VALUES[::-1])
 
 
-@needs_tf2
+@since(11, "optimizers made of plain ops")
 @pytest.mark.parametrize("keras", probes.kerases())
 @pytest.mark.parametrize("entry", ["enable", "initialize"])
 @pytest.mark.parametrize(
