@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Iterator
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
-from castwise.base.tf import TF1
+from castwise.base.tf import TF1, VERSION
 
 _STEP_FUNCTION = re.compile(
     r"((one|multi)_step_on_data(_distributed)?|(train|test|predict)_function)(_cw\w+)?"
@@ -123,15 +123,19 @@ def metrics_watched(model: Any, examples: Any | None) -> Iterator[list[Any]]:
             kwargs["sample_weight"] = examples
         return original(*args, **kwargs)
 
+    def keep_local(build: Callable[..., None], *args: Any) -> None:
+        build(*args)
+        for metric in model.metrics:
+            stack.enter_context(replaced(metric, "result", functools.partial(_local_result, metric)))
+
     with contextlib.ExitStack() as stack:
         for metric in model.metrics:
             stand_in = functools.partial(update, metric, metric.update_state)
             stack.enter_context(replaced(metric, "update_state", stand_in))
-            stack.enter_context(replaced(metric, "result", functools.partial(_local_result, metric)))
+        keep_local(lambda: None)
         # The first step makes metrics that are not among those above.
-        stack.enter_context(
-            replaced(model, "get_metrics_result", lambda: logs_of(model.metrics, _local_result))
-        )
+        for maker in () if is_keras_3(model) else filter(None, (model.compiled_loss, model.compiled_metrics)):
+            stack.enter_context(replaced(maker, "build", functools.partial(keep_local, maker.build)))
         yield updated
 
 
@@ -149,4 +153,5 @@ def logs_of(metrics: Iterable[Any], read: Callable[[Any], Any]) -> dict[str, Any
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
-    return getattr(tensor, "_keras_mask", None)
+    """The mask that a loss's mean leaves out. Before 2.10, masked terms count as zeros."""
+    return getattr(tensor, "_keras_mask", None) if VERSION >= (2, 10) else None

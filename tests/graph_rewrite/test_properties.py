@@ -20,7 +20,7 @@ from castwise.graph_rewrite.options import checked, table
 from castwise.graph_rewrite.stages.fusion.decide import extents
 from castwise.graph_rewrite.stages.memory import decide as memory
 from castwise.graph_rewrite.stages.weights import decide as weights
-from support import RELEASE, TF1, graphs, v1
+from support import RELEASE, graphs, v1
 from support.control_flow import control_flow
 
 SHAPE = (4, 4)
@@ -184,8 +184,7 @@ def test_random_graphs(reached):
             check(graph, **case)
 
     fuzz()
-    # 1.15 cannot run the plans of a GPU, or of a CPU with bfloat16.
-    assert set(reached) == set(table.STAGES) - ({"norms", "products"} if TF1 else set()), reached
+    assert set(reached) == set(table.STAGES) - ({"norms", "products"} if _ONLY_EMULATES else set()), reached
 
 
 def run_with_hand_written_entry(names, feeds, mode, target):
@@ -226,12 +225,15 @@ def check(graph, program, gradients, functional, dtype, target, xla, also_fetch,
         original, dataclasses.replace(options, stored_weights=dtype), fetches=names
     )
 
+    watched = castwise.rewrite(original, names, mode, target=target, check_finite=True).graph_def
+
     # Random programs amplify errors as they please, so measure against the largest values in this one.
     scale = max(1.0, *(np.abs(value).max() for value in reference))
     tolerance = {"float16": 0.02, "bfloat16": 0.15}[dtype] * scale
     for results in (
         graphs.run_graph_def(rewritten, names, feeds),
         graphs.run_graph_def(stored.graph_def, names, feeds),
+        graphs.run_graph_def(watched, names, feeds),
         graphs.run_mixed(names, feeds, dtype).values,
         run_with_hand_written_entry(names, feeds, mode, target),
     ):

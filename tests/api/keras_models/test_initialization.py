@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import TF1, needs_tf1, needs_tf2, probes
+from support import TF1, needs_tf1, needs_tf2, probes, since
 from support.probes import MODE, X, precision_of
 
 # tf_keras is left to the environment whose own Keras it is.
@@ -172,7 +172,7 @@ def test_a_pretrained_model_is_cast_tuned_saved_and_exported(keras, mode, half, 
     assert all(map(np.array_equal, exported.get_weights(), tuned))
 
 
-@needs_tf2
+@since(13, "weights files that hold the optimizer")
 def test_a_keras_file_keeps_the_masters(keras, tmp_path):
     def cast():
         model = normalised(keras)

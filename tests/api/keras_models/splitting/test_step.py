@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import needs_compiled_keras, needs_tf2, probes, seed
+from support import RELEASE, needs_compiled_keras, needs_tf2, probes, seed
 
 # Splitting takes many traces, so tf_keras is left to the environment whose own Keras it is.
 pytestmark = [needs_tf2, pytest.mark.parametrize("keras", probes.kerases()[:1])]
@@ -122,7 +122,8 @@ def test_masks_and_several_inputs_and_outputs(keras, caplog):
         return keras.Model({"tokens": tokens, "features": features}, outputs)
 
     def settings():
-        tags = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=5)
+        ignored = {"ignore_class": 5} if RELEASE >= (2, 10) else {}
+        tags = keras.losses.SparseCategoricalCrossentropy(from_logits=True, **ignored)
         by_weight = "mean_with_sample_weight" if hasattr(keras, "ops") else "auto"
         others = [keras.losses.MeanSquaredError(reduction=reduction) for reduction in ("sum", by_weight)]
         return {"loss": [tags, *others], "loss_weights": [1.0, 0.1, 2.0]}

@@ -57,7 +57,7 @@ def built():
 
 found["callback"] = weight_after_fit(compiled(built(), ours), callbacks=npu_callbacks_append())
 found["late"] = weight_after_fit(compiled(broadcast_keras_model(Late()), ours))
-own = keras.mixed_precision.LossScaleOptimizer
+own = tf.keras.mixed_precision.LossScaleOptimizer
 found["own"] = weight_after_fit(
     compiled(broadcast_keras_model(built()), lambda inner: own(inner, initial_scale=1024))
 )
