@@ -38,13 +38,13 @@ def megabytes(model: keras.Model) -> float:
     return sum(weight.nbytes for weight in model.get_weights()) / 1e6
 
 
-def main(_: object) -> None:
+def run(folder: str | None, epochs: int, memory_limit: str) -> None:
     try:
-        data = idx_data.load(flags.FLAGS.data)
+        data = idx_data.load(folder)
     except idx_data.DataError as error:
         raise app.UsageError(str(error)) from None
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    schedule = {"batch_size": 200, "epochs": flags.FLAGS.epochs, "verbose": 2}
+    schedule = {"batch_size": 200, "epochs": epochs, "verbose": 2}
 
     model = network()
     model.compile(keras.optimizers.Adam(), loss)
@@ -57,7 +57,7 @@ def main(_: object) -> None:
         keras.optimizers.Adam(),
         opt_level="O2",
         loss_scale=1024,
-        memory_limit=flags.FLAGS["memory-limit"].value,
+        memory_limit=memory_limit,
     )
     model.compile(optimizer, loss)
     model.fit(sideways(data.train_images), data.train_labels, **schedule)
@@ -72,4 +72,4 @@ if __name__ == "__main__":
     flags.DEFINE_string("data", None, "a folder with MNIST or Fashion-MNIST IDX files; by default, a subset")
     flags.DEFINE_integer("epochs", 3, "passes over the data", lower_bound=1)
     flags.DEFINE_string("memory-limit", "10MB", "for a step of fine-tuning")
-    app.run(main)
+    app.run(lambda _: run(flags.FLAGS.data, flags.FLAGS.epochs, flags.FLAGS["memory-limit"].value))

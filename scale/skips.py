@@ -45,7 +45,9 @@ class Skips:
         """For a session, whose update must not depend on the loss: its gradients may be fed."""
         self._is_watching = True
         is_new = ~is_finite(loss) & tf.not_equal(tf.abs(self._state.read("stuck_gradient")), _FORWARD + 1)
-        return tf_compat.run_if(is_new, lambda: self._blame(tf.constant(_FORWARD), (), True))
+        # Otherwise it would renumber later branches, and so the variables that an optimizer makes in one.
+        with tf.name_scope("watch_loss"):
+            return tf_compat.run_if(is_new, lambda: self._blame(tf.constant(_FORWARD), (), True))
 
     def record(
         self,
@@ -84,8 +86,8 @@ class Skips:
             return tf_compat.run_if(is_new, blame)
 
     def _once_resumed(self, blamed: tf.Tensor) -> tf.Tensor:
-        """A session has named the forward pass already, and its checkpoint keeps no trace of a bad batch."""
-        is_forgotten = tf.equal(blamed, _FORWARD + 1) & (self._state.graph is not None)
+        """A bad batch leaves no trace, except in a compiled step, which has yet to be reported."""
+        is_forgotten = tf.equal(blamed, _FORWARD + 1) & (not tracing.needs_stock_ops())
         return tf.where(is_forgotten, tf.zeros_like(blamed), -tf.abs(blamed))
 
     def report(self) -> None:

@@ -10,9 +10,8 @@ import tensorflow as tf
 def test_the_example_learns_in_16_bits_and_exports_float32(monkeypatch, capsys, caplog):
     subset = idx_data.load()
     monkeypatch.setattr(idx_data, "load", lambda _: idx_data.Data(*(array[:1000] for array in subset)))
-    monkeypatch.setattr("sys.argv", ["fine_tune.py", "--epochs", "2"])
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "")
-    fine_tune.main()
+    fine_tune.run(None, 2, "10MB")
     rows = re.findall(r"accuracy ([\d.]+), weights ([\d.]+) MB", capsys.readouterr().out)
     (before, full_size), (tuned, half_size), (exported, size) = ([float(x) for x in row] for row in rows)
     assert tuned > max(before + 0.2, 0.5)

@@ -300,7 +300,8 @@ def test_halved_weights_are_widened_one_at_a_time(tmp_path, capsys):
         ends, trace = signature["serving_default"], v1.RunMetadata()
         traced = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE)
         session.run(ends.outputs["y"].name, {ends.inputs["x"].name: [1]}, traced, trace)
-    steps = sorted(trace.step_stats.dev_stats[0].node_stats, key=lambda each: each.all_start_nanos)
+    steps = [each for device in trace.step_stats.dev_stats for each in device.node_stats]
+    steps.sort(key=lambda each: each.all_start_nanos)
     ops = re.findall(r"= \w*(Cast|MatMul)\(", " ".join(each.timeline_label for each in steps))
     assert ops == ["Cast"] + ["Cast", "MatMul"] * 3
     assert cli("explain", source, *options, "--batch-size", 1) == 0
