@@ -44,8 +44,7 @@ def test_session():
         assert session.run(weight) == 0.5
 
 
-@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=needs_tf2)])
-def test_function(jit_compile):
+def test_function():
     inner = tf.function(square)
 
     def kept(x):
@@ -56,19 +55,26 @@ def test_function(jit_compile):
         x = tf.constant(X)
         with tf.GradientTape() as tape:
             tape.watch(x)
-            y = castwise.function(
-                lambda x: tf.cond(x[0, 0] > 0, lambda: inner(x), lambda: x), MODE, jit_compile
-            )(x)
+            y = castwise.function(lambda x: tf.cond(x[0, 0] > 0, lambda: inner(x), lambda: x), MODE)(x)
         return tape.gradient(y, x)
 
-    assert value(lambda: castwise.function(lambda x: inner(x), MODE, jit_compile)(tf.constant(X))) == 1
-    assert value(lambda: castwise.function(kept, MODE, jit_compile)(tf.constant(X))) > 1
+    assert value(lambda: castwise.function(lambda x: inner(x), MODE)(tf.constant(X))) == 1
+    assert value(lambda: castwise.function(kept, MODE)(tf.constant(X))) > 1
     assert value(gradient) == 2
 
 
+def compiles_in_float16(function):
+    """The XLA of some releases drops a rounding between two casts, so the numbers would not tell."""
+    x = tf.constant(X)
+    return np.allclose(function(x), 1, atol=0.001) and "f16[" in function.experimental_get_compiler_ir(x)(
+        "hlo"
+    )
+
+
 @needs_tf2
-def test_function_in_clusters():
-    assert castwise.function(square, MODE, xla=True)(X) == 1
+def test_function_with_xla():
+    assert compiles_in_float16(castwise.function(square, MODE, jit_compile=True))
+    assert np.allclose(castwise.function(square, MODE, xla=True)(X), 1, atol=0.001)
 
 
 def keras_step(prepare, optimizer):
@@ -84,7 +90,7 @@ def test_enable():
     optimizer = castwise.LossScaleOptimizer(castwise.FusedSGD(0.5 / TINY))
     assert keras_step(lambda model: model, optimizer) == 0.5
     if not TF1:
-        assert tf.function(square)(X) == tf.function(square, jit_compile=True)(X) == 1
+        assert tf.function(square)(X) == 1 and compiles_in_float16(tf.function(square, jit_compile=True))
 
 
 def test_initialize():

@@ -141,7 +141,8 @@ class Traced:
                 # Without this, reading its definition registers it, and collecting it unregisters it.
                 function._definition = clone
                 self.graph._add_function(function)
-        self._function.definition = definition
+        # From 2.9 on, `definition` is a property that caches.
+        vars(self._function).update(definition=definition, _definition=definition)
         self._function._c_func = legacy._from_definition(definition)._c_func
         if getattr(self._function, "_registered_on_context", False):
             runtime = context.context()
