@@ -72,7 +72,7 @@ def main(_: object) -> None:
         for index, (title, options) in enumerate(FORMS.items()):
             words = [*options.split(), "--input-shapes", f"ids:{batch},{TOKENS}"]
             said = python("-m", "castwise", "explain", source, *words)
-            [(plain, mixed)] = re.findall(r": ([\d.]+ \w+) in float32, ([\d.]+ \w+) mixed", said)
+            [(plain, mixed)] = re.findall(r"on a CPU: ([\d.]+ \w+) in float32, ([\d.]+ \w+) mixed", said)
             if not index:
                 row("The original", original, plain)
             output = Path(scratch, str(index))

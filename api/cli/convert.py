@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("It is planned for XLA's auto-clustering, which the process that serves it must turn on.")
     if not plan.lowered:
         notices.warn(
-            f"{arguments.output} still computes as the input does, because nothing was lowered: "
+            f"{arguments.output} still computes in float32, because nothing was lowered: "
             f"{plan.why_unchanged}. {models.advice(plan, options)}".strip()
         )
     elif not options.target:

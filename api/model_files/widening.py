@@ -32,6 +32,10 @@ def delayed(graph_def: GraphDef, feeds: list[str], fetches: list[str]) -> GraphD
         is_inner = node not in graph.fed and node not in graph.fetched
         if is_inner and _widens_weight(node):
             narrow[node.outputs[0]] = node.inputs[0].name, node.slots[0].dtype
+        # Whatever only waits for a weight must not keep its early cast alive.
+        for index, control in enumerate(node.controls, len(node.inputs)):
+            if control.op == "Cast" and control.outputs[0] in narrow:
+                output.edit(node.name).input[index] = f"^{control.inputs[0].node.name}"
         # A fed tensor has no node to wait for, and a loop's or a branch's may be in another frame.
         others = [] if node.op in lists.CONTROL_FLOW else [t.node for t in node.inputs if t not in narrow]
         waits = sorted({f"^{each.name}" for each in others if each in varying and each not in graph.fed})
