@@ -12,12 +12,12 @@ from castwise.base import notices
 # These import each other midway, and an action must not meet one of them half loaded.
 _WATCHED = ("tensorflow", "tensorflow_core", "tensorflow_estimator", "keras", "tf_keras")
 
-_waiting: list[tuple[str, Callable[[Any], None]]] = []
+_waiting: list[tuple[str, Callable[[Any], object]]] = []
 _loading: list[str] = []
 _searching: set[str] = set()
 
 
-def when_imported(name: str, action: Callable[[Any], None]) -> None:
+def when_imported(name: str, action: Callable[[Any], object]) -> None:
     """Calls `action` with TensorFlow or a Keras: now, or else before the statement that imports it ends."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)

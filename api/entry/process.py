@@ -82,7 +82,7 @@ def _switch(options: Options | None) -> None:
     precedence.process = options
     is_off = eager_context.config().graph_options.rewrite_options.disable_meta_optimizer
     precedence.by_grappler = bridge.register_or_warn() and not is_off
-    adjust = functools.partial(session.configured, entries=[options])
+    adjust = functools.partial(session.configured, entries=[options] if options else [])
     eager_context.adjust_config(adjust if options and precedence.by_grappler else None)
     if keras_session.in_use():
         keras_session.reconfigure()

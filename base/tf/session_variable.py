@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.training.saver import BulkSaverBuilder
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
-from castwise.base.tf import tf_compat
+from castwise.base.tf import VERSION, tf_compat
 from castwise.base.tf.tf_compat import v1
 
 
@@ -85,7 +85,9 @@ class _Optional:
     def _gather_saveables_for_checkpoint(self) -> dict[str, tf.Tensor]:
         return {"VARIABLE_VALUE": self._variable}
 
-    _serialize_to_tensors = _gather_saveables_for_checkpoint
+    # Earlier, a reference variable has no `_restore_from_tensors` to go with it.
+    if VERSION >= (2, 12):
+        _serialize_to_tensors = _gather_saveables_for_checkpoint
 
 
 def _holds(prefix: tf.Tensor, key: str, dtype: tf.DType) -> tf.Tensor:
