@@ -29,7 +29,7 @@ distilbert: example-packages
 
 PYTEST := $(BIN)/python -m pytest -m "not models"
 # The longest run comes first, so that two cores finish together.
-RUNS := test-core test-api $(if $(filter tf115,$(TF)),,test-other-onednn)
+RUNS := test-core test-api $(if $(filter tf115 tf26 tf27 tf28,$(TF)),,test-other-onednn)
 test: $(READY)
 	$(if $(ARGS),$(PYTEST) $(ARGS),$(MAKE) -j$(JOBS) --output-sync=target $(RUNS))
 
@@ -41,7 +41,8 @@ test-api: $(READY)
 	$(PYTEST) $(FROM_OUTSIDE)
 
 # oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
-# also run the other way. 1.15 has no such switch. To save minutes, those below run only one way.
+# also run the other way. 1.15 has no such switch, and before 2.9 it is an experiment that can crash plain
+# float32 convolutions. To save minutes, those below run only one way.
 ONE_WAY := analysis options plan policy stages/attention/test_libraries.py stages/attention/test_on_gpu.py
 OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)

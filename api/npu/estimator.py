@@ -101,23 +101,37 @@ class NPUEstimator(tf.compat.v1.estimator.Estimator):
         if config.iterations_per_loop > 1:
             hooks.append(LoopHook(config.iterations_per_loop))
         if cluster.size() > 1:
-            hooks.insert(0, broadcasting.NPUBroadcastGlobalVariablesHook(0))
+            start = _FromRoot(0)
+            hooks.insert(0, start)
             if config.save_checkpoints_steps or config.save_checkpoints_secs:
-                listeners.insert(0, _TakingTurns(self.model_dir))
+                listeners.insert(0, _TakingTurns(self.model_dir, start))
         super().train(input_fn, hooks, steps, max_steps, listeners)
         # A rank may go on to read the checkpoint that another is writing.
         collectives.barrier()
         return self
 
 
+class _FromRoot(broadcasting.NPUBroadcastGlobalVariablesHook):
+    """Broadcasts once in a session, whoever asks first."""
+
+    _session: Any = None
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._session is not sessions.innermost(session):
+            self._session = sessions.innermost(session)
+            super().after_create_session(session, coord)
+
+
 class _TakingTurns(tf.compat.v1.train.CheckpointSaverListener):
     """Ranks may share a model_dir, where two savers at once would use the same temporary files."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: str, start: _FromRoot) -> None:
+        self._folder, self._start = folder, start
         self._held = contextlib.ExitStack()
 
     def before_save(self, session: Any, global_step_value: int) -> None:
+        # Estimator saves step 0 before any hook of ours runs, and a slower root would restore that.
+        self._start.after_create_session(session, None)
         if os.path.isdir(self._folder):
             handle = os.open(self._folder, os.O_RDONLY)
             self._held.callback(os.close, handle)

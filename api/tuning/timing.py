@@ -18,7 +18,7 @@ from castwise.trials.sandbox import Sandbox
 from castwise.trials.subjects import Subject
 
 _SHORTEST_SAMPLE, _LONG_RUN = 0.02, 1.0
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_FEWEST_ROUNDS, _FEWEST_IN_DOUBT, _MOST_ROUNDS = 3, 7, 15
 _SECONDS_PER_DUEL = 4.0
 # Two settings that differ by more than this in every round need no further rounds.
 _CLEAR = 1.1
@@ -63,6 +63,8 @@ def duel(holder: Runner, challenger: Runner, progress: Progress) -> tuple[float,
         times.append(seconds[holder])
         ratios.append(seconds[holder] / seconds[challenger])
         is_clear = min(ratios) > _CLEAR or max(ratios) < 1 / _CLEAR
-        if len(ratios) >= _FEWEST_ROUNDS and (is_clear or time.perf_counter() - start > _SECONDS_PER_DUEL):
+        # Of three long steps, a busy machine can spoil two.
+        needed = _FEWEST_IN_DOUBT if max(ratios) > _CLEAR * min(ratios) and not is_clear else _FEWEST_ROUNDS
+        if len(ratios) >= needed and (is_clear or time.perf_counter() - start > _SECONDS_PER_DUEL):
             break
     return statistics.median(times), statistics.median(ratios)

@@ -5,6 +5,7 @@ from npu_bridge.npu_init import *
 
 import json
 import sys
+import time
 
 import numpy as np
 import tensorflow as tf
@@ -74,6 +75,8 @@ if hasattr(tf, "estimator"):
     estimator = NPUEstimator(
         model_fn, config=NPURunConfig(2, model_dir=sys.argv[1], save_checkpoints_steps=2)
     )
+    # The root comes late, and must not find the other's first values in their folder.
+    time.sleep(0 if rank else 2)
     estimator.train(lambda: tf.data.Dataset.from_tensors(1.0 + 2 * rank).repeat(), max_steps=4)
     found["estimator"] = float(estimator.get_variable_value("weight"))
 
