@@ -5,8 +5,19 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["CASTWISE_STRICT"] = "1"
 
 import pytest
+import tensorflow as tf
 
+import castwise
 from castwise.base import notices
+from support import TF1
+
+
+@pytest.fixture
+def clean_process():
+    yield
+    castwise.disable()
+    if TF1:
+        tf.keras.backend.clear_session()
 
 
 @pytest.fixture(autouse=True)

@@ -13,14 +13,7 @@ MODE = "allow_mix_precision"
 X = np.full((1, 1), 1 + 2**-12, np.float32)
 # float16 holds this gradient only if it is scaled.
 TINY = 2.0**-30
-
-
-@pytest.fixture(autouse=True)
-def _clean_process():
-    yield
-    castwise.disable()
-    if TF1:
-        tf.keras.backend.clear_session()
+pytestmark = pytest.mark.usefixtures("clean_process")
 
 
 def value(build):

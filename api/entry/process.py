@@ -80,10 +80,13 @@ def disable() -> None:
 
 def _switch(options: Options | None) -> None:
     precedence.process = options
-    is_off = eager_context.config().graph_options.rewrite_options.disable_meta_optimizer
-    precedence.by_grappler = bridge.register_or_warn() and not is_off
-    adjust = functools.partial(session.configured, entries=[options] if options else [])
-    eager_context.adjust_config(adjust if options and precedence.by_grappler else None)
+    adjust = None
+    if options:
+        is_off = eager_context.config().graph_options.rewrite_options.disable_meta_optimizer
+        precedence.by_grappler = bridge.register_or_warn() and not is_off
+        if precedence.by_grappler:
+            adjust = functools.partial(session.configured, entries=[options])
+    eager_context.adjust_config(adjust)
     if keras_session.in_use():
         keras_session.reconfigure()
 

@@ -19,7 +19,7 @@ from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import functions, graph_state
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, copy, node_name
 
-from .weights import Weights
+from .weights import Weights, make_whole_constant
 
 _LOWERING = "_lower_using_switch_merge"
 _PASSING_ON = ("Identity", "Enter", "Switch", "_Retval")
@@ -178,11 +178,9 @@ def _read_value(reader: NodeDef, dtype: int, names: Names) -> list[NodeDef]:
     if reader.op != "GatherV2":
         return []
     # The control input keeps the constant in the reader's loop frame.
-    axis = NodeDef(
-        name=names.fresh(f"{reader.name}/axis"), op="Const", input=[f"^{node_name(reader.input[1])}"]
-    )
+    axis = NodeDef(name=names.fresh(f"{reader.name}/axis"), input=[f"^{node_name(reader.input[1])}"])
     batch_dims = reader.attr["batch_dims"].i if "batch_dims" in reader.attr else 0
-    axis.attr["value"].tensor.CopyFrom(tf.compat.v1.make_tensor_proto(batch_dims, tf.int32))
-    axis.attr["dtype"].type = reader.attr["Taxis"].type = types_pb2.DT_INT32
+    make_whole_constant(axis, batch_dims, types_pb2.DT_INT32)
+    reader.attr["Taxis"].type = types_pb2.DT_INT32
     reader.input.insert(2, axis.name)
     return [axis]

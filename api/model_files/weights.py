@@ -28,11 +28,11 @@ class Weights:
 
     def make_constant(self, node: NodeDef, value: Any, dtype: int) -> None:
         """Turns the node into a constant, an abridged one if the value is large."""
-        _become(node, "Const", dtype)
-        tensor = node.attr["value"].tensor
         if np.size(value) <= _LARGEST_CONSTANT or dtype in (tf.string, tf.bool):
-            tensor.CopyFrom(v1.make_tensor_proto(value, dtype))
+            make_whole_constant(node, value, dtype)
         else:
+            _become(node, "Const", dtype)
+            tensor = node.attr["value"].tensor
             tensor.dtype = dtype
             constants.abridge(tensor, value, key=len(self._values))
             self._values.append((node.name, value))
@@ -44,7 +44,7 @@ class Weights:
         """Gives each abridged constant all of its value."""
         for node, origin in _abridged(graph_def):
             dtype = node.attr["dtype"].type
-            node.attr["value"].tensor.CopyFrom(v1.make_tensor_proto(self._value(origin, dtype), dtype))
+            make_whole_constant(node, self._value(origin, dtype), dtype)
 
     def save(self, meta_graph: MetaGraphDef, checkpoint: Path) -> None:
         """Has variables take the place of the graph's abridged constants, and writes their checkpoint."""
@@ -81,6 +81,11 @@ class Weights:
                 return bits.view(tf.as_dtype(dtype).as_numpy_dtype)
             value = precision.from_bits(bits, rounding)
         return value
+
+
+def make_whole_constant(node: NodeDef, value: Any, dtype: int) -> None:
+    _become(node, "Const", dtype)
+    node.attr["value"].tensor.CopyFrom(v1.make_tensor_proto(value, dtype))
 
 
 def _abridged(graph_def: GraphDef) -> Iterator[tuple[NodeDef, constants.Origin]]:

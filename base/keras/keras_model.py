@@ -123,8 +123,11 @@ def metrics_watched(model: Any, examples: Any | None) -> Iterator[list[Any]]:
             kwargs["sample_weight"] = examples
         return original(*args, **kwargs)
 
-    def keep_local(build: Callable[..., None], *args: Any) -> None:
+    def build_and_keep_local(build: Callable[..., None], *args: Any) -> None:
         build(*args)
+        keep_local()
+
+    def keep_local() -> None:
         for metric in model.metrics:
             stack.enter_context(replaced(metric, "result", functools.partial(_local_result, metric)))
 
@@ -132,10 +135,12 @@ def metrics_watched(model: Any, examples: Any | None) -> Iterator[list[Any]]:
         for metric in model.metrics:
             stand_in = functools.partial(update, metric, metric.update_state)
             stack.enter_context(replaced(metric, "update_state", stand_in))
-        keep_local(lambda: None)
+        keep_local()
         # The first step makes metrics that are not among those above.
         for maker in () if is_keras_3(model) else filter(None, (model.compiled_loss, model.compiled_metrics)):
-            stack.enter_context(replaced(maker, "build", functools.partial(keep_local, maker.build)))
+            stack.enter_context(
+                replaced(maker, "build", functools.partial(build_and_keep_local, maker.build))
+            )
         yield updated
 
 

@@ -51,8 +51,7 @@ def test_run_does_too(bare, tmp_path):
 
 
 @needs_tf2
-def test_enable_needs_no_grappler(request):
-    request.addfinalizer(castwise.disable)
+def test_enable_needs_no_grappler(request, clean_process):
     request.addfinalizer(
         lambda: tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
     )
