@@ -3,13 +3,10 @@
 import importlib
 
 import pytest
-import tensorflow as tf
 
-from support import ROOT, run_python, run_script
+from support import ROOT, run_python, run_script, since
 
-needs_keras_3 = pytest.mark.skipif(
-    tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16), reason="needs Keras 3"
-)
+needs_keras_3 = since(16, "Keras 3")
 
 
 @pytest.fixture

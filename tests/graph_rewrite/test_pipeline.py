@@ -13,7 +13,7 @@ from pass_time import nested
 import castwise
 from castwise.base.tf import gpus, internals
 from castwise.graph_rewrite.graph import lists, precision
-from support import RELEASE, graphs, needs_tf2, v1
+from support import RELEASE, graphs, needs_tf2, since, v1
 
 
 @pytest.fixture(autouse=True)
@@ -215,9 +215,7 @@ def test_no_op_is_on_two_lists():
     assert not (lists.ALLOW | lists.FOLLOW) & set(lists.DENY)
 
 
-@pytest.mark.skipif(
-    tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16), reason="older versions lack some"
-)
+@since(16, "all the listed ops")
 def test_every_listed_op_exists():
     assert [op for op in sorted({*lists.ALLOW, *lists.FOLLOW, *lists.DENY}) if not internals.op_def(op)] == []
 

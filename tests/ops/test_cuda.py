@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib.util
-import os
 import sys
 from pathlib import Path
 
@@ -12,9 +11,7 @@ import tensorflow as tf
 
 from castwise.ops import loader
 from castwise.ops.native import nvcc
-from support import RELEASE, ROOT, TF1, run_script
-
-LATEST = not TF1 and not tf.__version__.startswith("2.15.")
+from support import RELEASE, ROOT, TF1, missing, on_one_release, run_script
 
 
 @pytest.fixture
@@ -95,8 +92,7 @@ def test_knows_the_cuda_version_of_this_tensorflow():
 def real_nvcc():
     paths = [path for entry in sys.path for path in Path(entry).glob("nvidia/cu*/bin/nvcc")]
     if not paths:
-        outcome = pytest.fail if LATEST and os.environ.get("CI") == "true" else pytest.skip
-        outcome("needs `pip install -e '.[cuda]'`")
+        missing("`pip install -e '.[cuda]'`")
     return str(paths[0])
 
 
@@ -142,7 +138,7 @@ def test_the_harness_builds_and_reports_a_launch_that_fails(real_nvcc, binding, 
         kernels.prepare(binding.Kind.SGD, [binding.item([0, 0], 1, "float32")], 0, 0, 0)()
 
 
-@pytest.mark.skipif(not LATEST, reason="does not depend on TensorFlow")
+@on_one_release
 def test_the_harness_describes_jobs_as_the_kernels_read_them(binding, tmp_path):
     arrays = [np.full(9000, 6, name) for name in ("float16", "float64", "float32")]
     items = [binding.item([array.ctypes.data] * 2, array.size, array.dtype.name) for array in arrays]

@@ -4,15 +4,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import tensorflow as tf
 
 from castwise.ops import loader
 from castwise.ops.native import compiler
-from support import ROOT, TF1
+from support import ROOT, on_one_release
 
-pytestmark = pytest.mark.skipif(
-    TF1 or tf.__version__.startswith("2.15."), reason="does not depend on TensorFlow"
-)
+pytestmark = on_one_release
 
 
 def build(directory, *flags):

@@ -14,6 +14,8 @@ import tensorflow as tf
 ROOT = Path(__file__).resolve().parents[2]
 RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
 TF1 = RELEASE < (2,)
+# Of CI's environments only the latest is this recent, and only it has the optional packages.
+RECENT = RELEASE >= (2, 16)
 v1 = tf.compat.v1
 
 needs_tf1 = pytest.mark.skipif(not TF1, reason="needs TensorFlow 1.15")
@@ -24,8 +26,14 @@ def since(minor, what):
     return pytest.mark.skipif((2, minor) > RELEASE, reason=f"needs {what}, from TensorFlow 2.{minor} on")
 
 
+on_one_release = pytest.mark.skipif(not RECENT, reason="does not depend on TensorFlow")
 needs_cpu_clusters = since(8, "XLA's auto-clustering on a CPU")
 needs_compiled_keras = since(8, "Keras's jit_compile")
+
+
+def missing(what):
+    """Skips a test for want of an optional package, unless CI should have installed it."""
+    (pytest.fail if RECENT and os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
 def compiled(xla):

@@ -1,4 +1,3 @@
-import os
 import re
 import shutil
 
@@ -7,22 +6,19 @@ import tensorflow as tf
 
 import castwise
 from castwise.graph_rewrite.plan import Decision, Edit, Plan
-from support import v1
+from support import missing, v1
 
 MARKUP = '</script><!--<img src=x onerror="document.title=1">&amp;$style'
 
 
 @pytest.fixture(scope="module")
 def browser():
-    # The page is the same on every TensorFlow, so only the newest environment has a browser.
-    required = os.environ.get("CI") == "true" and tuple(map(int, tf.__version__.split(".")[:2])) > (2, 15)
-    missing = pytest.fail if required else pytest.skip
     try:
         from playwright.sync_api import sync_playwright
     except ImportError:
-        missing("needs playwright")
+        missing("playwright")
     if not shutil.which("chromium"):
-        missing("needs chromium on PATH")
+        missing("chromium on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 

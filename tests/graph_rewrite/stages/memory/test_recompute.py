@@ -11,7 +11,6 @@ from castwise.graph_rewrite.stages.memory import decide
 from support import needs_tf2, v1
 from support.control_flow import control_flow
 
-pytestmark = pytest.mark.skipif(tf.__version__.startswith("2.15"), reason="checked on 1.15 and the latest")
 MODE = "allow_mix_precision_bf16"
 ROWS, WIDTH = 1024, 64
 DATA = np.random.RandomState(0).randn(ROWS, WIDTH).astype("float32")
