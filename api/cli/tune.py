@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             judge = Judge(arguments.judge, arguments.tolerance)
             arrays = saved.read_arrays(arguments.data)
-            model = model_files.read_whole(arguments.model, arguments.outputs)
+            model = model_files.read(arguments.model, arguments.outputs, whole=True)
             subject = saved.subject_of(model, name, arrays, arguments.signature, arguments.batch_size)
             result = tuning.run(lambda: subject, options, judge, arguments.budget, False, _NOT_IN_FILES)
         except ValueError as error:

@@ -8,38 +8,36 @@ from pathlib import Path
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from . import frozen_graph, keras_file, saved_model, staging, widening
-from .model import Model, ModelError, check_size
+from .model import WITH_WEIGHTS, Model, ModelError, check_size
 
-__all__ = ["Model", "ModelError", "as_served", "check_destination", "read", "read_whole", "write"]
+__all__ = ["Model", "ModelError", "as_served", "check_destination", "read", "write"]
 
 
-def read(path: Path, outputs: list[str] | None = None) -> Model:
-    """Raises `ModelError`, with one line that names the file and the cause."""
+def read(path: Path, outputs: list[str] | None = None, whole: bool = False) -> Model:
+    """A `whole` graph holds its weights, so it can run. A `ModelError` names the file and the cause."""
     try:
-        if not path.exists():
-            raise ModelError("no such file or folder")
-        is_graph = path.is_file() and path.name not in saved_model.FILE_NAMES and path.suffix != ".keras"
-        if is_graph:
-            return frozen_graph.read(path, outputs)
-        if outputs:
-            raise ModelError(
-                f"the output {outputs[0]!r} cannot be chosen: this model's signatures name its outputs, "
-                "and --outputs is for frozen graphs"
-            )
-        if path.suffix == ".keras" and not (path / saved_model.FILE_NAMES[0]).exists():
-            return keras_file.read(path)
-        return saved_model.read(path if path.is_dir() else path.parent)
+        model = _read(path, outputs, whole)
+        if whole:
+            check_size(model.graph_def.ByteSize() + model.weights.size_in(model.graph_def), WITH_WEIGHTS)
+            model.weights.put_in(model.graph_def)
+        return model
     except (ModelError, OSError) as error:
         raise ModelError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_whole(path: Path, outputs: list[str] | None = None) -> Model:
-    """With a graph that can run, since it holds its weights."""
-    model = read(path, outputs)
-    size = model.graph_def.ByteSize() + model.weights.size_in(model.graph_def)
-    check_size(size, f"with its weights, {path}")
-    model.weights.put_in(model.graph_def)
-    return model
+def _read(path: Path, outputs: list[str] | None, whole: bool) -> Model:
+    if not path.exists():
+        raise ModelError("no such file or folder")
+    if path.is_file() and path.name not in saved_model.FILE_NAMES and path.suffix != ".keras":
+        return frozen_graph.read(path, outputs)
+    if outputs:
+        raise ModelError(
+            f"the output {outputs[0]!r} cannot be chosen: this model's signatures name its outputs, "
+            "and --outputs is for frozen graphs"
+        )
+    if path.suffix == ".keras" and not (path / saved_model.FILE_NAMES[0]).exists():
+        return keras_file.read(path)
+    return saved_model.read(path if path.is_dir() else path.parent, whole)
 
 
 def as_served(model: Model, graph_def: GraphDef) -> GraphDef:

@@ -20,6 +20,7 @@ from castwise.graph_rewrite.graph import graph_state
 from .weights import Weights
 
 LARGEST_PROTOBUF = 2**31 - 1
+WITH_WEIGHTS = "with its weights, the graph"
 
 
 class ModelError(Exception):

@@ -18,11 +18,12 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef, 
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from castwise.base import notices
-from castwise.graph_rewrite.graph import graph_state
+from castwise.graph_rewrite.analysis import buffers
+from castwise.graph_rewrite.graph import graph_state, sizes
 from castwise.graph_rewrite.graph.view import Names, node_name
 
 from . import freezing
-from .model import Model, ModelError, check_loads, check_ops, check_size, failing_as, parse
+from .model import WITH_WEIGHTS, Model, ModelError, check_loads, check_ops, check_size, failing_as, parse
 from .weights import Weights
 
 FILE_NAMES = ("saved_model.pb", "saved_model.pbtxt")
@@ -32,7 +33,8 @@ _ASSET_COLLECTION = "saved_model_assets"
 _ASSET_FOLDERS = ("assets", "assets.extra")
 
 
-def read(folder: Path) -> Model:
+def read(folder: Path, whole: bool = False) -> Model:
+    """With `whole`, weights that one graph could not hold are refused before they are read."""
     original = _meta_graph(folder)
     described = _description(original)
     if not described.signature_def:
@@ -52,6 +54,8 @@ def read(folder: Path) -> Model:
     with failing_as("its graph is damaged"):
         graph_def = graph_state.pruned(original.graph_def, needed)
         check_ops(graph_def)
+        if whole:
+            check_size(_variable_bytes(graph_def), WITH_WEIGHTS)
         state = _restored(original, graph_def, folder)
         graph_def = freezing.frozen(graph_def, state, needed, weights)
     init = _add_init_op(graph_def, state, setup, weights)
@@ -120,6 +124,15 @@ def _init_ops(original: MetaGraphDef) -> list[str]:
         return _tensors(original.signature_def[_INIT_SIGNATURE].outputs.values())
     key = next((key for key in _INIT_COLLECTIONS if key in original.collection_def), None)
     return list(original.collection_def[key].node_list.value) if key else []
+
+
+def _variable_bytes(graph_def: GraphDef) -> int:
+    return sum(
+        sizes.product(max(dim.size, 0) for dim in node.attr["shape"].shape.dim)
+        * buffers.item_size(node.attr["dtype"].type)
+        for node in graph_def.node
+        if node.op in graph_state.VARIABLES
+    )
 
 
 def _restored(original: MetaGraphDef, used: GraphDef, folder: Path) -> graph_state.State:

@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import castwise
 from castwise.cli import main
@@ -224,3 +225,16 @@ def test_a_bad_data_file_gets_one_line(files, write, message, capsys):
     write(files / "data.npz")
     assert main(["tune", str(files / "served" / "1"), "--data", str(files / "data.npz")]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_weights_over_the_limit_are_refused_before_they_are_read(files, capsys):
+    with tf.Graph().as_default():
+        x = v1.placeholder(tf.float32, [None, 8])
+        table = v1.get_variable("table", [8, 2**27], initializer=v1.zeros_initializer())
+        signature = v1.saved_model.predict_signature_def({"x": x}, {"y": tf.matmul(x, table)})
+        meta_graph = v1.train.Saver().export_meta_graph()
+    meta_graph.signature_def["serving_default"].CopyFrom(signature)
+    # There is no checkpoint, so reading one would give another error.
+    (files / "saved_model.pb").write_bytes(SavedModel(meta_graphs=[meta_graph]).SerializeToString())
+    assert main(["tune", str(files / "saved_model.pb"), "--data", str(files / "data.npz")]) == 1
+    assert "with its weights, the graph takes 4.0 GB" in capsys.readouterr().err
