@@ -81,9 +81,8 @@ class _Compile:
 
 
 def _scales_itself(optimizer: Any) -> bool:
-    """As Keras's own wrapper does."""
+    """As the wrappers of Keras and TensorFlow do, which share no base class but all have this name."""
     if isinstance(optimizer, LossScaleOptimizer):
         return False
-    return "LossScaleOptimizer" in type(optimizer).__name__ or bool(
-        getattr(optimizer, "loss_scale_factor", None)
-    )
+    wraps = any("LossScaleOptimizer" in kind.__name__ for kind in type(optimizer).__mro__)
+    return wraps or bool(getattr(optimizer, "loss_scale_factor", None))

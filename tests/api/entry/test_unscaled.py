@@ -36,9 +36,11 @@ def test_compiling_again_keeps_the_masters_and_a_wrapper_of_keras(keras):
     castwise.initialize(model, keras.optimizers.SGD(), opt_level="O2")
     model.compile(keras.optimizers.Adam(), "mse")
     assert probes.precision_of(model.optimizer.get_master_weights(model.weights)[0]) == "float32"
-    theirs = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD())
-    model.compile(theirs, "mse")
-    assert model.optimizer is theirs
+    wrapper = type(keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD()))
+    for kind in (wrapper, type("Logged", (wrapper,), {})):
+        theirs = kind(keras.optimizers.SGD())
+        model.compile(theirs, "mse")
+        assert model.optimizer is theirs
 
 
 def by_hand(loss, weight, divide=lambda grad: grad):
