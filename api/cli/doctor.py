@@ -104,7 +104,8 @@ def _check_keras() -> Check:
     model.compile(keras.optimizers.SGD(2.0**29), lambda _, y: y * 2.0**-30)
     model.train_on_batch(x, x)
     weight = model.get_weights()[0].item()
-    return f"a weight went from 1 to {weight:.6g}, and 0.5 is right", weight == 0.5
+    version = getattr(keras, "__version__", tf.__version__)
+    return f"in Keras {version}, a weight went from 1 to {weight:.6g}, and 0.5 is right", weight == 0.5
 
 
 def _check_xla() -> Check:

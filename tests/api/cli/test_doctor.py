@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import tensorflow as tf
@@ -14,7 +15,8 @@ def test_doctor_proves_the_rewrite(capsys):
     assert cli.main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert f"TensorFlow {tf.__version__}" in output and "auto picks" in output
-    assert output.count("1.000244 x 1 gave 1.000000") == 3 and "from 1 to 0.5," in output
+    assert output.count("1.000244 x 1 gave 1.000000") == 3
+    assert re.search(r"in Keras [23]\.\d+\S*, a weight went from 1 to 0\.5,", output)
 
 
 def test_doctor_fails_if_the_graph_runs_unchanged(capsys, monkeypatch):
