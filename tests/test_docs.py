@@ -12,9 +12,8 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.base.tf import VERSION
 from castwise.cli import flags
-from support import ROOT, run_script, v1
+from support import ROOT, run_script, since, v1
 
 DOCS = ROOT / "docs"
 WALKTHROUGHS = sorted(DOCS.glob("walkthroughs/*.md"))
@@ -83,11 +82,10 @@ FRAGMENTS = [
 ]
 
 
-@pytest.mark.skipif(VERSION < (2, 16), reason="the fragments are written for Keras 3")
+@since(16, "Keras 3")
 @pytest.mark.parametrize("block", FRAGMENTS)
-def test_a_fragment_runs(block, tmp_path, monkeypatch, request):
+def test_a_fragment_runs(block, tmp_path, monkeypatch, request, clean_process):
     monkeypatch.chdir(tmp_path)
-    request.addfinalizer(castwise.disable)
     request.addfinalizer(lambda: tf.config.experimental.enable_tensor_float_32_execution(True))
     castwise.rewrite(graph_def(), precision_mode="allow_mix_precision")
     names = {node.id for node in ast.walk(ast.parse(block)) if isinstance(node, ast.Name)}

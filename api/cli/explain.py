@@ -10,7 +10,7 @@ from castwise.base import amounts
 from castwise.base.tf.internals import shape_of
 from castwise.cli import CommandError, models
 from castwise.graph_rewrite.analysis import buffers, inputs, peak_memory
-from castwise.graph_rewrite.graph import graph_state, sizes
+from castwise.graph_rewrite.graph import graph_state
 from castwise.model_files import Model, as_served
 
 # Python's loader, Grappler and the executor each hold the graph. Measured on dense, convolutional, recurrent
@@ -52,7 +52,7 @@ def _in_process(graph_def: GraphDef, peak: int) -> int:
     """glibc keeps about as many freed bytes as the tensors of one call take."""
     nodes = list(graph_state.all_nodes(graph_def))
     weights = sum(
-        (sizes.elements(shape_of(tensor.tensor_shape)) or 0) * buffers.item_size(tensor.dtype)
+        buffers.bytes_of(shape_of(tensor.tensor_shape), tensor.dtype)
         for tensor in (node.attr["value"].tensor for node in nodes if node.op == "Const")
     )
     return weights + 2 * max(peak - weights, 0) + _BYTES_FOR_A_NODE * len(nodes)

@@ -127,6 +127,7 @@ def _init_ops(original: MetaGraphDef) -> list[str]:
 
 
 def _variable_bytes(graph_def: GraphDef) -> int:
+    """A lower bound, since it leads to a refusal: `buffers.bytes_of` would guess at open sizes."""
     return sum(
         sizes.product(max(dim.size, 0) for dim in node.attr["shape"].shape.dim)
         * buffers.item_size(node.attr["dtype"].type)

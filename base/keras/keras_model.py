@@ -149,10 +149,10 @@ def _local_result(metric: Any) -> Any:
     return type(metric).result(metric)
 
 
-def logs_of(metrics: Iterable[Any], read: Callable[[Any], Any]) -> dict[str, Any]:
+def logs_of(metrics: Iterable[Any]) -> dict[str, Any]:
     logs: dict[str, Any] = {}
     for metric in metrics:
-        result = read(metric)
+        result = metric.result()
         logs.update(result if isinstance(result, dict) else {metric.name: result})
     return logs
 

@@ -8,6 +8,7 @@ from typing import Iterable
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 
+from castwise.base.tf import Shape
 from castwise.graph_rewrite.graph import lists, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -45,9 +46,13 @@ def item_size(dtype: int) -> int:
     return 0 if dtype in _OPAQUE else int(tf.as_dtype(dtype).base_dtype.size)
 
 
+def bytes_of(shape: Shape, dtype: int) -> int:
+    return (sizes.elements(shape) or 0) * item_size(dtype)
+
+
 def resident_bytes(source: Node) -> int:
     """The size of a constant, a variable or an input."""
-    return (sizes.elements(source.outputs[0].likely) or 0) * item_size(source.attr("dtype").type)
+    return bytes_of(source.outputs[0].likely, source.attr("dtype").type)
 
 
 def tensor_bytes(order: Iterable[Node]) -> dict[Tensor, int]:

@@ -122,7 +122,7 @@ class _SplitStep:
         gradients, logs = batch.sum_over_parts(part_size, run, after=divisors)
         if gradients:
             collector.apply_scaled(model.optimizer, gradients, parts[0].variables)
-        results = keras_model.logs_of(parts[0].updated_metrics, lambda metric: metric.result())
+        results = keras_model.logs_of(parts[0].updated_metrics)
         return {key: results.get(key, logs[key]) for key in parts[0].logs}
 
     def _part(
