@@ -72,7 +72,10 @@ def in_session(make, wrap):
         )
         optimizer, global_step = wrap(make()), v1.train.get_or_create_global_step()
         pairs = optimizer.compute_gradients(tf.reduce_sum(weight**2 * GRADIENTS[0]))
-        step = optimizer.apply_gradients(pairs, global_step)
+        # Alone, AdamW may decay a weight that its gradient has yet to read. The wrapper orders them itself.
+        first = [] if isinstance(optimizer, LossScaleOptimizer) else [pairs[0][0]]
+        with tf.control_dependencies(first):
+            step = optimizer.apply_gradients(pairs, global_step)
         session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
         for _ in range(2):
             session.run(step)
