@@ -309,6 +309,11 @@ def test_it_takes_the_loss_scales_that_the_converter_hands_on(make):
         assert sess.run([weight, optimizer.loss_scale]) == [0.5, 2**14]
 
 
+def test_a_misspelt_keyword_of_a_collective_is_reported(caplog):
+    assert npu.npu_allreduce(2.0, fusion=2, fusion_id=1, group="hccl_world_group") == 2 and not caplog.text
+    assert npu.npu_allreduce(2.0, reducton="sum") == 2 and "'reducton'" in caplog.text
+
+
 def test_what_else_the_converter_for_1_x_writes():
     assert npu.experimental_options["constant_folding"] and npu.backend.floatx() == "float32"
     assert npu.FixedLossScaleManager(loss_scale=8).get_enable_overflow_check()
