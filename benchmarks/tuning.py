@@ -14,6 +14,7 @@ import argparse
 import functools
 import logging
 import pydoc_data.topics
+import random
 import statistics
 import subprocess
 import sys
@@ -50,6 +51,8 @@ PROMPTS = [
     "What colour is the sky?",
     "Give the opposite of the word tall.",
 ]
+# On a shared machine one round's ratio is off by a tenth, so a difference of 5% takes many rounds to see.
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS, CLEARLY_SLOWER = 21, 90, 30, 1.1
 
 
 def pretrained(name: str) -> tuple[Any, Any]:
@@ -143,10 +146,8 @@ def picks(*names: str) -> None:
     import transformer_workloads
     import workloads
 
-    print(
-        "| Model | Task | Seconds | Pick | Over float32 | Over the fastest |\n|---|---|---|---|---|---|",
-        flush=True,
-    )
+    print("| Model | Task | Seconds | Pick | Over float32 | Closest rival | Over it |")
+    print("|---" * 7 + "|", flush=True)
     for name in names or (*workloads.BY_NAME, *transformer_workloads.BY_NAME):
         subprocess.run([sys.executable, __file__, "pick", name], check=True)
 
@@ -181,25 +182,44 @@ def pick(name: str) -> None:
             for each in result.candidates
             if each.label == "float32" or (each.ok is not False and each.speedup > 0.7 * result.speedup)
         ]
-        samples = dict(zip((each.label for each in eligible), _timed_again(step, data, eligible)))
-        # The least of several noisy times is too low, so other rounds than those that count find the fastest.
-        fastest = min(samples, key=lambda label: statistics.median(samples[label][::3]))
-        times = {label: statistics.median([*each[1::3], *each[2::3]]) for label, each in samples.items()}
-        own = times[result.best.label]
-        print({label: round(times["float32"] / each, 2) for label, each in times.items()}, file=sys.stderr)
-        row = f"{result.best.label} | {times['float32'] / own:.2f} | {times[fastest] / own:.2f}"
-        print(f"| {name} | {task} | {seconds:.0f} | {row} |", flush=True)
+        samples = _timed_again(step, data, eligible, result.best.label)
+        own = samples.pop(result.best.label)
+        # How many times as fast as each other candidate the pick was, in each round.
+        ratios = {label: np.divide(each, own[: len(each)]) for label, each in samples.items()}
+        print({label: round(float(np.median(each)), 2) for label, each in ratios.items()}, file=sys.stderr)
+        gain = np.median(ratios.get("float32", 1))
+        # The least of several noisy ratios is too low, so other rounds than those that count find the rival.
+        close = [label for label in ratios if len(ratios[label]) == len(own) > 3]
+        rival = min(close, key=lambda label: np.median(ratios[label][::3]), default=None)
+        lead = f"{rival} | {_with_error(np.delete(ratios[rival], np.s_[::3]))}" if rival else "none | "
+        print(f"| {name} | {task} | {seconds:.0f} | {result.best.label} | {gain:.2f} | {lead} |", flush=True)
 
 
-def _timed_again(step: Callable[[Any], Any], data: Any, candidates: list[Any]) -> list[list[float]]:
-    """Each candidate's seconds under `castwise.enable`, in nine interleaved rounds."""
+def _with_error(ratios: np.ndarray) -> str:
+    """The median, and its standard error by resampling."""
+    error = np.median(np.random.RandomState(0).choice(ratios, (1000, len(ratios))), 1).std()
+    return f"{np.median(ratios):.2f} ± {error:.2f}"
+
+
+def _timed_again(
+    step: Callable[[Any], Any], data: Any, candidates: list[Any], picked: str
+) -> dict[str, list[float]]:
+    """Each candidate's seconds under `castwise.enable`, in shuffled rounds. The clearly slower drop out."""
     data = tf.nest.map_structure(tf.constant, data)
-    functions = [tf.function(lambda batch: step(batch)) for _ in candidates]
-    samples: list[list[float]] = [[] for _ in candidates]
-    for _ in range(9):
-        for candidate, function, sample in zip(candidates, functions, samples):
-            castwise.enable(**candidate.options)
-            sample.append(min(timeit.repeat(functools.partial(function, data), repeat=2, number=1)))
+    runs = {
+        each.label: functools.partial(tf.function(lambda batch: step(batch)), data) for each in candidates
+    }
+    samples: dict[str, list[float]] = {label: [] for label in runs}
+    order, start = random.Random(0), time.perf_counter()
+    for done in range(1, MOST_ROUNDS + 1):
+        for each in order.sample(candidates, len(candidates)):
+            castwise.enable(**each.options)
+            samples[each.label].append(min(timeit.repeat(runs[each.label], repeat=2, number=1)))
+        if done >= 3:
+            slowest = CLEARLY_SLOWER * statistics.median(samples[picked])
+            candidates = [each for each in candidates if min(samples[each.label]) < slowest]
+        if len(candidates) == 1 or (done >= FEWEST_ROUNDS and time.perf_counter() - start > SECONDS):
+            break
     castwise.disable()
     return samples
 
