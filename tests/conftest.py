@@ -1,4 +1,5 @@
 import os
+import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # A stage that writes an invalid graph raises, where a user would get a warning.
@@ -23,6 +24,12 @@ def clean_process():
 @pytest.fixture(autouse=True)
 def _hear_every_warning():
     notices.forget()
+
+
+@pytest.fixture(autouse=True)
+def _same_weights_every_time():
+    """Recent Keras seeds its initializers from here. Old releases need `support.seed` as well."""
+    random.seed(0)
 
 
 @pytest.fixture(autouse=True)

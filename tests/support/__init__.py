@@ -44,7 +44,7 @@ def compiled(xla):
 def seed(keras):
     if hasattr(keras.utils, "set_random_seed"):
         return keras.utils.set_random_seed(0)
-    for set_seed in (random.seed, np.random.seed, tf.random.set_seed):
+    for set_seed in (random.seed, np.random.seed, v1.set_random_seed):
         set_seed(0)
 
 

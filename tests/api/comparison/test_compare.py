@@ -11,7 +11,7 @@ from castwise.base.tf import gpus
 from castwise.comparison import compare
 from castwise.graph_rewrite.graph import precision
 from castwise.trials import sandbox
-from support import TF1, needs_tf1, needs_tf2, v1
+from support import TF1, needs_tf1, needs_tf2, seed, v1
 
 FP16, BF16 = "allow_mix_precision", "allow_mix_precision_bf16"
 keras = tf.keras
@@ -51,6 +51,7 @@ def counting(counts, first, second):
 
 
 def counting_model():
+    seed(keras)
     inputs = keras.Input((8,))
     hidden = keras.layers.LayerNormalization()(keras.layers.Dense(8, name="counts")(inputs))
     hidden = keras.layers.Dense(16, activation="tanh", name="hidden")(hidden)

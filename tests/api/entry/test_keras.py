@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import TF1, needs_compiled_keras, needs_tf2, probes, run_script
+from support import TF1, needs_compiled_keras, needs_tf2, probes, run_script, seed
 from support.probes import MODE, X, precision_of, precision_of_update
 
 pytestmark = pytest.mark.parametrize("keras", probes.kerases())
@@ -159,6 +159,7 @@ def test_batch_norm_survives_an_overflowing_forward_pass(keras, lower, shape, se
 
 
 def test_a_recurrent_layer(keras, lower):
+    seed(keras)
     model = keras.Sequential([keras.Input((5, 4)), keras.layers.LSTM(8)])
     x = np.random.RandomState(0).randn(4, 5, 4).astype("f")
     start, results = model.get_weights(), []
@@ -172,6 +173,7 @@ def test_a_recurrent_layer(keras, lower):
 @needs_tf2
 @pytest.mark.parametrize("settings", [{}, xla])
 def test_initialize_fuses_large_steps_but_not_compiled_ones(keras, settings):
+    seed(keras)
     layers = [keras.Input((512,)), keras.layers.Dense(512), keras.layers.LayerNormalization(epsilon=1e-6)]
     model = keras.Sequential([*layers, keras.layers.Dense(4)])
     x = np.random.RandomState(0).randn(256, 512).astype("f")

@@ -1,6 +1,5 @@
 """`initialize`'s opt levels, loss scales, lists and 16-bit weights."""
 
-import random
 
 import numpy as np
 import pytest
@@ -17,8 +16,6 @@ DATA = np.random.RandomState(0).randn(8, 4).astype("float32")
 
 @pytest.fixture(autouse=True)
 def _clean_process():
-    # Keras's initializers draw their seeds from here.
-    random.seed(0)
     yield
     if TF1:
         tf.keras.backend.clear_session()

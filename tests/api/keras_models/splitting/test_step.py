@@ -1,6 +1,5 @@
 """A model under `memory_limit` against its twin without one."""
 
-import random
 
 import numpy as np
 import pytest
@@ -22,8 +21,7 @@ LIMIT = "200kB"
 
 
 @pytest.fixture(autouse=True)
-def _same_weights_and_an_untouched_allocator(monkeypatch):
-    random.seed(0)
+def _an_untouched_allocator(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "")
 
 
