@@ -1,6 +1,5 @@
 """`initialize`'s opt levels, loss scales, lists and 16-bit weights."""
 
-
 import numpy as np
 import pytest
 import tensorflow as tf

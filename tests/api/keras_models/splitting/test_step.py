@@ -1,6 +1,5 @@
 """A model under `memory_limit` against its twin without one."""
 
-
 import numpy as np
 import pytest
 import tensorflow as tf
