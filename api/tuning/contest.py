@@ -23,14 +23,12 @@ from castwise.trials.progress import OutOfTime
 
 from . import timing
 from .results import Candidate, Tuning
-from .timing import Runner
+from .timing import MARGIN, Runner
 
 _FLOAT32 = "must_keep_origin_dtype"
 _MODES = {FLOAT16: "allow_mix_precision", BFLOAT16: "allow_mix_precision_bf16"}
 # These trade one cost for another, so a model may be faster without them.
 _OPTIONAL_STAGES = ("fusion", "attention", "products", "memory", "norms")
-# A later candidate must be this much faster, so that noise does not choose.
-_MARGIN = 1.02
 # XLA cannot be stopped, and takes about this many times as long as Grappler.
 _COMPILING = 6
 # Below this many expected changes, a sample without any proves little.
@@ -103,7 +101,7 @@ class Contest:
         for mode in self._modes():
             entrant = self._fitted(mode, seen)
             speedup, stages = self._challenge(entrant, is_fitted=True) if entrant else (0.0, set())
-            if entrant and speedup > (fastest[0] * _MARGIN if fastest else 0):
+            if entrant and speedup > (fastest[0] * MARGIN if fastest else 0):
                 fastest = speedup, entrant, stages
         mixed = self._without_stages(*fastest) if fastest else None
         for entrant in (mixed, plain if self._may_keep_float32 else None) if self._may_switch_xla() else ():
@@ -170,7 +168,7 @@ class Contest:
             skipped = tuple(name for name in table.STAGES if name in (stage, *entrant.options.skip_stages))
             other = entrant._replace(options=dataclasses.replace(entrant.options, skip_stages=skipped))
             its_speedup = self._challenge(other)[0]
-            if its_speedup > speedup * _MARGIN:
+            if its_speedup > speedup * MARGIN:
                 speedup, entrant = its_speedup, other
         return entrant
 
@@ -192,7 +190,7 @@ class Contest:
             speedup = ratio * (self._candidates[self._held].speedup or 1)
             self._seconds = self._seconds if self._held else seconds
             self._note(speedup=speedup, plan=runner.plan, **({} if is_fitted else {"verdict": "not judged"}))
-            if ratio > _MARGIN or not (self._held or self._may_keep_float32):
+            if ratio > MARGIN or not (self._held or self._may_keep_float32):
                 verdict = self._bench.hear(runner.sandbox, entrant.scale)
                 self._note(verdict=verdict.text, ok=verdict.ok)
                 if not verdict.ok:

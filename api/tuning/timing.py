@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import statistics
 import time
 
@@ -18,10 +19,12 @@ from castwise.trials.sandbox import Sandbox
 from castwise.trials.subjects import Subject
 
 _SHORTEST_SAMPLE, _LONG_RUN = 0.02, 1.0
-_FEWEST_ROUNDS, _FEWEST_IN_DOUBT, _MOST_ROUNDS = 3, 7, 15
-_SECONDS_PER_DUEL = 4.0
-# Two settings that differ by more than this in every round need no further rounds.
-_CLEAR = 1.1
+_FEWEST_ROUNDS, _FEWEST_IN_DOUBT, _MOST_ROUNDS = 3, 7, 60
+_SECONDS_PER_DUEL = 8.0
+# Rounds that differ by more than this leave doubt.
+_SPREAD = 1.1
+# A later candidate must be this much faster, so that noise does not choose.
+MARGIN = 1.02
 
 
 class Runner:
@@ -62,9 +65,18 @@ def duel(holder: Runner, challenger: Runner, progress: Progress) -> tuple[float,
         seconds = {runner: runner.seconds() for runner in order}
         times.append(seconds[holder])
         ratios.append(seconds[holder] / seconds[challenger])
-        is_clear = min(ratios) > _CLEAR or max(ratios) < 1 / _CLEAR
+        if len(ratios) < _FEWEST_ROUNDS:
+            continue
         # Of three long steps, a busy machine can spoil two.
-        needed = _FEWEST_IN_DOUBT if max(ratios) > _CLEAR * min(ratios) and not is_clear else _FEWEST_ROUNDS
-        if len(ratios) >= needed and (is_clear or time.perf_counter() - start > _SECONDS_PER_DUEL):
+        may_stop = len(ratios) >= _FEWEST_IN_DOUBT or max(ratios) < _SPREAD * min(ratios)
+        if _is_clear(ratios) or (may_stop and time.perf_counter() - start > _SECONDS_PER_DUEL):
             break
     return statistics.median(times), statistics.median(ratios)
+
+
+def _is_clear(ratios: list[float]) -> bool:
+    """Whether the median is further from the margin than the rounds' scatter explains."""
+    logs = [math.log(ratio / MARGIN) for ratio in ratios]
+    # A little above Student's t for 95%, since the question is asked after every round.
+    errors = 2 + 5 / (len(logs) - 1)
+    return abs(statistics.median(logs)) > errors * statistics.stdev(logs) / math.sqrt(len(logs))

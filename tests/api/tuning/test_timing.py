@@ -1,0 +1,35 @@
+"""Duels between runners whose times are scripted."""
+
+import numpy as np
+import pytest
+
+from castwise.trials.progress import Progress
+from castwise.tuning import timing
+
+
+class Scripted:
+    def __init__(self, times):
+        self.times, self.rounds = times, 0
+
+    def seconds(self):
+        self.rounds += 1
+        return self.times[self.rounds - 1]
+
+
+def duel(gain, scatter, seed=0):
+    """The ratio found, and the rounds that it took."""
+    noise = np.random.RandomState(seed).lognormal(0, scatter, (2, 1000))
+    holder = Scripted(noise[0] * gain)
+    with Progress("tune", True, np.inf) as progress:
+        return timing.duel(holder, Scripted(noise[1]), progress)[1], holder.rounds
+
+
+@pytest.mark.parametrize("gain", [0.5, 0.95, 1.06, 2])
+def test_a_quiet_machine_needs_three_rounds(gain):
+    assert duel(gain, 0.001) == (pytest.approx(gain, rel=0.01), 3)
+
+
+@pytest.mark.parametrize("gain", [0.94, 1.1])
+def test_a_noisy_one_gets_as_many_as_tell_the_faster(gain):
+    wrong = [(duel(gain, 0.15, seed)[0] > timing.MARGIN) != (gain > 1) for seed in range(200)]
+    assert np.mean(wrong) < 0.06
