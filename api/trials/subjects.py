@@ -49,9 +49,8 @@ class Subject:
     # The shapes of the first batch, by the names that the user knows.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     is_model: bool = False
-    # The ops that update state, which run only when a step is timed, and whether they take in the gradients.
-    effects: Sequence[str] = ()
-    updates_weights: bool = False
+    # What to fetch to time it, if not `fetches`: tensors that also wait for its updates of state.
+    step: Sequence[str] = ()
 
     @property
     def loss(self) -> str:
@@ -60,11 +59,6 @@ class Subject:
     @property
     def fetches(self) -> list[str]:
         return [*self.ends.outputs.values(), *self.ends.gradients.values()]
-
-    @property
-    def step(self) -> list[str]:
-        """What runs in use."""
-        return [*(self.ends.outputs.values() if self.updates_weights else self.fetches), *self.effects]
 
 
 class Request(NamedTuple):
@@ -232,8 +226,23 @@ def _traced(
     names = [tensor.name for tensor in graph.inputs[1 : 1 + len(arrays)]]
     feeds = [{**captured, **dict(zip(names, row))} for row in zip(*arrays.values())] or [captured]
     subject = Subject(name, graph_def, ends[-1], feeds, given, state, shapes=batches.shapes(given[0]))
-    subject.effects, subject.updates_weights = [op.name for op in graph.control_outputs], updates[-1]
+    results = list(subject.ends.outputs.values()) if updates[-1] else subject.fetches
+    subject.step = _as_one_call(graph_def, results, [*graph.control_outputs, *(t.op for t in graph.inputs)])
     return subject
+
+
+def _as_one_call(graph_def: GraphDef, results: Sequence[str], awaited: Sequence[tf.Operation]) -> list[str]:
+    """Adds copies of the results that wait for a function's effects and arguments, and returns their names.
+
+    A session that fetched each effect, or could fetch a result before all feeds are in, would fuse fewer ops.
+    """
+    nodes = {node.name: node for node in graph_def.node}
+    done = graph_def.node.add(name=f"{_SCOPE}_step", op="NoOp", input=[f"^{op.name}" for op in awaited])
+    names = [f"{done.name}/result_{index}" for index in range(len(results))]
+    for name, result in zip(names, results):
+        attributes = {"T": nodes[node_name(result)].attr["T"]}
+        graph_def.node.add(name=name, op="Identity", input=[result, f"^{done.name}"], attr=attributes)
+    return [f"{name}:0" for name in names]
 
 
 def _copy_of_optimizer(model: Any) -> Any:

@@ -35,8 +35,9 @@ class Runner:
         config = session.configured(base, [dataclasses.replace(options, quiet=True)])
         start = time.perf_counter()
         self.scale, self.sandbox = scale, Sandbox(subject, subject.graph_def, config)
+        step = subject.step or subject.fetches
         # Copying the results out of a GPU is no part of a step.
-        self._fetches = list(map(node_name, subject.step)) if gpus.visible() else subject.step
+        self._fetches = list(map(node_name, step)) if gpus.visible() else step
         with history.collecting() as plans:
             self.sandbox.reset()
             self.sandbox.repeat(self._fetches, 0, scale)

@@ -36,6 +36,15 @@ def run(fetches, feeds=None, config=None, steps=1):
     return Ran(values, [node for graph in metadata.partition_graphs for node in graph.node])
 
 
+def ran_in(action):
+    """The nodes of the largest function that `action` runs."""
+    from tensorflow.python.eager import context
+
+    with context.collect_graphs(optimized=True) as collected:
+        action()
+    return max((each.node for each in collected), key=len)
+
+
 def run_mixed(fetches, feeds=None, dtype="float16", steps=1, **options):
     return run(fetches, feeds, castwise.session_config(MODE[dtype], **options), steps)
 

@@ -179,15 +179,6 @@ def test_the_flag_that_clusters_on_a_cpu_runs_a_gpus_plan():
     assert "XLA compiles it" in run_script(script, env={"TF_XLA_FLAGS": "--tf_xla_cpu_global_jit"}).stderr
 
 
-def ran_in(action):
-    """The nodes of the largest function that `action` runs."""
-    from tensorflow.python.eager import context
-
-    with context.collect_graphs(optimized=True) as collected:
-        action()
-    return max((each.node for each in collected), key=len)
-
-
 @needs_cpu_clusters
 @pytest.mark.parametrize("way", ["enable", "initialize"])
 def test_keras_fits_in_clusters_with_the_same_dropout(way):
@@ -202,7 +193,9 @@ def test_keras_fits_in_clusters_with_the_same_dropout(way):
             castwise.initialize(model, precision_mode="allow_mix_precision", xla=True)
         model.compile(castwise.LossScaleOptimizer(castwise.FusedAdam()), "mse", jit_compile=False)
         losses = []
-        nodes = ran_in(lambda: losses.extend(model.fit(DATA, DATA, 64, 3, 0, shuffle=False).history["loss"]))
+        nodes = graphs.ran_in(
+            lambda: losses.extend(model.fit(DATA, DATA, 64, 3, 0, shuffle=False).history["loss"])
+        )
         castwise.disable()
         return losses, clusters(nodes)
 

@@ -107,6 +107,31 @@ def test_a_stage_that_costs_time_is_switched_off_and_a_given_mode_is_kept(costs)
     assert result.speedup == 0.5
 
 
+@needs_tf2
+@pytest.mark.parametrize("trains", [False, True])
+def test_what_is_timed_is_fused_as_keras_s_own_step_is(monkeypatch, trains):
+    timed = {}
+
+    def seconds(runner):
+        box, metadata = runner.sandbox, v1.RunMetadata()
+        feeds = {**box._subject.feeds[0], box._subject.ends.scale: 1.0}
+        box._session.run(runner._fetches, feeds, v1.RunOptions(output_partition_graphs=True), metadata)
+        timed["fusion" in runner.stages] = metadata.partition_graphs[0].node
+        return 1 if "fusion" in runner.stages else 2
+
+    def fused(nodes):
+        return sorted(list(node.attr["steps"].list.s) for node in nodes if node.op == "CastwiseFusedUpdate")
+
+    monkeypatch.setattr(timing.Runner, "seconds", seconds)
+    model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(256, use_bias=False)])
+    model.compile("adam", "mse")
+    x = np.tile(X, (1, 32))
+    result = castwise.tune(model, x, BF16, targets=x if trains else None, xla=False, quiet=True)
+    castwise.enable(**result.options)
+    step = tf.function(lambda x: model.train_step((x, x)) if trains else model(x))
+    assert fused(timed[True]) == fused(graphs.ran_in(lambda: step(x))) != []
+
+
 def test_tensors_of_a_graph_and_a_file_for_its_session(tmp_path):
     with tf.Graph().as_default():
         x = v1.placeholder(tf.float32, [None, 8], name="x")
