@@ -20,7 +20,7 @@ from castwise.trials.subjects import Subject
 
 _SHORTEST_SAMPLE, _LONG_RUN = 0.02, 1.0
 _FEWEST_ROUNDS, _FEWEST_IN_DOUBT, _MOST_ROUNDS = 3, 7, 60
-_SECONDS_PER_DUEL = 8.0
+_SECONDS_PER_DUEL = 4.0
 # Rounds that differ by more than this leave doubt.
 _SPREAD = 1.1
 # A later candidate must be this much faster, so that noise does not choose.
