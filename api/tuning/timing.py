@@ -21,8 +21,6 @@ from castwise.trials.subjects import Subject
 _SHORTEST_SAMPLE, _LONG_RUN = 0.02, 1.0
 _FEWEST_ROUNDS, _FEWEST_IN_DOUBT, _MOST_ROUNDS = 3, 7, 60
 _SECONDS_PER_DUEL = 4.0
-# Rounds that differ by more than this leave doubt.
-_SPREAD = 1.1
 # A later candidate must be this much faster, so that noise does not choose.
 MARGIN = 1.02
 
@@ -66,11 +64,9 @@ def duel(holder: Runner, challenger: Runner, progress: Progress) -> tuple[float,
         seconds = {runner: runner.seconds() for runner in order}
         times.append(seconds[holder])
         ratios.append(seconds[holder] / seconds[challenger])
-        if len(ratios) < _FEWEST_ROUNDS:
-            continue
-        # Of three long steps, a busy machine can spoil two.
-        may_stop = len(ratios) >= _FEWEST_IN_DOUBT or max(ratios) < _SPREAD * min(ratios)
-        if _is_clear(ratios) or (may_stop and time.perf_counter() - start > _SECONDS_PER_DUEL):
+        # Of three long steps, a busy machine or the challenger's warming up can spoil two.
+        is_over = len(ratios) >= _FEWEST_IN_DOUBT and time.perf_counter() - start > _SECONDS_PER_DUEL
+        if is_over or (len(ratios) >= _FEWEST_ROUNDS and _is_clear(ratios)):
             break
     return statistics.median(times), statistics.median(ratios)
 

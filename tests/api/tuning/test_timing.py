@@ -33,3 +33,11 @@ def test_a_quiet_machine_needs_three_rounds(gain):
 def test_a_noisy_one_gets_as_many_as_tell_the_faster(gain):
     wrong = [(duel(gain, 0.15, seed)[0] > timing.MARGIN) != (gain > 1) for seed in range(200)]
     assert np.mean(wrong) < 0.06
+
+
+def test_three_long_rounds_that_leave_doubt_do_not_decide(monkeypatch):
+    monkeypatch.setattr(timing, "_SECONDS_PER_DUEL", 0)
+    holder = Scripted([0.98, 1.0, 1.05] + [1.13] * 9)
+    with Progress("tune", True, np.inf) as progress:
+        assert timing.duel(holder, Scripted([1] * 12), progress)[1] == 1.13
+    assert holder.rounds == 7
