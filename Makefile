@@ -2,8 +2,8 @@
 # Each is set up under .venv/ on first use.
 TF ?= latest
 ARGS ?=
-# How many test runs go at once.
-JOBS ?= 2
+# How many processes share the tests: one for each core, or with 0 only pytest's own.
+JOBS ?= auto
 # Editable installs write to the checkout, so parallel set-ups pass a command such as flock here.
 LOCK ?=
 
@@ -18,7 +18,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # pip compiles nothing ahead, so each module is compiled when it is first imported, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo distilbert test test-core test-api test-other-onednn test-models bench fuzz lint setup
+.PHONY: demo distilbert test test-all test-slow test-other-onednn test-models bench fuzz lint setup
 .PHONY: test-model-runs test-model-graphs example-packages versions docs
 
 demo: $(READY)
@@ -27,26 +27,24 @@ demo: $(READY)
 distilbert: example-packages
 	$(BIN)/python examples/distilbert.py $(ARGS)
 
-PYTEST := $(BIN)/python -m pytest -m "not models"
-# The longest run comes first, so that two cores finish together.
-RUNS := test-core test-api $(if $(filter tf115 tf26 tf27 tf28,$(TF)),,test-other-onednn)
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 test: $(READY)
-	$(if $(ARGS),$(PYTEST) $(ARGS),$(MAKE) -j$(JOBS) --output-sync=target $(RUNS))
+	$(PYTEST) -m "not slow and not models" $(ARGS)
 
-FROM_OUTSIDE := tests/api tests/benchmarks tests/test_examples.py
-test-core: $(READY)
-	$(PYTEST) $(addprefix --ignore ,$(FROM_OUTSIDE))
+test-all: $(READY)
+	$(if $(ARGS),$(PYTEST) -m "not models" $(ARGS),$(MAKE) test test-slow)
 
-test-api: $(READY)
-	$(PYTEST) $(FROM_OUTSIDE)
+test-slow: $(READY)
+	$(PYTEST) -m "slow and not models"
+	$(if $(filter tf115 tf26 tf27 tf28,$(TF)),,$(MAKE) test-other-onednn)
 
 # oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
 # also run the other way. 1.15 has no such switch, and before 2.9 it is an experiment that can crash plain
 # float32 convolutions. To save minutes, those below run only one way.
-ONE_WAY := analysis options plan policy stages/attention/test_libraries.py stages/attention/test_on_gpu.py
+ONE_WAY := analysis options plan policy stages/clusters stages/attention/test_libraries.py stages/attention/test_on_gpu.py
 OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)
-	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) tests/graph_rewrite \
+	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) -m "not models" tests/graph_rewrite \
 		$(addprefix --ignore tests/graph_rewrite/,$(ONE_WAY))
 
 # Whole models, two of them downloaded.

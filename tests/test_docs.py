@@ -15,6 +15,8 @@ import castwise
 from castwise.cli import flags
 from support import ROOT, run_script, since, v1
 
+pytestmark = pytest.mark.slow
+
 DOCS = ROOT / "docs"
 WALKTHROUGHS = sorted(DOCS.glob("walkthroughs/*.md"))
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]

@@ -11,6 +11,7 @@ from support import ROOT, needs_tf2, run_python
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     subset = idx_data.load()
     for name, array in zip(("train-images", "train-labels", "t10k-images", "t10k-labels"), subset):
@@ -24,6 +25,7 @@ def test_demo(tmp_path):
     assert int(lowered) >= 2 and int(skipped) > 0 and int(scale) < 2**32
 
 
+@pytest.mark.slow
 @needs_tf2
 @pytest.mark.parametrize("script", ["keras_fit.py", "custom_loop.py"])
 def test_keras_examples(script):

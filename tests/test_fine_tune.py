@@ -5,6 +5,8 @@ import idx_data
 import pytest
 import tensorflow as tf
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(not hasattr(tf.keras, "ops"), reason="slow; checked with Keras 3")
 def test_the_example_learns_in_16_bits_and_exports_float32(monkeypatch, capsys, caplog):

@@ -7,6 +7,8 @@ import pytest
 
 from support import ROOT, run_python, run_script
 
+pytestmark = pytest.mark.slow
+
 WORKFLOW = """
     import sys
     import tensorflow.compat.v1 as tf

@@ -18,6 +18,7 @@ with v1.Graph().as_default(), v1.Session(config=config) as session:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports",
     [
@@ -44,6 +45,7 @@ def test_every_public_name_loads_and_is_listed():
     assert not hasattr(castwise, "enabled")
 
 
+@pytest.mark.slow
 def test_a_changed_private_api_spoils_only_what_needs_it():
     script = """
         import tensorflow as tf

@@ -35,11 +35,13 @@ def bare(tmp_path):
     return {"CXX": str(tmp_path / "none"), "CASTWISE_CACHE_DIR": str(tmp_path / "cache")}
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_enable_rewrites_as_it_traces_with_one_notice(bare):
     assert run_script(STEPS, env=bare).stderr.count("needs a C++ compiler") == 1
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_run_does_too(bare, tmp_path):
     script = tmp_path / "script.py"

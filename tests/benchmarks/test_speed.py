@@ -68,6 +68,7 @@ def test_a_model_that_castwise_did_not_finish_meets_no_target(speed_report):
     assert cells(speed_report.report(results, has_bfloat16=True), "training: auto")[-1] == "incomplete"
 
 
+@pytest.mark.slow
 @needs_keras_3
 def test_processes_that_fail_or_exceed_a_cap_are_ended():
     script = """
@@ -87,6 +88,7 @@ def test_processes_that_fail_or_exceed_a_cap_are_ended():
     assert slow.startswith("crawls")
 
 
+@pytest.mark.slow
 @needs_keras_3
 def test_a_real_run_tells_which_variants_lowered_anything():
     arguments = ["--cpu", "--models", "tiny", "--variants", "auto", "bf16", "--rounds", "1"]

@@ -131,6 +131,7 @@ def test_session_config_rejects_mistakes_at_once():
         castwise.session_config(16)
 
 
+@pytest.mark.slow
 def test_threads_a_fork_and_a_clean_exit():
     done = run_script(
         """
@@ -162,6 +163,7 @@ def test_threads_a_fork_and_a_clean_exit():
     assert "castwise: session graph: lowered" in done.stderr
 
 
+@pytest.mark.slow
 def test_without_a_compiler_nothing_runs_in_float32_silently(tmp_path):
     done = run_script(
         """

@@ -65,6 +65,7 @@ def test_a_norm_takes_in_its_activation_as_under_tensorflows_pass(monkeypatch):
     assert ours["_FusedBatchNormEx", "NHWC"] == 1 or internals.onednn_enabled()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", ["LSTM", "GRU"])
 def test_keras_2_recurrent_layers_are_lowered_once_grappler_has_inlined_them(layer):
     keras = pytest.importorskip("tf_keras") if hasattr(tf.keras, "ops") else tf.keras

@@ -23,6 +23,8 @@ from castwise.graph_rewrite.stages.weights import decide as weights
 from support import RELEASE, graphs, v1
 from support.control_flow import control_flow
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (4, 4)
 KERNEL = np.random.RandomState(9).uniform(-1, 1, SHAPE).astype("f")
 # Older releases cannot run what is planned for another device.

@@ -138,6 +138,7 @@ def test_the_harness_builds_and_reports_a_launch_that_fails(real_nvcc, binding, 
         kernels.prepare(binding.Kind.SGD, [binding.item([0, 0], 1, "float32")], 0, 0, 0)()
 
 
+@pytest.mark.slow
 @on_one_release
 def test_the_harness_describes_jobs_as_the_kernels_read_them(binding, tmp_path):
     arrays = [np.full(9000, 6, name) for name in ("float16", "float64", "float32")]

@@ -37,6 +37,7 @@ def refuse(reason):
     return load
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_a_plain_function_is_fused():
     step = tf.function(Trainer().train)

@@ -66,6 +66,7 @@ def test_a_slice_is_read_to_its_ends_and_no_further(session, isa, dtype):
     assert session.run(flags, {x: values}) == [False] * 3
 
 
+@pytest.mark.slow
 def test_more_tensors_than_a_table_holds_in_mixed_types(session, isa):
     feeds = {v1.placeholder(DTYPES[i % 4]): ones(i + 1, DTYPES[i % 4]) for i in range(200)}
     flags = all_flags(list(feeds))

@@ -42,11 +42,13 @@ def fast_math(tmp_path_factory):
     return build(tmp_path_factory.mktemp("fast_math"), "-O3", "-ffast-math")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["RunnersAgree", "BadValuesAreFound", "ChunksTileTheItems"])
 def test_under_sanitizers(sanitized, check):
     assert outcome(sanitized, check) == "passed\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["BadValuesAreFound", "SizesPast32Bits"])
 def test_with_fast_math(fast_math, check):
     assert outcome(fast_math, check) == "passed\n"

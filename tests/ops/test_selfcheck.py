@@ -12,12 +12,14 @@ def _no_gpu(monkeypatch):
     monkeypatch.setattr(loader, "gpus", list)
 
 
+@pytest.mark.slow
 def test_working_kernels_pass():
     (cpu, cpu_ok), (gpu, gpu_ok) = selfcheck.report()
     assert cpu_ok and cpu.endswith("match stock ops")
     assert gpu_ok and "not checked" in gpu
 
 
+@pytest.mark.slow
 def test_a_kernel_that_misses_bad_values_fails(monkeypatch):
     real = loader.kernels().castwise_all_finite
     broken = types.SimpleNamespace(castwise_all_finite=lambda given, by, name: real(given[1:], by))
@@ -56,6 +58,7 @@ def cpu_as_gpu(monkeypatch, tmp_path):
     return is_fused
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_gpu_kernels_are_checked_once_for_all_processes(cpu_as_gpu, monkeypatch):
     assert cpu_as_gpu()
@@ -64,6 +67,7 @@ def test_gpu_kernels_are_checked_once_for_all_processes(cpu_as_gpu, monkeypatch)
     assert cpu_as_gpu()
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_gpu_kernels_that_are_wrong_give_way_to_stock_ops(cpu_as_gpu, monkeypatch, caplog, tmp_path):
     real = loader.kernels().castwise_all_finite
@@ -73,6 +77,7 @@ def test_gpu_kernels_that_are_wrong_give_way_to_stock_ops(cpu_as_gpu, monkeypatc
     assert caplog.text.count("all_finite differ") == 1 and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_session_script_has_them_checked_in_another_process(cpu_as_gpu, monkeypatch, caplog):
     """That process has no stand-in and no GPU, so the check fails."""
     monkeypatch.setenv("CUDACXX", "/bin/false")

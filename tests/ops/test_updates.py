@@ -125,6 +125,7 @@ def test_variables_that_share_an_initial_tensor_part_ways():
     assert [x.numpy()[0] for x in (zeros, weight, m)] == [0, -1.5, -1]
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_a_function_orders_the_update_between_reads_and_writes():
     weight = tf.Variable(1.0)

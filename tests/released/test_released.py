@@ -4,6 +4,8 @@ import pytest
 
 from support import RELEASE, run_python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif((2,) < RELEASE < (2, 16), reason="its Keras cannot open a later one's files")
 def test_programs_and_files_of_the_first_release_still_work():

@@ -55,6 +55,7 @@ def trained(family, optimizer, steps=(1, 2, 3), run=lambda step: step, float64=F
     return np.concatenate([np.ravel(value) for value in [*variables, *state]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, options", CASES)
 def test_they_match_keras_alone_and_under_loss_scaling(modern, name, options):
     def fused():
@@ -69,6 +70,7 @@ def test_they_match_keras_alone_and_under_loss_scaling(modern, name, options):
         np.testing.assert_allclose(values[: len(expected)], expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, options", [CASES[1], CASES[4], CASES[7]])
 def test_they_match_keras_under_xla_and_with_float64_variables(modern, name, options):
     def xla(step):
@@ -93,6 +95,7 @@ def test_repeated_rows_of_a_sparse_gradient_are_summed_first(modern):
     np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, options", [CASES[0], CASES[4], ("SGD", {"momentum": 0.8, "nesterov": True})])
 def test_they_are_drop_in_for_compile(fusable, name, options):
     stock = getattr(fusable.optimizers, name)

@@ -21,6 +21,7 @@ def elaborate_adam(family):
     return family.optimizers.Adam(rate, global_clipnorm=0.1, weight_decay=0.1, use_ema=True, ema_momentum=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_compiled_keras)])
 @pytest.mark.every_family
 def test_training_is_the_inner_optimizers_without_the_skipped_steps(family, xla):
@@ -65,6 +66,7 @@ def test_callbacks_set_the_inner_optimizers_rate(family):
     )
 
 
+@pytest.mark.slow
 def test_fit_ends_on_the_moving_average(modern):
     models = [modern.model(elaborate_adam(modern)), modern.model(modern.wrap(elaborate_adam(modern)))]
     for model in models:
@@ -83,6 +85,7 @@ def test_compile_does_not_wrap_it_again(family):
         family.keras.mixed_precision.set_global_policy("float32")
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_scaling_twice_is_an_error_or_gives_the_right_updates(family):
     theirs = getattr(family.keras.mixed_precision, "LossScaleOptimizer")  # noqa: B009
@@ -97,6 +100,7 @@ def test_scaling_twice_is_an_error_or_gives_the_right_updates(family):
         assert_close(family.train(family.model(theirs(family.wrap())), [1, 2]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_compiled_keras)])
 def test_the_scale_stops_at_its_floor_with_a_warning_and_training_resumes(family, xla, caplog, capfd):
     optimizer = family.wrap()
@@ -109,6 +113,7 @@ def test_the_scale_stops_at_its_floor_with_a_warning_and_training_resumes(family
     assert_close(family.train(model, [1]), family.train(family.model(family.optimizers.SGD(0.5)), [1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=needs_compiled_keras)])
 def test_a_finite_loss_leaves_the_gradient_to_blame(family, xla, caplog, capfd):
     model = family.model()
@@ -119,6 +124,7 @@ def test_a_finite_loss_leaves_the_gradient_to_blame(family, xla, caplog, capfd):
     assert said.count("that of hidden/kernel. The loss is finite") == 1 and "forward pass" not in said
 
 
+@pytest.mark.slow
 def test_accumulation_equals_one_large_batch_and_clips_the_total(family):
     x, y = family.batch(1, size=24)
     whole = family.model(family.optimizers.SGD(0.5, momentum=0.5, clipnorm=0.3))
@@ -130,6 +136,7 @@ def test_accumulation_equals_one_large_batch_and_clips_the_total(family):
     assert family.value(inner.iterations) == 2
 
 
+@pytest.mark.slow
 @needs_compiled_keras
 def test_accumulation_under_xla_skips_the_whole_update(family):
     optimizer = family.wrap(accumulation_steps=2)
@@ -167,6 +174,7 @@ def test_the_logger_reaches_tensorboard(family, tmp_path):
     assert (written["epoch_loss_scale"], written["epoch_skipped_steps"]) == (512, 1)
 
 
+@pytest.mark.slow
 def test_a_float32_model_is_fine_tuned_in_16_bits_and_comes_back(eager):
     full, optimizer = eager.model(eager.optimizers.SGD(1e-5)), eager.wrap(eager.optimizers.SGD(1e-5))
     half, start = eager.model(optimizer, dtype="float16"), full.get_weights()

@@ -172,6 +172,7 @@ WRONG = {
 }
 
 
+@pytest.mark.slow
 def test_each_gradient_is_unscaled_once(mode):
     for name, steps in RIGHT.items():
         np.testing.assert_allclose(step_of(mode, steps), 1, rtol=1e-5, err_msg=name)
@@ -319,6 +320,7 @@ class Calls(RuleBasedStateMachine):
         Calls.moved += bool(self.expected)
 
 
+@pytest.mark.slow
 def test_any_sequence_of_calls_updates_as_float32_does_or_raises(mode):
     Calls.moved = 0
     examples = 40 if mode == "eager" and not TF1 else 12

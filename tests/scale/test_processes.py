@@ -14,6 +14,8 @@ import tensorflow as tf
 from castwise.scale import FusedAdam
 from support import ROOT, TF1, run_python, run_script
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

@@ -61,6 +61,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["keras", "h5", "checkpoint"])
 def test_training_resumes_bit_for_bit_with_masters_and_half_an_accumulation(family, how, tmp_path):
     def fresh():
@@ -76,6 +77,7 @@ def test_training_resumes_bit_for_bit_with_masters_and_half_an_accumulation(fami
     assert family.value(restored.optimizer.loss_scale) == 288
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["checkpoint", "weights"])
 @pytest.mark.parametrize("wrapped_first", [False, True])
 def test_state_moves_between_plain_and_wrapped_optimizers(family, how, wrapped_first, tmp_path):
@@ -96,6 +98,7 @@ def test_the_public_classes_rebuild_from_a_config():
         assert kind.from_config(optimizer.get_config()).get_config() == optimizer.get_config()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [FusedAdam, FusedSGD])
 @pytest.mark.every_family
 def test_fused_optimizers_resume(family, kind, tmp_path):
@@ -109,6 +112,7 @@ def test_fused_optimizers_resume(family, kind, tmp_path):
     np.testing.assert_equal(family.train(restored, [3]), family.train(model, [3]))
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_a_saved_model_goes_on_training(family, tmp_path):
     module = tf.Module()
@@ -147,6 +151,7 @@ def test_a_keras_2_saved_model_keeps_the_wrapper(family, tmp_path):
     np.testing.assert_equal(family.train(restored, REST), family.train(model, REST))
 
 
+@pytest.mark.slow
 def test_the_stored_names_never_change(family, tmp_path):
     model = family.model(unusual(adam(family)), dtype="float16")
     family.train(model, [1])

@@ -106,6 +106,7 @@ def test_the_session_may_be_running_before_the_manager_exists():
         assert sess.run(optimizer.loss_scale) == 2048
 
 
+@pytest.mark.slow
 def test_a_monitored_session_with_an_early_init_and_saver(tmp_path):
     x, w, loss = problem()
     step = v1.train.get_or_create_global_step()
@@ -140,6 +141,7 @@ def train_from(checkpoint, wrap, feeds, save_to, sharded=False, **options):
             return sess.run({variable.op.name: variable for variable in v1.global_variables()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"sharded": True}, {"accumulation_steps": 2}])
 def test_training_resumes_bit_for_bit(tmp_path, options):
     feeds = [GOOD, BAD, [3, -1], [0.3, 7], GOOD, [2, 2], GOOD, [5, 1]]
@@ -296,6 +298,7 @@ def test_the_gradients_themselves_may_be_fed_without_the_inputs_of_the_loss():
         assert list(sess.run(w)) == [0.5, 0]
 
 
+@pytest.mark.slow
 def test_training_inside_a_graph_loop():
     w = v1.Variable([1.0, 1.0], use_resource=True)
     optimizer = sgd()

@@ -46,6 +46,7 @@ def trained(family, optimizer, dtype="float32"):
     return np.concatenate([value.numpy().ravel() for value in exact])
 
 
+@pytest.mark.slow
 @pytest.mark.every_family
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_every_keras_optimizer_makes_the_updates_that_it_makes_alone(eager):
@@ -95,6 +96,7 @@ def assert_same_in_a_session(makers):
         assert names <= wrapped_names and (alone != 1).any(), name
 
 
+@pytest.mark.slow
 def test_every_session_optimizer_does_too():
     makers = {each.__name__: lambda each=each: each(0.1) for each in built_in(v1.train, v1.train.Optimizer)}
     del makers["SyncReplicasOptimizer"]
@@ -172,6 +174,7 @@ def test_session_steps_for_two_heads_share_a_round(caplog):
         assert session.run(heads) == [-2, -2] and "does not know second" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_model_is_validated_with_the_averages_of_its_masters(modern):
     if not hasattr(modern.keras.callbacks, "SwapEMAWeights"):
         pytest.skip("needs Keras 3")
@@ -224,6 +227,7 @@ def test_fused_momentum_treats_the_rows_of_a_sparse_gradient_as_its_family_does(
     np.testing.assert_allclose(table(wrapped, wrapped.scale_loss), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.every_family
 def test_the_logger_reports_each_optimizer_whether_or_not_it_scales(family):
     model = family.model(family.optimizers.SGD())

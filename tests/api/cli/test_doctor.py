@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import tensorflow as tf
 
 from castwise import cli
@@ -11,6 +12,7 @@ from castwise.graph_rewrite import bridge
 from support import needs_cpu_clusters, needs_tf2
 
 
+@pytest.mark.slow
 def test_doctor_proves_the_rewrite(capsys):
     assert cli.main(["doctor"]) == 0
     output = capsys.readouterr().out
@@ -19,12 +21,14 @@ def test_doctor_proves_the_rewrite(capsys):
     assert re.search(r"in Keras [23]\.\d+\S*, a weight went from 1 to 0\.5,", output)
 
 
+@pytest.mark.slow
 def test_doctor_fails_if_the_graph_runs_unchanged(capsys, monkeypatch):
     monkeypatch.setattr(bridge, "_optimize", lambda graph_def, *_: graph_def)
     assert cli.main(["doctor"]) == 1
     assert "FAIL a session with allow_mix_precision" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_doctor_names_each_part_that_raises(capsys, monkeypatch):
     monkeypatch.setattr(trace_time, "requested", None)
     assert cli.main(["doctor"]) == 1

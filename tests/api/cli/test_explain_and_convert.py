@@ -137,6 +137,7 @@ def test_a_session_model_keeps_its_signature_assets_and_state(session_model, tmp
     assert tree(session_model) == before
 
 
+@pytest.mark.slow
 def test_plain_tensorflow_runs_the_result(session_model, tmp_path):
     assert cli("convert", session_model, tmp_path / "out", *FP16, "--weights", "bfloat16") == 0
     script = """
@@ -151,6 +152,7 @@ def test_plain_tensorflow_runs_the_result(session_model, tmp_path):
     assert 0 < error(mixed, serve(session_model, words=["b"])["y"]) < 0.03
 
 
+@pytest.mark.slow
 def test_the_loader_of_tensorflow_serving_runs_the_result(tmp_path):
     source, output = layered(tmp_path / "in"), tmp_path / "out"
     assert cli("convert", source, output, *FP16, "--target", "gpu-7.0", "--weights", "float16") == 0
@@ -163,6 +165,7 @@ def test_the_loader_of_tensorflow_serving_runs_the_result(tmp_path):
     assert 0 < error(json.loads(done.stdout), exact) < 0.01
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_a_module_keeps_every_signature_and_stores_a_weight_once_for_each_type(tmp_path):
     (tmp_path / "note.txt").write_text("kept")
@@ -200,6 +203,7 @@ def test_a_module_keeps_every_signature_and_stores_a_weight_once_for_each_type(t
     assert (tmp_path / "out" / "saved_model.pb").stat().st_size < module.kernel.numpy().nbytes / 4
 
 
+@pytest.mark.slow
 @since(13, ".keras files")
 def test_a_keras_file_becomes_a_saved_model_of_half_the_size(tmp_path):
     layers, ids = tf.keras.layers, np.array([[3, 1999, 0], [7, 8, 9]], np.int32)
@@ -317,6 +321,7 @@ def test_a_text_graph_opens_in_any_encoding(tmp_path, encoding):
     assert graph_in(tmp_path / "out.pb").node == graph_in(source).node
 
 
+@pytest.mark.slow
 def test_a_second_run_clears_what_a_killed_one_left(tmp_path):
     source = frozen(tmp_path / "in.pb")
     script = """

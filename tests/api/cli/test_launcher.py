@@ -58,6 +58,7 @@ def are_gone(pids):
     return not any(map(is_alive, pids))
 
 
+@pytest.mark.slow
 def test_each_line_shows_its_rank_and_a_failure_gives_its_status():
     source = """
         import os, sys, time
@@ -76,6 +77,7 @@ def test_each_line_shows_its_rank_and_a_failure_gives_its_status():
     assert launcher.returncode == 7 and "rank 1 exited with status 7" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["a rank is killed", "Ctrl-C"])
 def test_no_process_is_left_behind(ending):
     with launched(STUBBORN) as launcher:
@@ -86,6 +88,7 @@ def test_no_process_is_left_behind(ending):
     assert ("rank 1 was killed by signal 9, so the others were ended" in err) == (ending != "Ctrl-C")
 
 
+@pytest.mark.slow
 def test_the_ranks_servers_cannot_be_reached_from_outside_and_a_waiting_rank_is_ended():
     source = """
         import json, os

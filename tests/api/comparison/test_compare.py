@@ -140,6 +140,7 @@ def test_the_policy_mends_a_function_and_its_separate_gradient():
     assert_mixed_but_near(gradient(castwise.function(forward, FP16, policy=policy)), gradient(forward))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["initialize", "enable"])
 def test_the_policy_mends_a_later_fit(entry):
     x, y = COUNTS.astype(np.float32), normal(8, 2)
@@ -210,6 +211,7 @@ def test_tiny_gradients_get_a_loss_scale_that_saves_them():
     assert plain.underflow == 0 and 1 < plain.loss_scale < 2**12 and plain.ok
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_in_both_runs_and_the_model_is_untouched():
     layers = keras.layers
     model = keras.Sequential(

@@ -95,6 +95,7 @@ def network(x, depth):
     return tf.reduce_mean(tf.square(x))
 
 
+@pytest.mark.slow
 @needs_cpu_clusters
 @pytest.mark.parametrize("make", [v1.train.AdamOptimizer, lambda: v1.train.MomentumOptimizer(0.1, 0.9)])
 def test_a_session_trains_in_few_clusters_and_skips_a_bad_step(make, caplog):
@@ -129,6 +130,7 @@ def test_the_plan_follows_the_config_that_the_session_got():
         assert not clusters(graphs.run(loss, {x: DATA}, config).nodes) and not castwise.plans()[-1].xla
 
 
+@pytest.mark.slow
 @needs_cpu_clusters
 def test_seeded_random_ops_keep_their_numbers():
     with tf.Graph().as_default():
@@ -153,6 +155,7 @@ def test_seeded_random_ops_keep_their_numbers():
     assert not np.allclose(unguarded.values, plain.values, atol=1e-3)
 
 
+@pytest.mark.slow
 @needs_cpu_clusters
 def test_changing_shapes_end_the_compiling():
     script = """
@@ -166,6 +169,7 @@ def test_changing_shapes_end_the_compiling():
     assert 1 < run_script(script, env=verbose).stderr.count("] Compiled cluster_") <= 12
 
 
+@pytest.mark.slow
 def test_the_flag_that_clusters_on_a_cpu_runs_a_gpus_plan():
     script = """
         import numpy as np, tensorflow.compat.v1 as tf, castwise
@@ -179,6 +183,7 @@ def test_the_flag_that_clusters_on_a_cpu_runs_a_gpus_plan():
     assert "XLA compiles it" in run_script(script, env={"TF_XLA_FLAGS": "--tf_xla_cpu_global_jit"}).stderr
 
 
+@pytest.mark.slow
 @needs_cpu_clusters
 @pytest.mark.parametrize("way", ["enable", "initialize"])
 def test_keras_fits_in_clusters_with_the_same_dropout(way):
@@ -204,6 +209,7 @@ def test_keras_fits_in_clusters_with_the_same_dropout(way):
     assert none == 0 and 0 < few == many <= 8
 
 
+@pytest.mark.slow
 @needs_tf2
 @pytest.mark.parametrize(
     ("flags", "expected"), [([], ON), (["--xla", "off"], 0), (["--precision-mode", BF16], 0)]

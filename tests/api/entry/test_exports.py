@@ -62,6 +62,7 @@ def test_a_step_in_a_function_of_the_users_holds_only_stock_ops(keras, tmp_path)
     assert b"_castwise" in saved and b"Castwise" not in saved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_function", [False, True])
 def test_a_sessions_training_graph_is_exported_in_stock_ops(in_function):
     def trained(graph, names):

@@ -62,6 +62,7 @@ def test_variables_are_created_and_updated_in_float32(jit_compile):
     assert state[0].numpy() == ALMOST_ONE + 1
 
 
+@pytest.mark.slow
 @needs_tf2
 @both_compilers
 @pytest.mark.parametrize("tape_in_a_graph", [False, True])
@@ -103,6 +104,7 @@ def test_the_backward_function_is_lowered_too(jit_compile):
     assert precision_of(tape.gradient(y, w, output_gradients=tf.constant(X[:1]))) == "lowered"
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_an_exported_function_runs_without_castwise(tmp_path):
     module = tf.Module()

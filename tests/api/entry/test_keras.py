@@ -29,6 +29,7 @@ def compiled(keras, model, **settings):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, xla])
 def test_fit_evaluate_and_predict(keras, lower, settings):
     model = compiled(keras, lower(probes.model(keras)), **settings)
@@ -119,6 +120,7 @@ def test_initialize_adds_loss_scaling_only_for_float16(keras):
     assert castwise.initialize(model, optimizer, "allow_mix_precision")[1] is optimizer
 
 
+@pytest.mark.slow
 def test_gradients_that_underflow_need_the_scaling_that_initialize_adds(keras):
     """The tiny factor arrives as data, where no analysis can see it."""
     targets, weights = np.full((4, 1), 3.0, "f"), np.full(4, 1e-9, "f")
@@ -138,6 +140,7 @@ def test_gradients_that_underflow_need_the_scaling_that_initialize_adds(keras):
     assert learned[True] == pytest.approx(3, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, xla])
 @pytest.mark.parametrize("shape", [(4,), (2, 2, 4)])
 def test_batch_norm_survives_an_overflowing_forward_pass(keras, lower, shape, settings):
@@ -158,6 +161,7 @@ def test_batch_norm_survives_an_overflowing_forward_pass(keras, lower, shape, se
     assert np.isfinite(model.evaluate(x, x[..., :1], verbose=0))
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer(keras, lower):
     seed(keras)
     model = keras.Sequential([keras.Input((5, 4)), keras.layers.LSTM(8)])
@@ -170,6 +174,7 @@ def test_a_recurrent_layer(keras, lower):
     assert 1e-5 < np.abs(results[1] - results[0]).max() / np.abs(results[0]).max() < 0.05
 
 
+@pytest.mark.slow
 @needs_tf2
 @pytest.mark.parametrize("settings", [{}, xla])
 def test_initialize_fuses_large_steps_but_not_compiled_ones(keras, settings):
@@ -196,6 +201,7 @@ def test_run_eagerly_gets_a_warning(keras, lower, caplog):
     assert "eagerly, so in float32" in caplog.text
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_mirrored_strategy(keras):
     run_script(

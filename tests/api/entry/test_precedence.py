@@ -192,6 +192,7 @@ def test_a_node_rule_holds_for_the_one_call_that_it_names(pattern):
             assert precisions(graphs.run(results, {x: X}).values) == expected
 
 
+@pytest.mark.slow
 def test_calls_that_no_rule_tells_apart_are_planned_once():
     function = tf.function(product)
     for _ in range(12):

@@ -127,6 +127,7 @@ def test_small_updates_add_up_only_with_masters(keras, opt_level, expected, capl
     assert ("no float32 master weights" in caplog.text) == (opt_level == "O3")
 
 
+@pytest.mark.slow
 @needs_tf2
 @pytest.mark.parametrize(("mode", "half"), [(None, "float16"), (MODE, "bfloat16")])
 def test_a_pretrained_model_is_cast_tuned_saved_and_exported(keras, mode, half, tmp_path):
@@ -168,6 +169,7 @@ def test_a_pretrained_model_is_cast_tuned_saved_and_exported(keras, mode, half, 
     assert all(map(np.array_equal, exported.get_weights(), tuned))
 
 
+@pytest.mark.slow
 @since(13, "weights files that hold the optimizer")
 def test_a_keras_file_keeps_the_masters(keras, tmp_path):
     def cast():
@@ -183,6 +185,7 @@ def test_a_keras_file_keeps_the_masters(keras, tmp_path):
     assert all(map(np.array_equal, *masters))
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_layers_of_every_kind_read_16_bit_weights(keras):
     layers, tokens = keras.layers, keras.Input((3,), dtype="int32")

@@ -42,6 +42,7 @@ def printed(done):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_the_example_trains_in_float16_and_the_report_is_of_its_step(tmp_path):
     example, report = ROOT / "examples" / "npu_softmax_regression.py", tmp_path / "plan.json"
     done = run_python("-m", "castwise", "run", "--report", report, example, "--steps", 400)
@@ -120,6 +121,7 @@ def test_mistakes_end_it_before_the_script_starts(write, words, message):
         command_for(*words)
 
 
+@pytest.mark.slow
 def test_the_flags_reach_every_session_of_a_plain_script(write):
     write("ops.json", '{"black-list": {"to-add": ["BatchMatMul"]}}')
     write("theirs.txt", "kept::InputDtype:float32")
@@ -161,6 +163,7 @@ def test_the_flags_reach_every_session_of_a_plain_script(write):
     assert "no loss scale" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_keras_script_written_for_1x_runs_on_every_version(write):
     write(
         "network.py",
@@ -223,6 +226,7 @@ def test_a_keras_script_written_for_1x_runs_on_every_version(write):
     assert ["with TensorFlow 1.15" in error for error in contrib_errors] == [True] * (0 if TF1 else 3)
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_an_npu_device_script_sets_its_environment_first_and_the_flag_beats_its_mode(write):
     write(
@@ -252,6 +256,7 @@ def test_an_npu_device_script_sets_its_environment_first_and_the_flag_beats_its_
     assert printed(castwise_run("--precision-mode", "mixed_bfloat16", "script.py")) == [False, False, 1, 2]
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_flags_lower_a_keras_script_and_override_the_detection(write):
     write(

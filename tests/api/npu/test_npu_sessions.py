@@ -155,6 +155,7 @@ def test_iterations_per_loop_checks_its_arguments():
             npu.util.set_iteration_per_loop(sess, train_op, 2.5)
 
 
+@pytest.mark.slow
 def test_a_monitored_session_loops_saves_and_resumes(tmp_path):
     def train(last_step):
         with tf.Graph().as_default():

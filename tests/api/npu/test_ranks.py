@@ -11,6 +11,8 @@ from castwise.base import network
 from castwise.cli import flags, run
 from support import ROOT, needs_tf2, run_python, v1
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).with_name("scripts")
 EXAMPLE = ROOT / "examples" / "npu_softmax_regression.py"
 

@@ -47,6 +47,7 @@ def product(x):
     return tf.matmul(x, tf.cast(np.arange(64).reshape(8, 8) % 7, tf.float32) / 7)
 
 
+@pytest.mark.slow
 def test_ranges_mend_float16_without_a_search_and_hold_for_a_model_built_again(tmp_path, capsys, caplog):
     result = castwise.tune(overflowing(), X, FP16, batch_size=10, xla=False)
     policy = result.options["policy"]
@@ -67,6 +68,7 @@ def test_ranges_mend_float16_without_a_search_and_hold_for_a_model_built_again(t
     assert "the measured range matches no node for 'dense" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_training_step_changes_no_state_and_its_options_train():
     model = overflowing()
     start = model.get_weights()

@@ -9,6 +9,8 @@ import tensorflow as tf
 import castwise
 from support import TF1, graphs
 
+pytestmark = pytest.mark.slow
+
 if TF1:
     pytest.skip("1.15 lacks many of these functions", allow_module_level=True)
 

@@ -165,6 +165,7 @@ def test_every_table_has_every_kind_of_op_and_names_its_source():
         assert set(table["costs"]) == kinds and table["source"]
 
 
+@pytest.mark.slow
 @is_native
 def test_the_benchmark_writes_a_table_that_the_cost_model_reads(tmp_path):
     script = (

@@ -77,6 +77,7 @@ def default_places(monkeypatch):
         yield home, temporary
 
 
+@pytest.mark.slow
 def test_eight_processes_share_one_build(builder):
     processes = [start(0.3) for _ in range(8)]
     for process in processes:

@@ -88,6 +88,7 @@ def assert_trains_alike(split, whole, sizes, *data, tolerance=1e-5, **options):
     assert split.optimizer.iterations.numpy() == whole.optimizer.iterations.numpy()
 
 
+@pytest.mark.slow
 def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, caplog):
     def settings():
         optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.1)
@@ -99,6 +100,7 @@ def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, capl
     assert "train differently" not in caplog.text
 
 
+@pytest.mark.slow
 @once
 @pytest.mark.parametrize(
     "how", [pytest.param({"jit_compile": True}, marks=needs_compiled_keras), {"run_eagerly": True}], ids=str
@@ -110,6 +112,7 @@ def test_batches_of_several_sizes(keras, how):
     assert_trains_alike(*twins(keras, simple, settings), X, Y, batch_size=20)
 
 
+@pytest.mark.slow
 def test_masks_and_several_inputs_and_outputs(keras, caplog):
     def build(keras, sizes):
         layers = keras.layers
@@ -133,6 +136,7 @@ def test_masks_and_several_inputs_and_outputs(keras, caplog):
     assert "train differently" not in caplog.text
 
 
+@pytest.mark.slow
 @once
 def test_lengths_that_are_known_only_at_run_time(keras):
     def build(keras, sizes):
@@ -145,6 +149,7 @@ def test_lengths_that_are_known_only_at_run_time(keras):
     assert_trains_alike(*twins(keras, build, dict, limit="600kB"), data, batch_size=None)
 
 
+@pytest.mark.slow
 def test_float16_with_a_loss_scale_under_a_strategy(keras):
     strategy = tf.distribute.MirroredStrategy(["CPU:0"])
     split, whole, sizes = twins(keras, simple, dict, LIMIT, "allow_mix_precision", strategy, loss_scale=256)
@@ -156,6 +161,7 @@ def test_float16_with_a_loss_scale_under_a_strategy(keras):
     assert all(map(np.array_equal, split.get_weights(), before))
 
 
+@pytest.mark.slow
 @once
 def test_a_custom_train_step(keras, caplog):
     class Custom(keras.Model):
@@ -183,6 +189,7 @@ def test_a_step_that_bypasses_its_optimizer_is_refused(keras):
     assert model.get_weights()[0].any()
 
 
+@pytest.mark.slow
 @once
 def test_batch_norm_and_a_coupling_loss_are_named(keras, caplog):
     def dice(labels, logits):
@@ -196,6 +203,7 @@ def test_batch_norm_and_a_coupling_loss_are_named(keras, caplog):
     assert "the loss couples the examples" in caplog.text
 
 
+@pytest.mark.slow
 @once
 def test_an_ample_limit_and_a_lifted_one_leave_the_batch_whole(keras, caplog):
     sizes = Sizes()

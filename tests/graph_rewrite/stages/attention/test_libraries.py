@@ -49,6 +49,7 @@ def check(forward, weights, inputs, mask, count=1):
     assert ("CAUSAL" in hlo) == (mask == "causal")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keras", probes.kerases())
 @pytest.mark.parametrize(
     ("name", "dropout"), [*((name, 0) for name in CALLS), ("causal", 0.1), ("padded", 0.1)]
@@ -60,6 +61,7 @@ def test_multi_head_attention(keras, name, dropout):
     check(lambda *given: CALLS[name](layer, *given), lambda: layer.trainable_weights, (X, OTHER, KEPT), mask)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(tf.keras, "ops"), reason="needs Keras 3")
 def test_dot_product_attention_with_a_bias():
     dense, slopes = (
@@ -74,6 +76,7 @@ def test_dot_product_attention_with_a_bias():
     check(forward, lambda: dense.trainable_weights, [X], "bias")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keras", probes.kerases())
 @pytest.mark.parametrize("dropout", [0, 0.1])
 def test_fit_of_an_initialized_model(keras, dropout):
@@ -86,6 +89,7 @@ def test_fit_of_an_initialized_model(keras, dropout):
     assert ("dropout is active" in str(plan)) == bool(dropout)
 
 
+@pytest.mark.slow
 def test_keras_compiled_steps_planned_for_a_gpu_still_run_without_one():
     x = tf.keras.Input((24, 32), batch_size=4)
     model = tf.keras.Model(x, tf.keras.layers.MultiHeadAttention(2, 16)(x, x, use_causal_mask=True))

@@ -188,6 +188,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     orders=st.lists(st.permutations(range(4)), min_size=4, max_size=4),

@@ -60,6 +60,7 @@ def stand_in(inputs, call_target_name, backend_config, result_dtypes, result_sha
     return [*map(tf.cast, results, result_dtypes), None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", attention.FORMS)
 def test_each_form_gets_its_call_and_keeps_its_numbers(name, monkeypatch):
     (form, mask), data = attention.FORMS[name], tensors(attention.given())
@@ -136,6 +137,7 @@ def test_what_does_not_fit_is_left_alone(sizes, options, reason):
     assert reason in str(castwise.plans()[-1])
 
 
+@pytest.mark.slow
 def test_no_export_holds_the_call_and_it_gives_way_without_a_gpu(tmp_path, caplog):
     data, module = tensors(attention.given()), tf.Module()
     module.step = planned(PLAIN)
@@ -153,6 +155,7 @@ def test_no_export_holds_the_call_and_it_gives_way_without_a_gpu(tmp_path, caplo
     assert caplog.text.count("is called without one") == 1
 
 
+@pytest.mark.slow
 def test_a_form_that_fails_its_trial_is_not_used_and_not_tried_again(tmp_path, monkeypatch, caplog):
     """The trial's process finds no GPU, so XLA does not know the call."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -166,6 +169,7 @@ def test_a_form_that_fails_its_trial_is_not_used_and_not_tried_again(tmp_path, m
     assert "failed its check" in str(castwise.plans()[-1])
 
 
+@pytest.mark.slow
 def test_the_trial_passes_a_call_that_is_right_and_fails_one_that_is_not(monkeypatch, capsys):
     monkeypatch.setattr(cudnn_proof, "is_trial", False)
     monkeypatch.setattr(cudnn.gen_xla_ops, "xla_custom_call_v2", stand_in)

@@ -123,6 +123,7 @@ def test_mistakes_raise_and_leave_the_variable_alone():
         np.testing.assert_array_equal(session.run(value.name), VALUES[::-1])
 
 
+@pytest.mark.slow
 @since(11, "optimizers made of plain ops")
 @pytest.mark.parametrize("keras", probes.kerases())
 @pytest.mark.parametrize("entry", ["enable", "initialize"])

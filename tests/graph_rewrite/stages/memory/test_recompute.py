@@ -92,6 +92,7 @@ def assert_same(actual, expected):
     assert np.mean(actual == expected) > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "rows"), [("gpu-7.0", ROWS * 64), pytest.param("cpu", None, marks=needs_tf2)]
 )
@@ -140,6 +141,7 @@ def test_small_graphs_and_auto_are_left_alone():
         assert control_inputs(result.graph_def) <= control_inputs(model.graph.as_graph_def())
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_a_cpu_that_computes_in_16_bits_saves_memory_only_when_it_is_short(monkeypatch):
     def is_frugal(rows, gigabytes, target="cpu-bf16", **options):
@@ -178,6 +180,7 @@ def test_no_repeat_reads_a_reference_variable(any_size):
     assert not [node.name for node in repeats(graph_def) if reads.intersection(node.input)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_branches_and_loops(any_size, version):
     def build(x):
@@ -210,6 +213,7 @@ def test_a_tensor_fed_or_fetched_in_the_middle_is_not_repeated(any_size):
     assert_same(run(frugal, "Softmax:0"), run(plain, "Softmax:0"))
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_a_traced_step_with_updates(any_size):
     def train(*skipped):

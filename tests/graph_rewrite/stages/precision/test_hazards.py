@@ -35,6 +35,7 @@ def test_in_a_session(name):
                 assert set(types) == {dtype}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(TF1, reason="1.15 has no usable 16-bit CPU kernels")
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize("name", HAZARDS)

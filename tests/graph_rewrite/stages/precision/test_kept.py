@@ -57,6 +57,7 @@ def stored(tensor):
     return stored(node.inputs[0]) if is_free else tensor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpu-resnet", "gpu-mbconv", "gpu-bert", "gpu-gpt"])
 def test_a_compiled_step_keeps_no_more_than_under_keras_policy(name):
     ours = traced(name, lambda step, **settings: castwise.function(step, target=TARGET, **settings))

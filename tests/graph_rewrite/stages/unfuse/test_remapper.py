@@ -183,6 +183,7 @@ def hand_written(mode):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PATTERNS)
 def test_pattern_keeps_its_meaning(name):
     with tf.Graph().as_default() as graph:
