@@ -18,11 +18,13 @@ from tensorflow.core.protobuf.config_pb2 import OptimizerOptions
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 from castwise.base import notices
+from castwise.base.tf import internals, tapes
 from castwise.ops import loader
 
 from . import history
 from .devices import switches
 from .devices.device import Machine
+from .graph.linking import original_name
 from .graph.view import Names, node_name
 from .options import checked
 from .pipeline import rewrite_graph
@@ -113,7 +115,7 @@ def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, f
     # The built-in passes may have removed a fed node that nothing needs.
     present = {node.name for node in graph_def.node}
     feeds, fetches = ([n for n in names if node_name(n) in present] for names in (feeds, fetches))
-    name = "session graph" if facts.name == "tf_graph" else readable(facts.name)
+    name = "session graph" if facts.name == "tf_graph" else readable(original_name(facts.name))
     machine = Machine(chosen.target, gpus)
     # The config may have been written by hand, or changed since.
     if "optimizer_options" in facts.attr:
@@ -121,8 +123,11 @@ def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, f
         clusters = switches.clusters_on(machine.device(), switch)
         if chosen.xla and not clusters:
             notices.warn_once("the config entry says xla=on, but the config's global_jit_level does not")
-        chosen = dataclasses.replace(chosen, xla=clusters)
-    rewritten, plan = rewrite_graph(graph_def, chosen, feeds, fetches, name, machine, own_ops(graph_def.node))
+        # Op determinism may have been turned on since `auto` chose to cluster.
+        bars = clusters and checked.clusters_unasked(entry.parameter_map) and internals.is_deterministic()
+        chosen = dataclasses.replace(chosen, xla=clusters and not bars, bars_clusters=bars)
+    taped, ops = tapes.of(original_name(facts.name)), own_ops(graph_def.node)
+    rewritten, plan = rewrite_graph(graph_def, chosen, feeds, fetches, name, machine, ops, taped=taped)
     (history.collect if chosen.quiet else history.announce)(plan)
     return rewritten
 

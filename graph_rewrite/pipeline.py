@@ -21,6 +21,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from castwise.base.tf import Shape
+from castwise.base.tf.tapes import UNTAPED, Taped
 
 from .analysis import scaling
 from .analysis.inputs import Inputs
@@ -98,6 +99,7 @@ def rewrite_graph(
     machine: Machine | None = None,
     own_ops: OwnOps = None,
     is_only_graph: bool = False,
+    taped: Taped = UNTAPED,
 ) -> Rewritten:
     """Returns `graph_def` itself if nothing changes. By default the result has only stock ops.
 
@@ -108,7 +110,7 @@ def rewrite_graph(
     )
     signatures = work.program.signatures
     main = Body(Graph(graph_def.node, signatures, feeds, fetches), signatures)
-    plan = work.run(main, name, is_only_graph)
+    plan = work.run(main, name, taped, is_only_graph)
     return Rewritten(_linked(main, graph_def), plan)
 
 
@@ -121,13 +123,14 @@ def rewrite_function(
     name: str,
     own_ops: OwnOps = None,
     cudnn_works: CudnnWorks = None,
+    taped: Taped = UNTAPED,
 ) -> RewrittenFunction:
     """Returns `function` itself if nothing changes. `shapes` are those of its arguments."""
     machine = Machine(options.target)
     is_gpu = machine.device().kind == "GPU"
     work = _Pass(function.node_def, library, options, machine, own_ops, cudnn_works, keep_alternatives=is_gpu)
     main = _body_of(function, work.program.signatures, shapes)
-    plan = work.run(main, name)
+    plan = work.run(main, name, taped)
     linked = Linked(main)
     if linked.nodes is not None:
         function = functions.from_nodes(linked.nodes, function, linked.signatures)
@@ -206,9 +209,9 @@ class _Pass:
         self._warnings: list[str] = []
         self._remarks: list[Remark] = []
 
-    def run(self, main: Body, name: str, is_only_graph: bool = False) -> Plan:
+    def run(self, main: Body, name: str, taped: Taped, is_only_graph: bool = False) -> Plan:
         """Leaves each body's new nodes in its `graph`."""
-        self.program.analyse(main)
+        self.program.analyse(main, taped)
         if is_only_graph and self.program.inputs.mistakes():
             raise ValueError(self.program.inputs.mistakes()[0])
         self._run_stages(Reach.ALL, self.program.bodies)
@@ -227,11 +230,14 @@ class _Pass:
                 continue
             try:
                 self._run_stage(stage, bodies)
-            except Invalid as fault:
-                if os.environ.get("CASTWISE_STRICT"):
+            except Exception as fault:
+                # The stages for lowered bodies only add speed, so the graph is right without any of them.
+                is_invalid = isinstance(fault, Invalid)
+                if os.environ.get("CASTWISE_STRICT") or not (is_invalid or reach is Reach.LOWERED):
                     raise
-                reason = f"the {stage.name} stage wrote an invalid graph, so its work was dropped"
-                self._warnings.append(f"{reason}: {fault}. This is a fault of castwise's; please report it.")
+                what, cause = ("wrote an invalid graph", fault) if is_invalid else ("failed", repr(fault))
+                reason = f"the {stage.name} stage {what}, so its work was dropped"
+                self._warnings.append(f"{reason}: {cause}. This is a fault of castwise's; please report it.")
                 self._leave_out(stage, bodies, reason)
 
     def _run_stage(self, stage: Stage, bodies: Sequence[Body]) -> None:
@@ -292,16 +298,10 @@ class _Pass:
             tuple(map(_call, bodies)),
             bool(options.xla),
             (
-                *notes.about(
-                    {(each.op, each.dtype) for each in decisions},
-                    self._context.machine.device(),
-                    self._context.is_compiled(main),
-                ),
+                *notes.about({(each.op, each.dtype) for each in decisions}, self._context.machine.device()),
                 *as_notes(each for each in self._remarks if not each.is_warning),
             ),
-            scaling.unscaled(
-                program.bodies, {(each.call, each.name) for each in decisions if _is_half(each)}
-            ),
+            scaling.unscaled(program, {(each.call, each.name) for each in decisions if _is_half(each)}),
         )
 
 

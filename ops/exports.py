@@ -19,7 +19,7 @@ _CHECKS = ("CastwiseAllFinite", "CastwiseUnscale")
 
 
 def install() -> None:
-    exporting.on_meta_graph(_replace_fused_ops)
+    exporting.on_meta_graph(lambda graph_def, _: _replace_fused_ops(graph_def))
 
 
 def _replace_fused_ops(graph_def: GraphDef) -> bool:

@@ -6,6 +6,7 @@ import argparse
 import functools
 import itertools
 import logging
+import os
 import platform
 from pathlib import Path
 from typing import Any, Callable, Iterator, Tuple
@@ -28,6 +29,8 @@ Check = Tuple[str, bool]
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # Otherwise the first check takes all of the GPU's memory, and the trials' processes get none.
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     print(f"castwise {castwise.__version__}, Python {platform.python_version()} on {platform.machine()}")
     print(f"TensorFlow {tf.__version__}, NumPy {np.__version__}")
     owners = _owners_of_tensorflow(Path(tf.__file__).parents[1])

@@ -7,7 +7,6 @@ from typing import Any, Iterable, NamedTuple
 
 import numpy as np
 
-from castwise.base import notices
 from castwise.base.tf import gpus
 from castwise.graph_rewrite.graph import graph_state, lists, precision
 from castwise.graph_rewrite.graph.marks import GRADIENT
@@ -164,12 +163,13 @@ class Bench:
     def _expected(self, batch: int) -> tuple[dict[str, Any], dict[str, Any]]:
         with gpus.without_tf32():
             outputs, gradients = self._reference.run(batch)
-        floats = {
-            key: each for key, each in {**outputs, **gradients}.items() if np.asarray(each).dtype.kind == "f"
-        }
-        for label in (label for label, each in floats.items() if traces.extent(np.asarray(each))[1]):
-            notices.warn_once(f"{label} is not finite even in float32, and such values are ignored")
-            break
+        for label, values in (*outputs.items(), *gradients.items()):
+            if not _is_finite(np.asarray(values), may_be_masked=label in outputs):
+                raise ValueError(
+                    f"{label if label in outputs else f'the gradient of {label}'} is not finite even in "
+                    f"float32, on batch {batch + 1}, so a comparison would prove nothing. Look for NaN or "
+                    "inf in the data and the weights."
+                )
         return outputs, gradients
 
     def _listen(
@@ -220,6 +220,18 @@ class Bench:
             sketch._replace(sample=sketch.sample * scale) if (site, index) in (self._scaled or ()) else sketch
             for index, sketch in enumerate(sketches)
         ]
+
+
+def _is_finite(values: np.ndarray, may_be_masked: bool) -> bool:
+    """A row of logits may have -inf for the choices that are ruled out."""
+    if values.dtype.kind in "biuOSU":
+        return True
+    # NumPy cannot test the bfloat16 of older releases.
+    values = values.astype(np.float32) if values.itemsize == 2 else values
+    finite = np.isfinite(values)
+    if finite.all() or not may_be_masked or values.ndim < 2:
+        return bool(finite.all())
+    return bool((finite | (values == -np.inf)).all() and finite.any(-1).all())
 
 
 def _lowered(plan: Plan) -> dict[tuple[str, str], str]:

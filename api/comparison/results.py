@@ -34,7 +34,7 @@ class Measurement:
     plan: Plan
     # Whether the errors are within the tolerances.
     ok: bool
-    # For each output, the largest difference over the largest float32 value.
+    # For each output, the error over the float32 values' spread across examples. For a loss, over its size.
     output_errors: dict[str, float]
     # The norm of the difference over the float32 norm, for all gradients together and by variable.
     gradient_error: float | None

@@ -1,14 +1,14 @@
-"""Turns on XLA's auto-clustering, and without it the cuDNN kernel that channels-last layouts need."""
+"""Turns on XLA's auto-clustering."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import ConfigProto, OptimizerOptions
 
 from castwise.base import notices
+from castwise.base.tf import internals
 from castwise.graph_rewrite.devices import device, switches
 from castwise.graph_rewrite.options.checked import SETS_XLA_KEY, Options
 
@@ -19,6 +19,8 @@ def is_wanted(options: Options, where: device.Device) -> bool:
     """Without a compiler, TensorFlow's elementwise kernels take most of a GPU's step, in any type."""
     has_xla = getattr(tf.test, "is_built_with_xla", lambda: True)()
     by_default = options.mode.automatic and where.kind == "GPU" and bool(where.fast) and has_xla
+    # Some ops, such as a max pool's gradient, have a deterministic kernel only without XLA.
+    by_default = by_default and not internals.is_deterministic()
     return by_default if options.xla is None else options.xla
 
 
@@ -42,8 +44,6 @@ def settle(options: Options, config: ConfigProto, unasked: bool = True) -> Optio
             f"xla={options.xla} has no effect, since your own XLA setting wins: see global_jit_level, "
             "tf.config.optimizer.set_jit and TF_XLA_FLAGS. A CPU needs --tf_xla_cpu_global_jit there too."
         )
-    if where.kind == "GPU" and options.dtype_on(where) and not clusters:
-        os.environ.setdefault(switches.FAST_NORM, "1")
     return dataclasses.replace(options, xla=clusters)
 
 

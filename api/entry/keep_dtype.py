@@ -12,7 +12,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from castwise.base import notices
 from castwise.base.tf import eager_context, internals, traced_functions
-from castwise.entry import trace_time
+from castwise.entry import sources, trace_time
 from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.graph import functions, lists
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
@@ -86,7 +86,7 @@ def _reach_into(call: tf.Operation) -> None:
         internals.set_attribute(call, KEEP_DTYPE, AttrValue(i=1))
         if caller is not None:
             trace_time.request_marks(caller)
-        if caller is None or trace_time.is_rewritten(callee.signature.name):
+        if caller is None or sources.is_lowered(callee.signature.name):
             notices.warn_once(
                 f"keep_dtype_scope cannot reach into {bridge.readable(callee.signature.name)}, a concrete "
                 "function that was traced outside it. Trace it inside the scope, or name its ops in a policy."

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from castwise.base.tf import TF1, traced_functions
 from castwise.entry import trace_time
+from castwise.entry.requests import Caller
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import from_keywords
 
@@ -63,6 +64,6 @@ def function(
     name = getattr(func, "__name__", type(func).__name__)
 
     def requested(*args: Any) -> ContextManager[None]:
-        return trace_time.requested(chosen, func, name, compiles_unasked=False)
+        return trace_time.requested(Caller.FUNCTION, chosen, func, name)
 
     return tf.function(traced_functions.calling_within(requested, func), **settings)

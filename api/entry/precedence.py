@@ -26,7 +26,7 @@ by_grappler = True
 
 
 class Setting(NamedTuple):
-    """That of a function or model whose code is being traced."""
+    """That of a function or model whose code is being traced, as it is `stated`."""
 
     owner: Any
     options: Options
@@ -37,9 +37,19 @@ _open: dict[tf.Graph, list[Setting]] = {}
 
 
 def in_force(own: Options) -> Options:
-    """What holds here for a function or model with these options."""
-    outer = next((setting.options for setting in around()), process)
-    return flagged(own if own.names_mode or outer is None else _over(own, outer))
+    """What holds here and now for a function or model with these options."""
+    return under(process, stated(own))
+
+
+def stated(own: Options) -> Options:
+    """The options with those of the functions and models around them, and without the process's."""
+    outer = next((setting.options for setting in around()), None)
+    return own if own.names_mode or outer is None else _over(own, outer)
+
+
+def under(setting: Options | None, own: Options) -> Options:
+    """What `stated` options come to, if the process has this setting."""
+    return flagged(own if own.names_mode or setting is None else _over(own, setting))
 
 
 def flagged(own: Options) -> Options:

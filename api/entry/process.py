@@ -34,8 +34,8 @@ def enable(
 ) -> None:
     """Runs every tf.function, Keras step and session without a config in mixed precision.
 
-    It also covers functions traced earlier, except those compiled with XLA, which it names. A
-    float16 mode needs a `LossScaleOptimizer` too. The mode defaults to "auto".
+    It also covers functions traced earlier, compiled or not. A float16 mode needs a
+    `LossScaleOptimizer` too. The mode defaults to "auto".
     """
     turn_on(from_keywords(locals()))
 
@@ -49,10 +49,7 @@ def turn_on(chosen: Options) -> None:
     if _stop_watching is None:
         _stop_watching = eager_context.watch_ops(_warn_if_eager)
         atexit.register(_warn_if_unused)
-    else:
-        _warn_of_compiled(lowered=True)
     _switch(chosen)
-    _warn_of_compiled(lowered=False)
 
 
 def _require_grappler(chosen: Options) -> None:
@@ -67,7 +64,7 @@ def _require_grappler(chosen: Options) -> None:
 
 
 def disable() -> None:
-    """Undoes `enable`. Functions that were compiled with XLA meanwhile stay lowered, and are named."""
+    """Undoes `enable`, also for the functions that were traced meanwhile."""
     global _stop_watching
     if _stop_watching is None:
         return
@@ -75,7 +72,6 @@ def disable() -> None:
     atexit.unregister(_warn_if_unused)
     _switch(None)
     _stop_watching = None
-    _warn_of_compiled(lowered=True)
 
 
 def _switch(options: Options | None) -> None:
@@ -89,16 +85,6 @@ def _switch(options: Options | None) -> None:
     eager_context.adjust_config(adjust)
     if keras_session.in_use():
         keras_session.reconfigure()
-
-
-def _warn_of_compiled(lowered: bool) -> None:
-    names = trace_time.compiled_functions(lowered)
-    if names:
-        outcome = "keep the precision that they have" if lowered else "stay in float32 when called directly"
-        notices.warn(
-            f"these jit_compile=True functions were traced earlier and {outcome}: {', '.join(names)}. "
-            "Define them again, or compile the Keras model again."
-        )
 
 
 def _warn_if_eager(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from castwise.entry import compiling
 from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.options import table
-from castwise.graph_rewrite.options.checked import SETS_XLA_KEY, Options, from_keywords
+from castwise.graph_rewrite.options.checked import SETS_XLA_KEY, UNASKED, Options, from_keywords
 
 # Grappler's passes that choose kernels and layouts for the types that they find, each with its switch.
 # They run after ours, so that we see the ops that the user wrote and they see the final types.
@@ -60,7 +60,7 @@ def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigPr
         )
         compiling.settle(options, config).write_to(parameters)
         if switch.global_jit_level != level:
-            parameters[SETS_XLA_KEY].s = b"yes"
+            parameters[SETS_XLA_KEY].s = b"yes" if options.xla else UNASKED
     if entries:
         # Grappler would pass over a function of fewer than four nodes without a word.
         rewriter.min_graph_nodes = -1

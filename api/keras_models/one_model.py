@@ -15,7 +15,7 @@ import tensorflow as tf
 from castwise.base import notices
 from castwise.base.keras import keras_model
 from castwise.base.tf import TF1, traced_functions, tracing
-from castwise.entry import keras_session, precedence, trace_time
+from castwise.entry import keras_session, precedence, requests, trace_time
 from castwise.graph_rewrite.options.checked import Options
 
 _STEPS = ("train_step", "test_step", "predict_step")
@@ -104,7 +104,7 @@ def _requested(setting: _Setting, scope: str = "", private: bool = False) -> Con
     if not tf.executing_eagerly() and tracing.is_exporting():
         notices.info_once(f"{setting.what} is exported in float32; `castwise convert` lowers the file")
         return contextlib.nullcontext()
-    return trace_time.requested(setting.options, setting, setting.what, scope, private)
+    return trace_time.requested(requests.Caller.MODEL, setting.options, setting, setting.what, scope, private)
 
 
 @contextlib.contextmanager
@@ -124,7 +124,7 @@ def _lower_in_session() -> None:
         scopes, options = _scopes_in_graph(model), precedence.in_force(setting.options)
         if scopes:
             entry = dataclasses.replace(options, scopes=scopes, claims=options.names_mode)
-            entries = trace_time.merged(entries, entry)
+            entries = requests.merged(entries, entry)
     keras_session.reconfigure(entries)
 
 

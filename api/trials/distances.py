@@ -3,21 +3,78 @@
 from __future__ import annotations
 
 import math
-from typing import Iterator
+from typing import Iterable, Iterator
 
 import numpy as np
 
 _PIECE = 1 << 18
 # How many standard errors a share that is measured on a sample may be off by.
 _MARGIN = 2
+# A spread below this share of the values' size may be no more than float32's own rounding.
+_NO_SPREAD = 2.0**-19
+# A column is also judged alone if its mean is this many times its spread, and it has this many rows.
+_OFFSET, _ENOUGH_ROWS = 8, 32
+
+
+class _Columns:
+    """Sums for each position along the last axis, over the examples and their other positions."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self.mean, self.deviations, self.errors = np.zeros((4, width))
+        self.low, self.high = np.full(width, np.inf), np.full(width, -np.inf)
+        self.largest_error = 0.0
+
+    def add(self, wanted: np.ndarray, error: np.ndarray) -> None:
+        counts = np.isfinite(wanted)
+        count = counts.sum(0)
+        values = np.where(counts, wanted, 0)
+        mean = values.sum(0) / np.maximum(count, 1)
+        # Squares about each piece's own mean stay exact beside a large offset.
+        share, step = count / np.maximum(self.count + count, 1), mean - self.mean
+        self.deviations += np.square((values - mean) * counts).sum(0) + np.square(step) * self.count * share
+        self.mean += step * share
+        self.count += count
+        self.errors += np.square(error).sum(0)
+        self.low = np.minimum(self.low, np.where(counts, wanted, np.inf).min(0))
+        self.high = np.maximum(self.high, np.where(counts, wanted, -np.inf).max(0))
+        self.largest_error = max(self.largest_error, float(np.abs(error).max(initial=0)))
+
+    @property
+    def squares(self) -> float:
+        return float(np.sum(self.deviations + self.count * np.square(self.mean)))
+
+    @property
+    def by_size(self) -> float:
+        return ratio(self.largest_error, float(np.maximum(self.high, -self.low).max(initial=0)))
+
+    @property
+    def by_spread(self) -> float:
+        mean, spread = self.mean, float(self.deviations.sum())
+        if spread <= _NO_SPREAD**2 * self.squares:
+            # The examples are all the same, or there is only one. Its elements may still differ.
+            mean = np.sum(self.mean * self.count) / max(self.count.sum(), 1)
+            spread = float(np.sum(self.count * np.square(self.mean - mean)))
+        if spread <= _NO_SPREAD**2 * self.squares:
+            return self.by_size
+        reach = float(np.maximum(self.high - mean, mean - self.low).max())
+        # A target with a large offset must not hide behind one that varies more.
+        offsets = self.count * np.square(self.mean)
+        alone = (self.count >= _ENOUGH_ROWS) & (offsets * _OFFSET**-2 > self.deviations)
+        alone &= self.deviations > _NO_SPREAD**2 * offsets
+        squared = max(
+            self.errors.sum() / spread, (self.errors[alone] / self.deviations[alone]).max(initial=0)
+        )
+        return max(math.sqrt(squared), self.largest_error / reach)
 
 
 class Difference:
     """It is infinite if a value is not finite where float32's is. Other such values do not count."""
 
     def __init__(self) -> None:
-        self._largest = self._largest_error = self.squares = self.squared_errors = 0.0
+        # By the length of the last axis, which may change from batch to batch.
+        self._columns: dict[int, _Columns] = {}
         self._count = self._unequal = 0
+        self.is_finite = True
 
     def add(self, expected: np.ndarray, actual: np.ndarray, scale: float = 1.0) -> None:
         """`actual` is `scale` times too large."""
@@ -27,30 +84,49 @@ class Difference:
             self._count += size
             self._unequal += int(np.sum(expected != actual)) if expected.shape == actual.shape else size
             return
-        wide = np.complex128 if np.iscomplexobj(expected) else np.float64
-        for pieces in _pieces(expected, actual, 1):
-            wanted, got = (each.astype(wide).ravel() for each in pieces)
-            finite = np.isfinite(wanted)
-            if not finite.all():
-                wanted, got = wanted[finite], got[finite]
-            error = got / scale - wanted
+        if np.iscomplexobj(expected):
+            expected, actual = (np.stack([each.real, each.imag], -1) for each in (expected, actual))
+        width = expected.shape[-1] if expected.ndim > 1 else 1
+        for pieces in _pieces(expected, actual, width) if expected.size else ():
+            wanted, got = (each.astype(np.float64) for each in pieces)
+            with np.errstate(invalid="ignore"):
+                error = np.where(np.isfinite(wanted), got / scale - wanted, 0)
             if not np.isfinite(error).all():
-                self._largest_error = self.squared_errors = math.inf
+                self.is_finite = False
                 return
-            self._largest = max(self._largest, float(np.abs(wanted).max(initial=0)))
-            self._largest_error = max(self._largest_error, float(np.abs(error).max(initial=0)))
-            # BLAS would leave threads spinning while TensorFlow runs.
-            self.squares += float(np.square(np.abs(wanted)).sum())
-            self.squared_errors += float(np.square(np.abs(error)).sum())
+            if width not in self._columns:
+                self._columns[width] = _Columns(width)
+            self._columns[width].add(wanted, error)
 
     @property
-    def by_peak(self) -> float:
-        """The largest difference over the largest value; for what is not a float, the share that differs."""
-        return max(ratio(self._largest_error, self._largest), ratio(self._unequal, self._count))
+    def squares(self) -> float:
+        return sum(each.squares for each in self._columns.values())
+
+    @property
+    def squared_errors(self) -> float:
+        return (
+            sum(float(each.errors.sum()) for each in self._columns.values()) if self.is_finite else math.inf
+        )
+
+    @property
+    def by_spread(self) -> float:
+        """The error over the spread across examples: by norm, or at its largest, whichever is more.
+
+        For what is not a float, it is the share that differs.
+        """
+        return self._worst(each.by_spread for each in self._columns.values())
+
+    @property
+    def by_size(self) -> float:
+        """The largest difference over the largest value."""
+        return self._worst(each.by_size for each in self._columns.values())
 
     @property
     def by_norm(self) -> float:
         return math.sqrt(ratio(self.squared_errors, self.squares))
+
+    def _worst(self, errors: Iterable[float]) -> float:
+        return max([ratio(self._unequal, self._count), *errors]) if self.is_finite else math.inf
 
 
 class Choices:

@@ -17,7 +17,7 @@ from castwise.graph_rewrite.graph import functions, lists
 from castwise.graph_rewrite.graph.view import node_name
 
 from .distances import Choices, Difference, percent, ratio
-from .subjects import Subject
+from .subjects import THE_LOSS, Subject
 
 JudgeOption = Union[str, Callable[..., Any], None]
 ERROR, TOP1, KL = _NAMES = ("error", "top1", "kl")
@@ -81,7 +81,7 @@ class Hearing:
             self._gradients[label].add(wanted, actual[1][label], scale)
         for label, choices in self._choices.items():
             choices.add(expected[0][label], actual[0][label])
-        errors = [each.by_peak for each in (*self._outputs.values(), *self._gradients.values())]
+        errors = [*self._output_errors().values(), *(each.by_size for each in self._gradients.values())]
         if max(errors) > self._worst[0]:
             self._worst = max(errors), batch
         if callable(self._judge.given) and math.isfinite(max(errors)):
@@ -92,7 +92,7 @@ class Hearing:
         return math.isfinite(self._worst[0])
 
     def verdict(self) -> Verdict:
-        errors = {label: each.by_peak for label, each in self._outputs.items()}
+        errors = self._output_errors()
         gradients, choices = self._gradients.values(), self._choices.values()
         squares = sum(each.squared_errors for each in gradients), sum(each.squares for each in gradients)
         overall = math.sqrt(ratio(*squares))
@@ -117,6 +117,13 @@ class Hearing:
             min((each.rows for each in choices), default=0),
             self._worst[1],
         )
+
+    def _output_errors(self) -> dict[str, float]:
+        """A loss is a total over its examples, so it has no spread across them."""
+        loss = next(iter(self._outputs)) if self._subject.loss == THE_LOSS else None
+        return {
+            label: each.by_size if label == loss else each.by_spread for label, each in self._outputs.items()
+        }
 
     def _score(self, error: float, divergence: float | None) -> tuple[float, str]:
         judge = self._judge.given

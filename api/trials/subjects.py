@@ -21,6 +21,8 @@ from . import batches, captures
 
 v1 = tf.compat.v1
 _SCOPE = "castwise_compare"
+# What the gradients are of, if the first result is a loss.
+THE_LOSS = "the loss"
 
 
 class Ends(NamedTuple):
@@ -308,14 +310,14 @@ def _ends(
         if not (has_loss if wanted is None else wanted):
             return Ends(_fetchable(outputs), {}, scale.name, "they were not asked for", structure)
         if has_loss:
-            loss, floats, seeds = "the loss", [first], [tf.ones_like(first) * scale]
+            loss, floats, seeds = THE_LOSS, [first], [tf.ones_like(first) * scale]
         else:
             loss, seeds = "a stand-in loss", [_random_direction(tensor) * scale for tensor in floats]
     gradients = []
     if floats and variables:
         try:
-            # 1.15 gives a tape's ops no scope, and the planner knows gradients by theirs.
-            with tf.name_scope("gradients"):
+            # 1.15 gives a tape's ops no scope, and the planner looks for gradients in this one.
+            with tf.name_scope("gradient_tape"):
                 gradients = differentiate(floats, list(variables), seeds)
         except LookupError as error:
             loss = str(error).splitlines()[0]
@@ -325,7 +327,7 @@ def _ends(
         label = getattr(variable, "path", variable.name.rpartition(":")[0])
         if gradient is not None:
             labelled[f"{label} #{len(labelled)}" if label in labelled else label] = gradient
-    if not labelled and loss in ("the loss", "a stand-in loss"):
+    if not labelled and loss in (THE_LOSS, "a stand-in loss"):
         loss = "no float32 result depends on a trainable variable"
     with tf.name_scope(_SCOPE):
         return Ends(_fetchable(outputs), _fetchable(labelled), scale.name, loss, structure)

@@ -55,10 +55,10 @@ def tune(
             a `tf.data.Dataset`. For a graph's tensors, feed dicts.
         targets: Makes it a training step of a Keras model, with the compiled loss. So do (x, y) batches.
         batch_size: Cuts the arrays into batches of this many rows.
-        judge: What `tolerance` limits: "error", the largest difference over the largest value; "top1", the
-            share of top choices that change; "kl", the mean KL divergence; or the mean over the batches of
-            `judge(expected, actual)`, which may also take `batch`. The default is "error", and also fails
-            outputs that look like logits if over 5% of their top choices change.
+        judge: What `tolerance` limits: "error", an output's error over its spread across examples;
+            "top1", the share of top choices that change; "kl", the mean KL divergence; or the mean over the
+            batches of `judge(expected, actual)`, which may also take `batch`. The default is "error", and
+            also fails outputs that look like logits if over 5% of their top choices change.
         gradients: Whether it is a training step. By default it is if the first result is a scalar, the loss.
         budget: The seconds after which it stops, once it has a result. None is no limit.
         quiet: Shows no progress and prints no table.

@@ -7,17 +7,20 @@ gradients, custom ones too, are derived from the float32 program and then planne
 
 from __future__ import annotations
 
+import collections
 import functools
+import gc
 import importlib
 import inspect
-from typing import Any, Callable, Sequence
+import weakref
+from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 
 from castwise.base.tf import VERSION, Shape, private_api, tracing
-from castwise.base.tf.internals import held_by, shape_of
+from castwise.base.tf.internals import argument_shape
 
 # From 2.13 on, only the eager runtime holds a function's definition.
 _IS_ATOMIC = VERSION >= (2, 13)
@@ -34,9 +37,9 @@ Around = Callable[[str, Sequence[Any], Callable[[Sequence[Any]], Any]], Any]
 
 
 class Traced:
-    """A function that TensorFlow has just defined and that nothing has called yet."""
+    """A function that TensorFlow has defined. Its body may be replaced only until its first call."""
 
-    def __init__(self, function: Any, graph: tf.Graph, attributes: dict[str, Any]) -> None:
+    def __init__(self, function: Any, graph: tf.Graph, attributes: Mapping[str, Any]) -> None:
         self.graph = graph
         self._function = function
         self._attributes = attributes
@@ -57,16 +60,12 @@ class Traced:
     def is_for_dataset(self) -> bool:
         return "_tf_data_function" in self._attributes
 
-    @private_api(_REWRITE)
-    def library(self) -> list[FunctionDef]:
-        return list(self.graph.as_graph_def().library.function) if self.graph._functions else []
-
     def callee_names(self) -> list[str]:
         return [tf.compat.as_str(name) for name in self.graph._functions]
 
     @private_api(_REWRITE)
     def argument_shapes(self) -> list[Shape]:
-        return [_shape(tensor) for tensor in self.graph.inputs]
+        return [argument_shape(tensor) for tensor in self.graph.inputs]
 
     @private_api(_REWRITE)
     def replace(
@@ -78,20 +77,13 @@ class Traced:
         else:
             self._replace_legacy(definition, clones)
 
-    @property
-    def calls_adjusted(self) -> bool:
-        """Whether it calls a function that has an adjusted config. Only the outermost one's config counts."""
-        return any(hasattr(callee, "castwise_adjusted") for callee in self.graph._functions.values())
-
-    def adjust_config(self, adjust: Callable[[bytes], bytes]) -> None:
-        """Its calls get what `adjust` makes of the serialized config."""
-        self.wrap_calls(_with_config(adjust), "castwise_adjusted")
-
     @private_api(_REWRITE)
-    def wrap_calls(self, around: Around, label: str = "castwise_wrapped") -> None:
+    def wrap_calls(self, around: Around, innermost: bool = False) -> None:
         """Its calls, eager or not, become `around(name, flat arguments, the plain call)`."""
         kind: Any = type(self._function)
-        self._function.__class__ = _wrapping_calls(kind, around, label)
+        plain, others = getattr(kind, "castwise_wraps", (kind, ()))
+        arounds = (*others, around) if innermost else (around, *others)
+        self._function.__class__ = _wrapping_calls(plain, arounds)
 
     def _callees(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -151,41 +143,82 @@ class Traced:
                 runtime.add_function_def(each)
 
 
+class Installed:
+    """A function, the last of `functions`, that the eager runtime holds for as long as this object lives."""
+
+    _owners: ClassVar[collections.Counter[str]] = collections.Counter()
+
+    @private_api(_REWRITE)
+    def __init__(self, functions: Sequence[FunctionDef]) -> None:
+        self._name, self._results = functions[-1].signature.name, len(functions[-1].signature.output_arg)
+        runtime, names = context.context(), [function.signature.name for function in functions]
+        for name, function in zip(names, functions):
+            if not self._owners[name]:
+                runtime.add_function_def(function)
+            self._owners[name] += 1
+        weakref.finalize(self, self._remove, runtime, names).atexit = False
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        runtime = context.context()
+        options = runtime.function_call_options
+        config = options.config_proto_serialized or b""
+        attributes = ("executor_type", options.executor_type or "", "config_proto", config)
+        return execute.execute(self._name, self._results, list(arguments), attributes, runtime) or None
+
+    @classmethod
+    def _remove(cls, runtime: Any, names: Sequence[str]) -> None:
+        for name in names:
+            cls._owners[name] -= 1
+            if not cls._owners[name]:
+                del cls._owners[name]
+                runtime.remove_function(name)
+
+
 @functools.lru_cache(maxsize=None)
-def _wrapping_calls(kind: Any, around: Around, label: str) -> type:
+def _wrapping_calls(kind: Any, arounds: tuple[Around, ...]) -> type:
     name = "call_flat" if hasattr(kind, "call_flat") else "__call__" if _IS_ATOMIC else "call"
     plain = getattr(kind, name)
 
+    def wrapped(function: Any, args: Sequence[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
+        for around in reversed(arounds):
+            call = functools.partial(_through, around, tf.compat.as_str(function.name), call)
+        return call(args)
+
     def call_flat(self: Any, *args: Any) -> Any:
-        return around(tf.compat.as_str(self.name), args, lambda given: plain(self, *given))
+        return wrapped(self, args, lambda given: plain(self, *given))
 
     def call(self: Any, ctx: Any, args: Any, **kwargs: Any) -> Any:
-        return around(tf.compat.as_str(self.name), args, lambda given: plain(self, ctx, given, **kwargs))
+        return wrapped(self, args, lambda given: plain(self, ctx, given, **kwargs))
 
-    return type(
-        kind.__name__, (kind,), {"__slots__": (), name: call_flat if _IS_ATOMIC else call, label: True}
+    members = {"__slots__": (), name: call_flat if _IS_ATOMIC else call, "castwise_wraps": (kind, arounds)}
+    return type(kind.__name__, (kind,), members)
+
+
+def _through(around: Around, name: str, call: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
+    return around(name, args, call)
+
+
+@private_api(_REWRITE)
+def library_of(graph: Any) -> list[FunctionDef]:
+    return list(graph.as_graph_def().library.function) if graph._functions else []
+
+
+@private_api(_REWRITE)
+def defined_so_far() -> list[Traced]:
+    """The functions that are alive. TensorFlow keeps no list of them."""
+    kind = getattr(
+        importlib.import_module(_HOME), "AtomicFunction" if _IS_ATOMIC else "_EagerDefinedFunction"
     )
-
-
-@functools.lru_cache(maxsize=None)
-def _with_config(adjust: Callable[[bytes], bytes]) -> Around:
-    def around(name: str, args: Sequence[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
-        options = context.context().function_call_options
-        before = options.config_proto_serialized
-        options._config_proto_serialized = before and adjust(before)
-        try:
-            return call(args)
-        finally:
-            options._config_proto_serialized = before
-
-    return around
-
-
-def _shape(tensor: tf.Tensor) -> Shape:
-    if tensor.dtype != tf.resource:
-        return shape_of(tensor.shape.as_proto())
-    held = held_by(tensor)
-    return shape_of(held[0].shape) if held else None
+    alive = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    graphs = (
+        getattr(each, "_cached_graph" if hasattr(kind, "_cached_graph") else "graph", None) for each in alive
+    )
+    # TensorFlow empties the graph of a concrete function that is gone.
+    return [
+        Traced(function, graph, function.definition.attr)
+        for function, graph in zip(alive, graphs)
+        if hasattr(graph, "inputs")
+    ]
 
 
 @private_api(_REWRITE)

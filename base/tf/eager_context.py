@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
 import types
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
@@ -67,6 +68,18 @@ def adjust_config(adjust: Callable[[ConfigProto], ConfigProto] | None) -> None:
                 updated.graph_options.rewrite_options.CopyFrom(adjusted.rewrite_options)
                 updated.graph_options.optimizer_options.CopyFrom(adjusted.optimizer_options)
                 cached.config_proto_serialized = updated
+
+
+@contextlib.contextmanager
+def calls_configured(adjust: Callable[[bytes], bytes]) -> Iterator[None]:
+    """This thread's calls of functions get what `adjust` makes of the serialized config."""
+    options = context.context().function_call_options
+    before = options.config_proto_serialized
+    options._config_proto_serialized = before and adjust(before)
+    try:
+        yield
+    finally:
+        options._config_proto_serialized = before
 
 
 @private_api("change the config of the whole process")

@@ -13,17 +13,20 @@ from castwise.base.tf import private_api
 
 
 @private_api("follow the export of a graph")
-def on_meta_graph(edit: Callable[[GraphDef], bool]) -> None:
-    """From now on, `edit` may change the graph of each MetaGraphDef. It returns whether it has."""
+def on_meta_graph(edit: Callable[[GraphDef, bool], bool]) -> None:
+    """From now on, `edit` may change the graph of each MetaGraphDef. It returns whether it has.
 
-    def edited(made: Any) -> None:
-        if edit(made.graph_def):
+    It is also told whether the graph is that of `tf.saved_model.save`.
+    """
+
+    def edited(made: Any, is_saved_model: bool = False) -> None:
+        if edit(made.graph_def, is_saved_model):
             listed = meta_graph.stripped_op_list_for_graph(made.graph_def)
             made.meta_info_def.stripped_op_list.CopyFrom(listed)
 
     _after(meta_graph, "create_meta_graph_def", edited)
     if hasattr(save, "_build_meta_graph"):
-        _after(save, "_build_meta_graph", lambda results: edited(results[0]))
+        _after(save, "_build_meta_graph", lambda results: edited(results[0], True))
 
 
 def _after(module: Any, name: str, action: Callable[[Any], None]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import Any, Iterator
 
 import tensorflow as tf
@@ -30,6 +31,13 @@ def capabilities() -> list[tuple[int, int]]:
 def least_memory() -> int | None:
     """The bytes of the smallest visible GPU."""
     return min(filter(None, map(cuda_driver.memory, _ordinals())), default=None)
+
+
+def cuda_name(index: int) -> str:
+    """The value of CUDA_VISIBLE_DEVICES that shows another process only this one of the visible GPUs."""
+    ordinal, listed = _ordinals()[index], os.environ.get("CUDA_VISIBLE_DEVICES")
+    # The variable may have been changed since CUDA read it.
+    return str(ordinal) if listed is None else "".join(listed.split(",")[ordinal : ordinal + 1])
 
 
 def _ordinals() -> list[int]:

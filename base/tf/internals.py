@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2, op_def_pb2
 from tensorflow.core.protobuf import meta_graph_pb2
-from tensorflow.python.framework import kernels, smart_cond
+from tensorflow.python.framework import config, kernels, smart_cond
 from tensorflow.python.ops import resource_variable_ops
 
 from castwise.base.tf import Shape
@@ -85,6 +86,20 @@ def run_grappler(config: Any, meta_graph: meta_graph_pb2.MetaGraphDef) -> graph_
 def held_by(handle: tf.Tensor) -> Sequence[Any]:
     """The `shape` and `dtype` of each tensor behind a resource's handle, as far as they are known."""
     return resource_variable_ops.get_resource_handle_data(handle).shape_and_type
+
+
+def argument_shape(tensor: tf.Tensor) -> Shape:
+    """For a variable's handle, the variable's shape."""
+    if tensor.dtype != tf.resource:
+        return shape_of(tensor.shape.as_proto())
+    held = held_by(tensor)
+    return shape_of(held[0].shape) if held else None
+
+
+def is_deterministic() -> bool:
+    """Whether op determinism is on. Before 2.8, only the variable says so."""
+    is_enabled = getattr(config, "is_op_determinism_enabled", bool)
+    return bool(is_enabled()) or os.environ.get("TF_DETERMINISTIC_OPS", "").lower() in ("1", "true")
 
 
 def is_eager(tensor: Any) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-from typing import Any, Callable, ContextManager, Hashable, Iterator
+from typing import Any, Callable, ContextManager, Hashable
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import context
 from tensorflow.python.framework import func_graph
 from tensorflow.python.util import tf_decorator
 
@@ -104,14 +102,3 @@ def unnamed_trace() -> ContextManager[tf.Graph]:
 def autograph_status() -> ContextManager[Any]:
     """Brings back whether AutoGraph is converting code now."""
     return ag_ctx.control_status_ctx()
-
-
-def live_functions() -> Iterator[FunctionDef]:
-    """The functions that the eager runtime holds."""
-    runtime = context.context()
-    if not getattr(runtime, "_initialized", False) or not hasattr(runtime, "list_function_names"):
-        return
-    for name in runtime.list_function_names():
-        # The garbage collector may drop a function at any moment.
-        with contextlib.suppress(tf.errors.NotFoundError):
-            yield runtime.get_function_def(name)

@@ -1,4 +1,7 @@
-"""Where values go in a whole program: through ops, calls, branches, loops and the lists that loops fill."""
+"""Where values go in a whole program: through ops, calls, branches, loops and the lists that loops fill.
+
+A variable is no edge, since every weight would then depend on all data. `writes` leads through one.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,8 @@ _CARRIERS = lists.CONTROL_FLOW | frozenset(
 class Flow:
     """Follows real numbers only: integers and booleans carry no rounding error."""
 
-    def __init__(self, bodies: Sequence[Body]) -> None:
+    def __init__(self, bodies: Sequence[Body], captures: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
+        """`captures` pairs tensors of a forward function with the arguments of its backward function."""
         self.body = {node: body for body in bodies for node in body.analysed}
         # Edges that no graph shows, in both directions.
         self._from: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
@@ -38,6 +42,12 @@ class Flow:
                     self._link_call(call, callee, functions.returns_from(call, name))
         for push in (node for node in self.body if node.op == "StackPushV2"):
             self._link(push.inputs[1], _outside_loops(push.inputs[0]))
+        for tensor, argument in captures:
+            self._link(tensor, argument)
+        # For the origin of each variable, the values that are written to it.
+        self.writes: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
+        for node in filter(is_write, self.body):
+            self.writes[self.origin(node.inputs[0])] += filter(is_real, node.inputs[1:])
 
     def sources(self, tensor: Tensor) -> list[Tensor]:
         node = tensor.node
@@ -95,6 +105,13 @@ class Flow:
 
 def is_real(tensor: Tensor) -> bool:
     return tensor.slot.dtype not in _DISCRETE
+
+
+def is_write(node: Node) -> bool:
+    """Whether it puts its other inputs into the variable that is its first."""
+    if not (node.inputs and ("Assign" in node.op or "Scatter" in node.op)):
+        return False
+    return node.slots[0].is_ref or node.slots[0].dtype == types_pb2.DT_RESOURCE
 
 
 def spread(

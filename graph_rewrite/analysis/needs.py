@@ -1,25 +1,22 @@
 """Works out which matrix ops need more than 16 bits, backwards from what reads their results.
 
-It sees the whole program. A need ends at a hidden layer, whose values are noisy whatever follows. The
-gradient of an op has that op's need.
+It sees the whole program, and follows values through variables. A need ends at a hidden layer, whose values
+are noisy whatever follows. An op's gradients of every order have that op's need.
 """
 
 from __future__ import annotations
 
-import collections
 import math
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterable, Iterator, NamedTuple
 
 import tensorflow as tf
 
 from castwise.graph_rewrite.graph import constants, functions, lists
-from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
-from .flow import Flow, is_real, spread
+from .flow import is_real, is_write, spread
+from .program import Program
 from .ranges import Ranges
-from .roles import Roles
 from .terms import Reading
 
 _PERIODIC = "a periodic function would turn its rounding into noise"
@@ -36,10 +33,6 @@ _COUNTING = "it works on integers that 16 bits may not hold exactly"
 _SMALL_ANGLE = 4
 # Among more numbers, a sum of zero may be chance.
 _LARGEST_FILTER = 1 << 16
-_CHOOSE = frozenset(
-    """Softmax LogSoftmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits ArgMax ArgMin
-    TopK TopKV2 Multinomial StatelessMultinomial""".split()  # noqa: SIM905
-)
 
 
 class Need(NamedTuple):
@@ -50,56 +43,41 @@ class Need(NamedTuple):
 
 
 class Needs:
-    def __init__(self, bodies: Sequence[Body], ranges: Mapping[Body, Ranges]) -> None:
-        """The main graph is the last of `bodies`."""
-        self.flow = flow = Flow(bodies)
+    def __init__(self, program: Program) -> None:
+        self.flow = flow = program.flow
         self.of: dict[Node, Need] = {}
-        self._main = bodies[-1]
-        self._ranges = ranges
-        self._products = [node for node in flow.body if node.op in lists.ALLOW and node.data()]
-        self._gradients: dict[Tensor, list[Node]] = collections.defaultdict(list)
-        if not self._products:
+        self._program, self._ranges, self._roles = program, program.ranges, program.roles
+        self._backward = backward = program.backward
+        if not backward.forward:
             return
-        for node in self._products:
-            for operand in node.data() if GRADIENT.match(node.name) else ():
-                self._gradients[flow.origin(operand)].append(node)
-        self._roles = Roles(flow, self._products)
+        # An optimizer's step is noisy like a hidden value, so no need leads through it to the gradients.
+        steps = spread((t for node in backward.gradients for t in node.outputs), self._up_to_next_product)
+        updates = set(steps) if flow.writes else set()
+        self._written = {
+            variable: [value for value in values if value not in updates]
+            for variable, values in flow.writes.items()
+        }
         self._follow_readers()
         self._follow_solutions()
         self._follow_divisors()
-        reading = Reading(self._main, ranges, self._roles)
+        reading = Reading(program, self._written)
         for node, subtraction in reading.cancelled.items():
             self.of.setdefault(node, Need(_CANCELLED, f"read by {_named(subtraction)}"))
         # Standardised weights add up to zero too, but they meet hidden values.
-        forward = (node for node in self._products if not GRADIENT.match(node.name))
-        for node in (node for node in forward if self._roles.hidden.isdisjoint(node.data())):
+        for node in (node for node in backward.forward if self._roles.hidden.isdisjoint(node.data())):
             for operand in filter(_takes_differences, map(flow.origin, node.data())):
                 self.of.setdefault(node, Need(_DIFFERENCES, f"the taps of {operand.name} add up to zero"))
         for node, (largest, tensor) in reading.counting.items():
             size = f"reaches {largest:g}" if math.isfinite(largest) else "has no known bound"
             self.of.setdefault(node, Need(_COUNTING, f"{tensor.name} {size}", math.log2(max(largest, 1))))
-        for node, need in list(self.of.items()):
-            for gradient in self.gradients_of(node):
-                self.of.setdefault(gradient, need._replace(detail=f"it is a gradient of {node.name}"))
-
-    def gradients_of(self, product: Node) -> Iterator[Node]:
-        """Each reads one operand of the matrix op, and gives a result that is shaped like the other."""
-        operands = product.data()
-        for operand, other in zip(operands, operands[::-1]):
-            for gradient in self._gradients.get(self.flow.origin(operand), ()):
-                shapes = other.shape, gradient.outputs[0].shape
-                # A batch that shares an operand gives a gradient for each example.
-                ends = zip(*(reversed(shape or ()) for shape in shapes))
-                if not GRADIENT.match(product.name) and all(a == b or min(a, b) < 2 for a, b in ends):
-                    yield gradient
+        neediest = sorted(self.of.keys() - backward.gradients, key=lambda n: (-self.of[n].bits, n.name))
+        for gradient, node in backward.gradients_of(neediest):
+            self.of.setdefault(gradient, self.of[node]._replace(detail=f"it is a gradient of {node.name}"))
 
     def around_gradients(self) -> set[Node]:
         """The ops between a gradient that has a need and the next matrix ops, where its terms cancel."""
-        kept = [node for node in self.of if GRADIENT.match(node.name)]
-        after = spread(
-            (tensor for node in kept for tensor in node.outputs),
-            lambda tensor: (t for t in self.flow.results(tensor) if t.node.op not in lists.ALLOW),
-        )
+        kept = self._backward.gradients.intersection(self.of)
+        after = spread((tensor for node in kept for tensor in node.outputs), self._up_to_next_product)
         before = spread(
             (tensor for node in kept for tensor in node.data()),
             lambda tensor: () if tensor.node.op in lists.ALLOW else self.flow.sources(tensor),
@@ -108,15 +86,21 @@ class Needs:
 
     def logits(self) -> set[Node]:
         """The last matrix ops of the forward pass, if a softmax, an argmax or an output reads them."""
-        forward = [node for node in self._products if not GRADIENT.match(node.name)]
+        forward = self._backward.forward
         inner = set(spread((tensor for node in forward for tensor in node.data()), self.flow.sources))
-        ends = [node.inputs[0] for node in self.flow.body if node.op in _CHOOSE]
-        ends += [*self._main.results(), *(t for node in self._main.analysed.fetched for t in node.outputs)]
+        ends = [node.inputs[0] for node in self.flow.body if node.op in lists.CHOICES]
+        ends += self._program.outputs
         read = spread(
             (tensor for tensor in ends if is_real(tensor)),
             lambda t: () if t.node.op in lists.ALLOW or t in inner else self.flow.sources(t),
         )
         return {tensor.node for tensor in read if tensor not in inner}.intersection(forward)
+
+    def _up_to_next_product(self, tensor: Tensor) -> Iterator[Tensor]:
+        return (each for each in self.flow.results(tensor) if each.node.op not in lists.ALLOW)
+
+    def _sources(self, tensor: Tensor) -> list[Tensor]:
+        return [*self.flow.sources(tensor), *self._written.get(tensor, ())]
 
     def _follow_readers(self) -> None:
         seen: set[Tensor] = set()
@@ -147,10 +131,11 @@ class Needs:
     def _unchanged(self, tensor: Tensor) -> list[Tensor]:
         op = tensor.node.op
         moves = op in lists.VIEWS or op in lists.CONTROL_FLOW or op in functions.CALLS
-        return self.flow.sources(tensor) if moves or op in ("_Arg", "StridedSlice") else []
+        moves |= op in ("_Arg", "StridedSlice", "ReadVariableOp") or tensor in self._written
+        return self._sources(tensor) if moves else []
 
     def _within_formula(self, tensor: Tensor) -> list[Tensor]:
-        return [] if tensor.node.op == "Exp" else self.flow.sources(tensor)
+        return [] if tensor.node.op == "Exp" else self._sources(tensor)
 
     def _magnifies(self, reader: Node, ranges: Ranges) -> str:
         op = reader.op
@@ -171,9 +156,8 @@ class Needs:
         return ""
 
     def _upstream(self, tensor: Tensor) -> Iterable[Tensor]:
-        sources = self.flow.sources(tensor)
         is_product = tensor.node.op in lists.ALLOW
-        return [each for each in sources if not (is_product and each in self._roles.hidden)]
+        return [each for each in self._sources(tensor) if not (is_product and each in self._roles.hidden)]
 
     def _follow_solutions(self) -> None:
         seen: set[Tensor] = set()
@@ -189,6 +173,10 @@ class Needs:
             is_product = result.node.op in lists.ALLOW
             if not is_product or self._roles.weights_of(result.node) in (None, tensor):
                 yield result
+        # An orthogonal initializer factorises too, but only noise.
+        if not self._roles.is_constant(tensor):
+            variables = (self.flow.origin(user.inputs[0]) for user, _ in tensor.uses if is_write(user))
+            yield from (variable for variable in variables if tensor in self._written[variable])
 
 
 def _is_magnitude(node: Node) -> bool:

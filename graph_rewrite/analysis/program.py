@@ -8,14 +8,18 @@ from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from castwise.base.tf import Shape, tracing
+from castwise.base.tf.tapes import UNTAPED, Forward, Taped
 from castwise.graph_rewrite.graph import functions, shapes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
 from . import values
+from .backward import Backward
+from .flow import Flow
 from .inputs import Inputs
 from .likely import Contents, Fact, Likely
 from .ranges import Ranges
+from .roles import Roles
 from .values import Value
 
 # The analysis recurses, and this much stays within Python's limit.
@@ -30,6 +34,10 @@ class Program:
     Two calls share a body only if they pass in the same, and `call_site` gives the same for both.
     """
 
+    flow: Flow
+    backward: Backward
+    roles: Roles
+
     def __init__(
         self,
         library: Iterable[FunctionDef],
@@ -42,6 +50,12 @@ class Program:
         self.library = {function.signature.name: function for function in library}
         self.signatures = {name: function.signature for name, function in self.library.items()}
         self.bodies: list[Body] = []
+        # If the main body is the backward function of a tape, the bodies of the forward function. They are
+        # analysed and planned with it, and never changed.
+        self.forward_bodies: list[Body] = []
+        # The bodies that nothing calls, and the tensors that leave the program from them.
+        self.roots: list[Body] = []
+        self.outputs: list[Tensor] = []
         self.ranges: dict[Body, Ranges] = {}
         self.likely: dict[Body, Likely] = {}
         self._contents = Contents()
@@ -52,8 +66,43 @@ class Program:
         self._heights: dict[str, int] = {}
         self._open: list[str] = []
 
-    def analyse(self, body: Body, arguments: Sequence[Value] = (), facts: Sequence[Fact] = ()) -> Body:
+    def analyse(self, main: Body, taped: Taped = UNTAPED) -> Body:
         """Takes the main body, and finds the others."""
+        captures = self._analyse_root(main, taped)
+        self.flow = Flow([*self.forward_bodies, *self.bodies], captures)
+        self.backward = Backward(self.flow)
+        self.roles = Roles(self.flow, [*self.backward.forward, *self.backward.gradients])
+        return main
+
+    def _analyse_root(self, body: Body, taped: Taped) -> list[tuple[Tensor, Tensor]]:
+        """Returns the tensors of forward functions that backward ones capture, each with its argument."""
+        captures: list[tuple[Tensor, Tensor]] = []
+        captured: dict[int, Tensor] = {}
+        values_of: dict[int, Value] = {}
+        if taped.forward:
+            earlier = self._forward_body(taped.forward)
+            captures = self._analyse_root(earlier, taped.forward.taped)
+            self.forward_bodies += self.bodies
+            self.bodies, self._analysed = [], {}
+            captured = {i: earlier.analysed.tensor(name) for i, name in taped.forward.captures.items()}
+            captured = {index: tensor for index, tensor in captured.items() if tensor}
+            values_of = {index: self.ranges[earlier][tensor] for index, tensor in captured.items()}
+        count = len(body.arguments()) if captured else 0
+        self._analyse_body(body, [values_of.get(index, values.ORDINARY) for index in range(count)])
+        self.roots.append(body)
+        fetched = (tensor for node in body.analysed.fetched for tensor in node.outputs)
+        self.outputs += [*body.results()[: taped.results], *fetched]
+        arguments = body.arguments()
+        return captures + [(tensor, arguments[index]) for index, tensor in captured.items()]
+
+    def _forward_body(self, forward: Forward) -> Body:
+        for function in forward.library:
+            self.library.setdefault(function.signature.name, function)
+            self.signatures.setdefault(function.signature.name, function.signature)
+        graph = Graph(forward.nodes, self.signatures)
+        return Body(graph, self.signatures, argument_shapes=forward.shapes)
+
+    def _analyse_body(self, body: Body, arguments: Sequence[Value], facts: Sequence[Fact] = ()) -> None:
         self._prepare(body)
         graph = body.analysed = body.graph
         deep_call = self._deep_call(graph)
@@ -71,7 +120,6 @@ class Program:
             likely.add(node, self._facts_returned(body, node, callees), node in graph.fed)
         likely.count_runs(graph)
         self.bodies.append(body)
-        return body
 
     def runs(self) -> dict[Body, int]:
         """How often each body is likely to run in one run of the main graph."""
@@ -152,7 +200,7 @@ class Program:
             body = Body(graph, self.signatures, function, shapes, caller, len(self._analysed) + 1)
             self._analysed[key] = body
             self._open.append(name)
-            self.analyse(body, arguments, facts)
+            self._analyse_body(body, arguments, facts)
             self._open.pop()
         return self._analysed[key]
 

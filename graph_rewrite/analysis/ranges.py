@@ -10,6 +10,7 @@ import numpy as np
 from tensorflow.core.framework import types_pb2
 
 from castwise.graph_rewrite.graph import constants, lists, sizes
+from castwise.graph_rewrite.graph.precision import FLOAT16, SMALLEST
 from castwise.graph_rewrite.graph.view import Node, Tensor, is_back_edge
 
 from . import values as v
@@ -129,6 +130,12 @@ class Ranges:
         for tensor in node.outputs:
             known = tensor.port < len(results)
             self._typical[tensor] = results[tensor.port] if known else _unknown(tensor, inputs)
+        # A variable's handle carries the size of what was written, where that is far from ordinary.
+        if (node.op in lists.ASSIGNMENTS or node.op in lists.ADJUSTMENTS) and not inputs[1].proven:
+            is_tiny = node.op in lists.ASSIGNMENTS and 0 < inputs[1].size < SMALLEST[FLOAT16]
+            if is_tiny or inputs[1].size > inputs[0].size:
+                held = inputs[1] if is_tiny else v.hull(*inputs)
+                self._typical.update(dict.fromkeys((node.inputs[0], *node.outputs), held))
 
     def __getitem__(self, tensor: Tensor) -> Value:
         typical = self._typical[tensor]
@@ -149,8 +156,8 @@ class Ranges:
         if op == "Cast" and node.slots[0].dtype == types_pb2.DT_BOOL:
             self._at_bound[node.outputs[0]] = node, ZERO
             return [UNIT]
-        if op == "Cast":
-            return inputs
+        if op == "Cast" or (op in ("ReadVariableOp", "ResourceGather") and inputs[0].size != ORDINARY.size):
+            return inputs[:1]
         if op in _BOUNDED:
             return [_BOUNDED[op]]
         if op in _PASSES_ON:

@@ -10,12 +10,7 @@ from castwise.graph_rewrite.graph.view import Node, Tensor
 from .flow import Flow, is_real, spread
 
 _VARIABLES = frozenset(("VariableV2", "Variable", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"))
-_ACTIVATIONS = (
-    lists.SATURATING
-    | lists.NORMS
-    | lists.RECURRENT
-    | {"Relu", "Relu6", "LeakyRelu", "Softplus", "Softmax", "LogSoftmax", "FusedBatchNorm"}
-)
+_ACTIVATIONS = lists.ACTIVATIONS | {"Softmax", "LogSoftmax"}
 _OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
 
 
@@ -28,8 +23,11 @@ class Roles:
         # What has been through a hidden layer, and so carries the rounding of 16 bits in any case.
         self.hidden = set(spread(activated, flow.results))
         tensors = [tensor for node in flow.body for tensor in node.outputs if is_real(tensor)]
-        self.data = set(spread(filter(self._is_data, tensors), flow.results))
-        self._stored = set(spread((t for t in tensors if _is_stored(t.node)), flow.results))
+        # Where data and weights come into the program.
+        self.inputs = set(filter(self._is_data, tensors))
+        self.parameters = {tensor for tensor in tensors if _is_stored(tensor.node)}
+        self.data = set(spread(self.inputs, flow.results))
+        self._stored = set(spread(self.parameters, flow.results))
 
     def is_stored(self, tensor: Tensor) -> bool:
         """Whether any weights have gone into it."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Container, Sequence
+from typing import Container
 
 from castwise.graph_rewrite.graph import constants, lists
-from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 from .flow import Flow, spread
+from .program import Program
 
 UPDATE, OUTPUT = "update", "output"
 _UPDATES = re.compile(
@@ -22,11 +22,12 @@ _CHECKS = ("IsFinite", "IsInf", "IsNan", "CastwiseAllFinite", "CastwiseUnscale")
 _SMALLEST_SCALE = 8
 
 
-def unscaled(bodies: Sequence[Body], half: Container[tuple[int, str]]) -> str:
+def unscaled(program: Program, half: Container[tuple[int, str]]) -> str:
     """Where gradients arrive that nothing has checked or unscaled, if anywhere.
 
-    `half` has the body's number and the name of each float16 matrix op. The main body is the last.
+    `half` has the body's number and the name of each float16 matrix op.
     """
+    bodies, flow = program.bodies, program.flow
     starts = [
         tensor
         for body in bodies
@@ -36,7 +37,6 @@ def unscaled(bodies: Sequence[Body], half: Container[tuple[int, str]]) -> str:
     ]
     if not starts:
         return ""
-    flow = Flow(bodies)
     reached = set(spread(starts, flow.results))
 
     # The update may read a gradient beside the op that checks it.

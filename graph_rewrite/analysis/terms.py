@@ -17,12 +17,10 @@ from tensorflow.core.framework import types_pb2
 
 from castwise.graph_rewrite.graph import constants, functions, lists, sizes
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
-from .flow import is_real
-from .ranges import Ranges
-from .roles import Roles
+from .flow import is_real, is_write
+from .program import Program
 
 # A longer polynomial, such as a stream of residuals, counts as a new variable.
 _MOST_VARIABLES = 12
@@ -68,15 +66,24 @@ def _variable(whole: float | None = None) -> Terms:
 
 
 class Reading:
-    def __init__(self, main: Body, ranges: Mapping[Body, Ranges], roles: Roles) -> None:
+    def __init__(self, program: Program, written: Mapping[Tensor, Sequence[Tensor]]) -> None:
+        """`written` has the values to follow into each variable."""
         # For each matrix op, the subtraction that cancels it.
         self.cancelled: dict[Node, Node] = {}
         # For each matrix op on whole numbers, the largest that it must hold exactly, and where that is.
         self.counting: dict[Node, tuple[float, Tensor]] = {}
-        self._ranges = ranges
-        self._roles = roles
+        self._ranges, self._roles, self._flow = program.ranges, program.roles, program.flow
+        self._backward = program.backward.ops
+        self._written = written
+        self._held: dict[Tensor, Terms] = {}
         self._readings: collections.Counter[Body] = collections.Counter()
-        self._read(main, ())
+        # A step may read the statistics that the step before it has written.
+        for _ in range(2):
+            self._readings.clear()
+            for root in program.roots:
+                self._read(root, ())
+            if not any(terms.products for terms in self._held.values()):
+                break
 
     def _read(self, body: Body, arguments: Sequence[Terms]) -> list[Terms]:
         self._readings[body] += 1
@@ -85,7 +92,9 @@ class Reading:
         known = dict(zip(body.arguments(), arguments))
         for node in body.analysed:
             # A loop's variable counts as the value that it starts with.
-            inputs = [known.get(tensor) for tensor in node.inputs]
+            if is_write(node):
+                self._write(node, known)
+            inputs = [self._held_by(tensor) or known.get(tensor) for tensor in node.inputs]
             if node in body.callees:
                 passed = [known.get(tensor) or Terms() for tensor in functions.arguments_of(node)]
                 for name, callee in body.callees[node].items():
@@ -101,6 +110,18 @@ class Reading:
             known.update((t, _variable()) for t in node.outputs if t not in known and is_real(t))
         return [known.get(tensor) or Terms() for tensor in body.results()]
 
+    def _write(self, node: Node, known: Mapping[Tensor, Terms]) -> None:
+        variable = self._flow.origin(node.inputs[0])
+        for terms in (known[t] for t in node.inputs[1:] if t in known and t in self._written[variable]):
+            # A norm's moving statistics are taken from a layer, and subtracted from it again.
+            products = frozenset(each for each in terms.products if not each.is_layer)
+            terms = terms._replace(products=products, negated=terms.negated != ("Sub" in node.op))
+            self._held[variable] = _joined([known.get(node.inputs[0]) or _variable(), terms])
+
+    def _held_by(self, tensor: Tensor) -> Terms | None:
+        is_variable = tensor.slot.is_ref or tensor.slot.dtype == types_pb2.DT_RESOURCE
+        return self._held.get(self._flow.origin(tensor)) if is_variable else None
+
     def _evaluate(self, body: Body, node: Node, operands: Mapping[int, Terms]) -> Terms | None:
         op, terms = node.op, list(operands.values())
         if op == "Const":
@@ -112,9 +133,11 @@ class Reading:
             return _variable(_joined(terms).whole)
         if op in lists.IGNORE_VALUES:
             return Terms(whole=1)
+        if is_write(node):
+            return operands.get(0)
         if op in ("Floor", "Ceil", "Round", "Rint", "Range"):
             return _variable(math.inf if op != "Range" or _joined(terms).whole is not None else None)
-        if not terms or op not in _POLYNOMIAL or GRADIENT.match(node.name):
+        if not terms or op not in _POLYNOMIAL or node in self._backward:
             return _variable(terms[0].whole) if op == "Relu" else None
         if op in lists.SUMS or op in _SUBTRACTIONS:
             self._check_sum(body, node, operands)

@@ -6,13 +6,12 @@ import contextlib
 import functools
 import os
 import re
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Iterator, Sequence
 
 import tensorflow as tf
 
-from castwise.base import cuda_driver
 from castwise.base.tf import TF1, VERSION, gpus, internals
 from castwise.graph_rewrite.graph import lists, precision
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
@@ -29,8 +28,6 @@ class Device:
     fast: tuple[str, ...] = ()
     # The name of its file in tables/.
     table: str = "cpu-bf16"
-    # TensorFlow registers them whether or not its cuDNN has them.
-    has_bfloat16_recurrent_ops: bool = True
 
     @property
     def costs(self) -> cost_table.CostTable:
@@ -61,7 +58,8 @@ class Device:
             return True
         if node.op not in lists.ALLOW:
             return False
-        if node.op.startswith("CudnnRNN") and dtype == BFLOAT16 and not self.has_bfloat16_recurrent_ops:
+        # TensorFlow's kernels for these cast bfloat16 to float32 and back.
+        if node.op.startswith("CudnnRNN") and dtype == BFLOAT16:
             return True
         if self.kind != "CPU":
             return not self.has_kernel(node, dtype) or (dtype == BFLOAT16 and dtype not in self.fast)
@@ -76,7 +74,6 @@ def _registry(kind: str) -> str:
     return kind if internals.has_kernel("MatMul", kind) else "CPU"
 
 
-_FIRST_CUDNN_WITH_BFLOAT16_RNN = 91300
 # Older releases register a bfloat16 kernel for these that does nothing, for oneDNN to replace.
 _ONLY_IN_ONEDNN = (
     ("FusedBatchNormV3", "FusedBatchNormGradV3", "AvgPool", "AvgPoolGrad") if VERSION < (2, 14) else ()
@@ -117,6 +114,11 @@ def local_cpu() -> Device:
     except OSError:
         return Device("CPU", "a CPU whose instructions could not be read")
     cpu = _CPUS["cpu-amx" if "amx_bf16" in flags else "cpu-bf16" if "avx512_bf16" in flags else "cpu"]
+    limit = onednn.isa_limit()
+    if cpu.fast and limit in onednn.WITHOUT_BFLOAT16:
+        return Device("CPU", f"{cpu.description}, of which ONEDNN_MAX_CPU_ISA={limit} leaves oneDNN no use")
+    if cpu.fast and limit in onednn.WITHOUT_AMX:
+        cpu = _CPUS["cpu-bf16"]
     if cpu.fast and not internals.onednn_enabled():
         return Device("CPU", f"{cpu.description} but no oneDNN in TensorFlow (2.x: TF_ENABLE_ONEDNN_OPTS=1)")
     return cpu
@@ -124,12 +126,25 @@ def local_cpu() -> Device:
 
 @functools.lru_cache(maxsize=None)
 def host_memory() -> int:
-    """The bytes that this machine has, or that its container may use."""
+    """The bytes that this machine has, or that the process's cgroup and those around it may use."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for file in map(Path("/sys/fs/cgroup").joinpath, ("memory.max", "memory/memory.limit_in_bytes")):
+    for file in _cgroup_limits():
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(file.read_text()))
     return min(limits)
+
+
+def _cgroup_limits() -> Iterator[Path]:
+    """A container may see its own group at the root, whatever path it is told."""
+    groups = {}
+    with contextlib.suppress(OSError):
+        for line in os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups.update(dict.fromkeys(controllers.split(","), path.lstrip("/")))
+    # Version 2 has one tree, with no name. Version 1 has one for each controller.
+    for tree, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        group = PurePath(groups.get(tree, ""))
+        yield from (Path("/sys/fs/cgroup") / tree / each / file for each in (group, *group.parents))
 
 
 def local_gpu(capabilities: Sequence[str] = ()) -> Device | None:
@@ -140,10 +155,7 @@ def local_gpu(capabilities: Sequence[str] = ()) -> Device | None:
     if not found and not gpus.visible():
         return None
     found = found or gpus.capabilities()
-    if not found:
-        return Device("GPU", "a GPU of unknown compute capability")
-    is_recent = cuda_driver.cudnn_version() >= _FIRST_CUDNN_WITH_BFLOAT16_RNN
-    return replace(gpu(*min(found)), has_bfloat16_recurrent_ops=is_recent)
+    return gpu(*min(found)) if found else Device("GPU", "a GPU of unknown compute capability")
 
 
 class Machine:

@@ -1,26 +1,19 @@
-"""What a plan says of the device's own behaviour, where that changes the numbers or the speed."""
+"""What a plan says of the device's own behaviour, where that changes the numbers."""
 
 from __future__ import annotations
 
 from typing import AbstractSet, Iterator
 
 from castwise.graph_rewrite.graph import lists
-from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
+from castwise.graph_rewrite.graph.precision import FLOAT32
 
-from . import switches
 from .device import Device
 
 
-def about(ops: AbstractSet[tuple[str, str]], device: Device, is_compiled: bool) -> Iterator[str]:
+def about(ops: AbstractSet[tuple[str, str]], device: Device) -> Iterator[str]:
     """`ops` holds each op's name with the type that it computes in."""
     if device.rounds_float32 and any(op in lists.ALLOW and dtype == FLOAT32 for op, dtype in ops):
         yield (
             "the matrix ops that stay in float32 still round their inputs to 11 bits on this GPU (TF32). "
             "tf.config.experimental.enable_tensor_float_32_execution(False) stops that."
-        )
-    trains_norms = any(op in lists.NORM_GRADIENTS and dtype in (FLOAT16, BFLOAT16) for op, dtype in ops)
-    if device.kind == "GPU" and trains_norms and not is_compiled and switches.has_fast_norm():
-        yield (
-            "batch norms use cuDNN's fast kernel, which can overflow on very large inputs. "
-            f"{switches.FAST_NORM}=0 turns it off."
         )

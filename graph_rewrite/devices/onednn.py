@@ -1,15 +1,27 @@
-"""The convolutions for which oneDNN's bfloat16 kernels are missing, broken or far slower than float32."""
+"""Where oneDNN's bfloat16 kernels are switched off, missing, broken or far slower than float32."""
 
 from __future__ import annotations
 
+import os
+
 from castwise.graph_rewrite.graph.view import Node
 
+# The limits on its instructions that take something from castwise. It ignores a name that it does not know.
+WITHOUT_BFLOAT16 = (
+    *("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2"),
+    *("AVX512_MIC", "AVX512_MIC_4OPS", "AVX512_CORE", "AVX512_CORE_VNNI"),
+)
+WITHOUT_AMX = ("AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX10_1_512", "AVX10_2", "AVX10_2_512")
 # On few channels, the depthwise kernel never returns for a wider filter.
 _WIDEST_DEPTHWISE_FILTER = 14
 # The gradient of a larger depthwise filter falls to a generic kernel, at two to three times float32's time.
 _LARGEST_DEPTHWISE_GRADIENT = 3
 # Groups that do not fill a vector fall to a reference kernel, at some fifty times float32's time.
 _CHANNELS_PER_VECTOR = 16
+
+
+def isa_limit() -> str:
+    return (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
 
 
 def lacks_good_kernel(node: Node) -> bool:

@@ -9,14 +9,6 @@ from tensorflow.core.protobuf.config_pb2 import OptimizerOptions
 
 from .device import Device
 
-# Without it, TensorFlow's kernel transposes a channels-last batch norm to channels-first and back, and the
-# remapper fuses no activation into one that trains. TensorFlow reads it once.
-FAST_NORM = "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"
-
-
-def has_fast_norm() -> bool:
-    return os.environ.get(FAST_NORM, "").lower() in ("1", "true")
-
 
 def xla_level(options: OptimizerOptions) -> bool | None:
     """Whether auto-clustering is switched on; None if nothing says. The flag overrides the config."""

@@ -54,22 +54,46 @@ class Linked:
 
     def _add_clone(self, nodes: list[NodeDef], original: FunctionDef) -> str:
         clone = functions.from_nodes(nodes, original, self.signatures)
-        # Grappler would swap a function with these attributes for another float32 implementation.
-        for key in (
-            "api_implements",
-            "api_preferred_device",
-            "forward_function_name",
-            "backward_function_name",
-        ):
-            if key in clone.attr:
-                del clone.attr[key]
-        clone.signature.name += (
-            _CLONE + hashlib.sha256(clone.SerializeToString(deterministic=True)).hexdigest()[:8]
-        )
+        _name_by_content(clone)
         if clone.signature.name not in self.signatures:
             self.signatures[clone.signature.name] = clone.signature
             self.clones.append(clone)
         return str(clone.signature.name)
+
+
+def renamed_where_changed(
+    main: str, library: Mapping[str, FunctionDef], current: Mapping[str, FunctionDef]
+) -> list[FunctionDef]:
+    """Clones of `main` and of all that it calls, where that differs from `current`. Callees come first."""
+    names: dict[str, str] = {}
+    clones: list[FunctionDef] = []
+
+    def visit(name: str) -> None:
+        names[name] = name
+        clone = FunctionDef()
+        clone.CopyFrom(library[name])
+        for node in clone.node_def:
+            for callee in functions.named_by(node):
+                if callee in library and callee not in names:
+                    visit(callee)
+            _redirect(node, names)
+        if clone != current.get(name):
+            names[name] = _name_by_content(clone)
+            clones.append(clone)
+
+    visit(main)
+    return clones
+
+
+def _name_by_content(clone: FunctionDef) -> str:
+    # Grappler would swap a function with these attributes for another float32 implementation.
+    for key in ("api_implements", "api_preferred_device", "forward_function_name", "backward_function_name"):
+        if key in clone.attr:
+            del clone.attr[key]
+    clone.signature.name += (
+        _CLONE + hashlib.sha256(clone.SerializeToString(deterministic=True)).hexdigest()[:8]
+    )
+    return str(clone.signature.name)
 
 
 def _redirect(call: NodeDef, names: Mapping[str, str]) -> None:

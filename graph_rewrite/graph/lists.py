@@ -70,6 +70,14 @@ NORMS = _ops("FusedBatchNormV2 FusedBatchNormV3 _FusedBatchNormEx")
 NORM_GRADIENTS = _ops("FusedBatchNormGradV2 FusedBatchNormGradV3 _FusedBatchNormGradEx")
 ARITHMETIC = SUMS | PRODUCTS | SATURATING | SMOOTH | NORMS | NORM_GRADIENTS
 
+# What makes a layer's result a hidden value.
+ACTIVATIONS = SATURATING | NORMS | RECURRENT | _ops("Relu Relu6 LeakyRelu Softplus FusedBatchNorm")
+CROSS_ENTROPIES = _ops("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+# Ops for which the differences within a row of their first input count, and not its size.
+CHOICES = CROSS_ENTROPIES | _ops("""
+    Softmax LogSoftmax ArgMax ArgMin TopK TopKV2 ApproxTopK Multinomial StatelessMultinomial
+""")
+
 # Follow the input, and never look at its values.
 SHAPE_ONLY = _ops("Shape ShapeN Size Rank")
 

@@ -199,6 +199,10 @@ class Graph:
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)
 
+    def tensor(self, name: str) -> Tensor | None:
+        node, port = split_name(name)
+        return self.by_name[node].output(port) if node in self.by_name else None
+
     def _find(self, names: Iterable[str], role: str) -> set[Node]:
         nodes = set()
         for text in names:

@@ -19,6 +19,8 @@ from .table import FILE_KEYS, KEYS, MODES, STAGES, V2_MODES, Mode
 # Keys of a config entry that only castwise writes.
 _PRIVATE_KEYS = ("_scopes", "_quiet", "_claims", "_sets_xla")
 _SCOPES_KEY, _QUIET_KEY, _CLAIMS_KEY, SETS_XLA_KEY = _PRIVATE_KEYS
+# The value of the last, if only the mode has asked for clusters.
+UNASKED = b"unasked"
 _SWITCH = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
 _AS_TEXT = {True: "on", False: "off", None: None}
 _SWITCHES = ("xla", "check_finite")
@@ -50,6 +52,8 @@ class Options:
     # Whether the ops in scope are marked, so that no later pass changes them.
     claims: bool = False
     check_finite: bool | None = None
+    # Whether the config has auto-clustering on, and yet no op may be clustered.
+    bars_clusters: bool = False
 
     @property
     def mode(self) -> Mode:
@@ -114,6 +118,10 @@ def from_parameter_map(parameter_map: Mapping[str, Any]) -> Options:
     if foreign:
         notices.warn_once(f"ignoring parameter_map keys that concern other hardware: {', '.join(foreign)}")
     return _checked(given, default_mode=None)
+
+
+def clusters_unasked(parameter_map: Mapping[str, Any]) -> bool:
+    return SETS_XLA_KEY in parameter_map and parameter_map[SETS_XLA_KEY].s == UNASKED
 
 
 def misspelt(key: str) -> bool:

@@ -46,7 +46,7 @@ class Decision(NamedTuple):
     call: int = 0
     # The type of its results, if not `dtype`: float32 for a lowered op, or 16 bits for a float32 one.
     results: str = ""
-    # True if it gets a mark that keeps it in float32 in a later pass.
+    # True if it gets a mark that tells a later pass that its type is castwise's choice.
     settled: bool = False
     # For a float32 matrix op, the rule that would lower it; empty if none would.
     remedy: str = ""

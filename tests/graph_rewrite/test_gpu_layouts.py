@@ -5,7 +5,6 @@ import tensorflow as tf
 
 import castwise
 from castwise.base.tf import internals
-from castwise.graph_rewrite.devices import switches
 from support import graphs, needs_tf2, v1, virtual_gpu
 
 pytestmark = [needs_tf2, virtual_gpu.needs_gpu_kernels]
@@ -14,9 +13,8 @@ CHANNELS_LAST = [
 ]
 
 
-def censuses(function, monkeypatch):
+def censuses(function):
     """Ours, and TensorFlow's."""
-    monkeypatch.setenv(switches.FAST_NORM, "1")
     graph = function.graph
     fetches = [op.name for op in (*(tensor.op for tensor in graph.outputs), *graph.control_outputs)]
     theirs = v1.ConfigProto()
@@ -33,7 +31,7 @@ def narrow_norms(census):
 @pytest.mark.models
 @pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "InceptionV3"])
 @pytest.mark.parametrize("library", ["keras", "tf_keras"])
-def test_a_training_graph_is_no_worse_than_under_tensorflows_pass(library, name, monkeypatch):
+def test_a_training_graph_is_no_worse_than_under_tensorflows_pass(library, name):
     build = getattr(pytest.importorskip(library).applications, name)
     model = build(weights=None, input_shape=(96, 96, 3), classes=10, classifier_activation=None)
 
@@ -43,7 +41,7 @@ def test_a_training_graph_is_no_worse_than_under_tensorflows_pass(library, name,
             loss = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
         return tape.gradient(loss, model.trainable_variables)
 
-    ours, theirs = censuses(step.get_concrete_function(), monkeypatch)
+    ours, theirs = censuses(step.get_concrete_function())
     assert theirs["Conv2D", "NHWC"] > 30
     assert all(ours[key] >= theirs[key] for key in CHANNELS_LAST)
     assert narrow_norms(ours) >= narrow_norms(theirs) >= 50 * (library == "tf_keras")
@@ -51,14 +49,14 @@ def test_a_training_graph_is_no_worse_than_under_tensorflows_pass(library, name,
     assert ours["Cast"] + ours["Transpose"] <= 1.1 * (theirs["Cast"] + theirs["Transpose"])
 
 
-def test_a_norm_takes_in_its_activation_as_under_tensorflows_pass(monkeypatch):
+def test_a_norm_takes_in_its_activation_as_under_tensorflows_pass():
     @tf.function(input_signature=[tf.TensorSpec(shape) for shape in ([8, 16, 16, 32], [3, 3, 32, 32], [32])])
     def block(x, kernel, vector):
         x = tf.nn.bias_add(tf.nn.conv2d(x, kernel, 1, "SAME"), vector)
         x = tf.nn.relu(v1.nn.fused_batch_norm(x, *[vector] * 4, is_training=False)[0])
         return tf.nn.conv2d(x, kernel, 1, "SAME")
 
-    ours, theirs = censuses(block.get_concrete_function(), monkeypatch)
+    ours, theirs = censuses(block.get_concrete_function())
     assert ours["Conv2D", "NHWC"] == 2 and not ours["Transpose"]
     assert ours["_FusedBatchNormEx", "NHWC"] == theirs["_FusedBatchNormEx", "NHWC"]
     # With oneDNN on, the remapper makes none for a GPU.

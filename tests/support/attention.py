@@ -60,8 +60,8 @@ def one_head(q, k, v, kept):
     return (tf.nn.softmax(q[:, 0] @ tf.transpose(k[:, 0], [0, 2, 1]) / WIDTH**0.5) @ v[:, 0])[:, None] + q
 
 
-def zeroed_again(q, k, v, kept):
-    return where(kept, tf.nn.softmax(where(kept, scores(q, k) * SCALE, -1e9)), 0.0) @ v
+def zeroed_again(q, k, v, kept, fill=-1e9):
+    return where(kept, tf.nn.softmax(where(kept, scores(q, k) * SCALE, fill)), 0.0) @ v
 
 
 def like_gpt2(s, q, k, kept):
@@ -96,6 +96,7 @@ FORMS = {
     "selected": (masked(lambda s, q, k, kept: where(kept & triangle(q, k), s, -1e9)), "bias"),
     "selected by the older op": (masked(older_select), "bias"),
     "zeroed again": (zeroed_again, "bias"),
+    "infinite, and zeroed again": (lambda *given: zeroed_again(*given, fill=-np.inf), "bias"),
     "added": (masked(lambda s, q, k, kept: s + (1 - as_float(kept)) * -1e4), "bias"),
     "added, and huge": (masked(lambda s, q, k, kept: s - 1e30 * (1 - as_float(kept))), "bias"),
     "like GPT-2": (masked(like_gpt2), "bias"),
@@ -123,3 +124,19 @@ def assert_near(results, expected, tolerance=0.01):
     for result, wanted in zip(results, expected):
         assert np.shape(result) == np.shape(wanted)
         assert np.linalg.norm(np.float32(result) - wanted) <= tolerance * np.linalg.norm(wanted)
+
+
+def with_a_masked_nan(data):
+    """No query selects the first key of the last example, and only one query selects its fourth."""
+    k, kept = data.k.copy(), data.kept.copy()
+    k[-1, :, 0, 1], k[-1, 0, 3, 2] = np.nan, np.nan
+    kept[-1, :, :, 3] = np.arange(kept.shape[2]) == 1
+    return data._replace(k=k, kept=kept)
+
+
+def assert_near_where_finite(results, expected):
+    """For `with_a_masked_nan`. Only the second head's gradients count, since no query selects a NaN there."""
+    np.testing.assert_array_equal(np.isfinite(results[0]), np.isfinite(expected[0]))
+    for index, pair in enumerate(zip(results, expected)):
+        result, wanted = (np.asarray(each)[:, min(index, 1) :] for each in pair)
+        assert_near([result[np.isfinite(wanted)]], [wanted[np.isfinite(wanted)]])

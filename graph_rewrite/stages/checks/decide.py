@@ -8,7 +8,6 @@ from typing import Iterator
 from castwise.graph_rewrite.analysis.flow import spread
 from castwise.graph_rewrite.graph import lists, naming
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Tensor
 from castwise.graph_rewrite.plan.changes import Remark
@@ -38,7 +37,12 @@ def decide(body: Body, context: Context) -> Iterator[Check | Remark]:
 
     for node in body.analysed:
         is_moving = node.op in lists.EXACT or node.op in lists.SHAPE_ONLY
-        if node.name not in lowered or is_moving or not node.results() or GRADIENT.match(node.name):
+        if (
+            node.name not in lowered
+            or is_moving
+            or not node.results()
+            or node in context.program.backward.ops
+        ):
             continue
         decision, rule = lowered[node.name], json.dumps({"nodes": {selectors.of(node.name): FLOAT32}})
         message = (

@@ -1,4 +1,4 @@
-"""Keeps random ops out of XLA's clusters, since XLA draws other numbers from the same seed."""
+"""Keeps the ops out of XLA's clusters that may give another result there."""
 
 from castwise.graph_rewrite.stages import Reach, Stage, each_body
 

@@ -105,9 +105,7 @@ class Sizes {
     if (!fits)
       return InvalidArgument("the shapes of attention's queries, keys, values and masks do not fit:", shapes);
     for (int64_t size : batch_) heads *= size;
-    // Few heads are cut into parts for the threads. That sets the order of sums, so their number has no say.
-    constexpr int64_t kEnoughTasks = 32, kLeastRows = 256;
-    parts = std::max<int64_t>(1, std::min(kEnoughTasks / std::max<int64_t>(heads, 1), queries / kLeastRows));
+    MakeTasks(k, v);
     return tf::Status();
   }
 
@@ -131,9 +129,37 @@ class Sizes {
     return shape;
   }
 
-  int64_t queries, keys, width, value_width, heads = 1, parts;
+  // The rows `begin` to `end` of a head of queries.
+  struct Part {
+    int64_t head, begin, end;
+  };
+
+  int64_t queries, keys, width, value_width, heads = 1;
+  // The parts of a task have the same keys and values.
+  std::vector<std::vector<Part>> tasks;
 
  private:
+  // Few heads of keys are cut up for the threads. That sets the order of sums, so their number has no say.
+  void MakeTasks(const View& k, const View& v) {
+    constexpr int64_t kEnoughTasks = 32, kLeastRows = 256;
+    std::map<std::pair<int64_t, int64_t>, std::vector<int64_t>> sharers;
+    for (int64_t head = 0; queries && head < heads; ++head)
+      sharers[{IndexIn(k, head), IndexIn(v, head)}].push_back(head);
+    for (const auto& group : sharers) {
+      const int64_t rows = group.second.size() * queries;
+      const int64_t count =
+          std::max<int64_t>(1, std::min<int64_t>(kEnoughTasks / sharers.size(), rows / kLeastRows));
+      for (int64_t task = 0; task < count; ++task) {
+        tasks.emplace_back();
+        for (int64_t row = rows * task / count, end = rows * (task + 1) / count; row < end;) {
+          const int64_t begin = row % queries, size = std::min(queries - begin, end - row);
+          tasks.back().push_back({group.second[row / queries], begin, begin + size});
+          row += size;
+        }
+      }
+    }
+  }
+
   // The last axis first.
   std::vector<int64_t> batch_;
 };
@@ -212,17 +238,22 @@ class AttentionOp : public tf::OpKernel {
   }
 
  private:
-  Head HeadOf(const std::vector<View>& inputs, const Sizes& sizes, int64_t task) const {
-    const int64_t index = task / sizes.parts, part = task % sizes.parts;
-    const auto matrix = [&](int i) { return inputs[i].Matrix(sizes.IndexIn(inputs[i], index)); };
-    Head head{type_, sizes.keys, sizes.width, sizes.value_width, matrix(0), matrix(1), matrix(2), &steps_};
-    head.begin = sizes.queries * part / sizes.parts;
-    head.end = sizes.queries * (part + 1) / sizes.parts;
-    if (operands_ > 3) head.dy = matrix(3);
-    for (int i = operands_; i < num_inputs(); ++i) {
-      const View& side = inputs[i];
-      const int64_t row = side.Size(2) == 1 ? 0 : side.Size(1) * tf::DataTypeSize(side.tensor.dtype());
-      head.sides.push_back({static_cast<const char*>(matrix(i).data), row, side.Size(1) != 1});
+  // `results` says where the results of a head of queries go.
+  template <class Results>
+  Head HeadOf(const std::vector<View>& inputs, const Sizes& sizes, int64_t task, Results results) const {
+    const auto matrix = [&](int i, int64_t head) { return inputs[i].Matrix(sizes.IndexIn(inputs[i], head)); };
+    const int64_t first = sizes.tasks[task][0].head;
+    Head head{type_, sizes.keys, sizes.width, sizes.value_width, matrix(1, first), matrix(2, first), &steps_};
+    for (const Sizes::Part& part : sizes.tasks[task]) {
+      Queries own{part.begin, part.end, matrix(0, part.head)};
+      if (operands_ > 3) own.dy = matrix(3, part.head);
+      for (int i = operands_; i < num_inputs(); ++i) {
+        const View& side = inputs[i];
+        const int64_t row = side.Size(2) == 1 ? 0 : side.Size(1) * tf::DataTypeSize(side.tensor.dtype());
+        own.sides.push_back({static_cast<const char*>(matrix(i, part.head).data), row, side.Size(1) != 1});
+      }
+      results(part.head, &own);
+      head.queries.push_back(std::move(own));
     }
     return head;
   }
@@ -231,17 +262,16 @@ class AttentionOp : public tf::OpKernel {
                      const Sizes& sizes) const {
     tf::Tensor* out;
     TF_RETURN_IF_ERROR(context->allocate_output(0, sizes.OfResult(tokens_first_), &out));
-    return OnThreads(context, sizes.heads * sizes.parts, [&](int64_t task, Scratch* scratch) {
-      Head head = HeadOf(inputs, sizes, task);
-      head.out = View{*out, tokens_first_}.Matrix(task / sizes.parts);
-      kernels_->forward(head, scratch);
+    const auto results = [&](int64_t head, Queries* own) { own->out = View{*out, tokens_first_}.Matrix(head); };
+    return OnThreads(context, sizes.tasks.size(), [&](int64_t task, Scratch* scratch) {
+      kernels_->forward(HeadOf(inputs, sizes, task, results), scratch);
     });
   }
 
   // Each task writes float32 terms of its own, which are then added up in a fixed order.
   tf::Status Backward(tf::OpKernelContext* context, const std::vector<View>& inputs,
                       const Sizes& sizes) const {
-    const int64_t tasks = sizes.heads * sizes.parts;
+    const int64_t tasks = sizes.tasks.size();
     tf::Tensor terms[3];
     for (int i = 0; i < 3; ++i) {
       const tf::TensorShape shape({i == 0 ? sizes.heads : tasks, inputs[i].Size(2) * inputs[i].Size(1)});
@@ -251,8 +281,8 @@ class AttentionOp : public tf::OpKernel {
       return terms[i].flat<float>().data() + index * terms[i].dim_size(1);
     };
     TF_RETURN_IF_ERROR(OnThreads(context, tasks, [&](int64_t task, Scratch* scratch) {
-      Head head = HeadOf(inputs, sizes, task);
-      head.dq = term(0, task / sizes.parts), head.dk = term(1, task), head.dv = term(2, task);
+      Head head = HeadOf(inputs, sizes, task, [&](int64_t index, Queries* own) { own->dq = term(0, index); });
+      head.dk = term(1, task), head.dv = term(2, task);
       kernels_->backward(head, scratch);
     }));
     for (int i = 0; i < 3; ++i) {
@@ -263,7 +293,7 @@ class AttentionOp : public tf::OpKernel {
       if (tasks == 0) std::memset(view.Matrix(0).data, 0, out->TotalBytes());
       std::vector<std::vector<float*>> groups(tasks ? out->NumElements() / terms[i].dim_size(1) : 0);
       for (int64_t index = 0; index < terms[i].dim_size(0); ++index) {
-        groups[sizes.IndexIn(view, i == 0 ? index : index / sizes.parts)].push_back(term(i, index));
+        groups[sizes.IndexIn(view, i == 0 ? index : sizes.tasks[index][0].head)].push_back(term(i, index));
       }
       TF_RETURN_IF_ERROR(OnThreads(context, groups.size(), [&](int64_t index, Scratch*) {
         kernels_->total(groups[index], view.Size(2), view.Size(1), type_, view.Matrix(index));

@@ -60,12 +60,12 @@ CASTWISE_INLINE void Map(const void* side, bool spans, int64_t size, float* __re
 
 // Each step rounds as the op that it stands for does in float32, so a mask of -1e9 swallows its scores here
 // too.
-CASTWISE_INLINE void RunSteps(const Head& head, Phase phase, int64_t query, float* row) {
+CASTWISE_INLINE void RunSteps(const Head& head, const Queries& own, Phase phase, int64_t query, float* row) {
   for (const Step& step : *head.steps) {
     if (step.phase != phase) continue;
     const float fill = step.constant;
     const Side side =
-        step.side < 0 ? Side{reinterpret_cast<const char*>(&fill), 0, false} : head.sides[step.side];
+        step.side < 0 ? Side{reinterpret_cast<const char*>(&fill), 0, false} : own.sides[step.side];
     const char* data = side.data + query * side.row_stride;
     const bool spans = side.spans_keys, kept = step.op == Op::kKeep;
     if (step.op == Op::kMul) {
@@ -113,6 +113,12 @@ CASTWISE_INLINE void Softmax(int64_t keys, float* row) {
                           return row[i] = fusion::Exponential(fusion::AtLeast(-88, row[i] - largest)).Value();
                         });
   for (int64_t i = 0; i < size; ++i) row[i] *= inverse;
+}
+
+// A NaN in a row spreads to its padding, where no mask takes it out again, and products sum over padding.
+CASTWISE_INLINE void ClearPadding(int64_t count, int64_t keys, const Matrix& block) {
+  for (int64_t row = 0; row < block.rows; ++row)
+    std::fill(block[row] + (row < count ? keys : 0), block[row] + block.columns, 0.0f);
 }
 
 // The keys or the values, as the right operand of products.
@@ -170,17 +176,20 @@ CASTWISE_INLINE void Forward(const Head& head, Arena arena) {
       v(&arena, head, head.v, head.value_width, false, true);
   Rows<Engine> q(&arena, head.width), p(&arena, head.keys);
   Matrix out(&arena, kBlock, Padded(head.value_width));
-  for (int64_t first = head.begin; first < head.end; first += kBlock) {
-    const int64_t count = std::min(int64_t{kBlock}, head.end - first);
-    Load(head.type, head.q, first, count, head.width, &q.wide);
-    Product<Engine>(q.Along(), k.by_width, count, &p.wide);
-    for (int64_t row = 0; row < count; ++row) {
-      RunSteps(head, kScores, first + row, p.wide[row]);
-      Softmax(head.keys, p.wide[row]);
-      RunSteps(head, kProbabilities, first + row, p.wide[row]);
+  for (const Queries& own : head.queries) {
+    for (int64_t first = own.begin; first < own.end; first += kBlock) {
+      const int64_t count = std::min(int64_t{kBlock}, own.end - first);
+      Load(head.type, own.q, first, count, head.width, &q.wide);
+      Product<Engine>(q.Along(), k.by_width, count, &p.wide);
+      for (int64_t row = 0; row < count; ++row) {
+        RunSteps(head, own, kScores, first + row, p.wide[row]);
+        Softmax(head.keys, p.wide[row]);
+        RunSteps(head, own, kProbabilities, first + row, p.wide[row]);
+      }
+      ClearPadding(count, head.keys, p.wide);
+      Product<Engine>(p.Along(), v.by_key, count, &out);
+      Store(out, head.type, first, count, head.value_width, own.out);
     }
-    Product<Engine>(p.Along(), v.by_key, count, &out);
-    Store(out, head.type, first, count, head.value_width, head.out);
   }
 }
 
@@ -193,26 +202,32 @@ CASTWISE_INLINE void Backward(const Head& head, Arena arena) {
   const int64_t size = Padded(head.keys);
   Matrix dq(&arena, kBlock, Padded(head.width)), dk(&arena, size, Padded(head.width)),
       dv(&arena, size, Padded(head.value_width));
-  for (int64_t first = head.begin; first < head.end; first += kBlock) {
-    const int64_t count = std::min(int64_t{kBlock}, head.end - first);
-    Load(head.type, head.q, first, count, head.width, &q.wide);
-    Load(head.type, head.dy, first, count, head.value_width, &dy.wide);
-    Product<Engine>(q.Along(), k.by_width, count, &p.wide);
-    Product<Engine>(dy.Along(), v.by_width, count, &ds.wide);
-    for (int64_t row = 0; row < count; ++row) {
-      float* __restrict weights = p.wide[row], * __restrict gradient = ds.wide[row];
-      RunSteps(head, kScores, first + row, weights);
-      Softmax(head.keys, weights);
-      RunSteps(head, kProbabilityGradient, first + row, gradient);
-      const float mean = Sum(size, [=](int64_t i) { return gradient[i] * weights[i]; });
-      for (int64_t i = 0; i < size; ++i) gradient[i] = (gradient[i] - mean) * weights[i];
-      RunSteps(head, kScoreGradient, first + row, gradient);
-      RunSteps(head, kProbabilities, first + row, weights);
+  bool adds = false;
+  for (const Queries& own : head.queries) {
+    for (int64_t first = own.begin; first < own.end; first += kBlock) {
+      const int64_t count = std::min(int64_t{kBlock}, own.end - first);
+      Load(head.type, own.q, first, count, head.width, &q.wide);
+      Load(head.type, own.dy, first, count, head.value_width, &dy.wide);
+      Product<Engine>(q.Along(), k.by_width, count, &p.wide);
+      Product<Engine>(dy.Along(), v.by_width, count, &ds.wide);
+      for (int64_t row = 0; row < count; ++row) {
+        float* __restrict weights = p.wide[row], * __restrict gradient = ds.wide[row];
+        RunSteps(head, own, kScores, first + row, weights);
+        Softmax(head.keys, weights);
+        RunSteps(head, own, kProbabilityGradient, first + row, gradient);
+        const float mean = Sum(size, [=](int64_t i) { return gradient[i] * weights[i]; });
+        for (int64_t i = 0; i < size; ++i) gradient[i] = (gradient[i] - mean) * weights[i];
+        RunSteps(head, own, kScoreGradient, first + row, gradient);
+        RunSteps(head, own, kProbabilities, first + row, weights);
+      }
+      ClearPadding(count, head.keys, p.wide);
+      ClearPadding(count, head.keys, ds.wide);
+      Multiply<Engine>(Transposed(p.Across()), dy.Across(), adds, dv);
+      Multiply<Engine>(Transposed(ds.Across()), q.Across(), adds, dk);
+      adds = true;
+      Product<Engine>(ds.Along(), k.by_key, count, &dq);
+      Store(dq, Type::kFloat32, first, count, head.width, {own.dq, head.width});
     }
-    Multiply<Engine>(Transposed(p.Across()), dy.Across(), first > head.begin, dv);
-    Multiply<Engine>(Transposed(ds.Across()), q.Across(), first > head.begin, dk);
-    Product<Engine>(ds.Along(), k.by_key, count, &dq);
-    Store(dq, Type::kFloat32, first, count, head.width, {head.dq, head.width});
   }
   Store(dk, Type::kFloat32, 0, head.keys, head.width, {head.dk, head.width});
   Store(dv, Type::kFloat32, 0, head.keys, head.value_width, {head.dv, head.value_width});

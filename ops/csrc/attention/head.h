@@ -1,4 +1,4 @@
-// Attention for one head. Its scores exist only for a block of queries at a time, in the cache.
+// Attention for one head of keys and values. Its scores exist only for a block of queries at a time, in the cache.
 #pragma once
 
 #include <cstdint>
@@ -46,19 +46,27 @@ struct Scratch {
   std::vector<float*> buffers;
 };
 
+// Some of the queries of one head of queries.
+struct Queries {
+  int64_t begin, end;
+  Strided q;
+  std::vector<Side> sides;
+  // Forward, their rows of `out` are written.
+  Strided out;
+  // Backward, their rows of `dq` are written, which is dense.
+  Strided dy;
+  float* dq;
+};
+
 struct Head {
   Type type;
   int64_t keys, width, value_width;
-  Strided q, k, v;
+  Strided k, v;
   const std::vector<Step>* steps;
-  std::vector<Side> sides;
-  // The queries to work on.
-  int64_t begin, end;
-  // Forward, it writes these queries' rows of `out`.
-  Strided out;
-  // Backward, it writes their rows of `dq`, and their share of `dk` and `dv`. These are dense.
-  Strided dy;
-  float *dq, *dk, *dv;
+  // Several heads of queries may share the keys and values, which are then packed once.
+  std::vector<Queries> queries;
+  // Backward, it writes these queries' share of `dk` and `dv`, which are dense.
+  float *dk, *dv;
 };
 
 struct Kernels {

@@ -7,7 +7,6 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite.devices import switches
 from support import graphs, needs_cpu_clusters, needs_tf2, run_python, run_script, v1
 
 GPU = {"target": "gpu-8.0"}
@@ -18,9 +17,7 @@ DATA = np.random.RandomState(0).randn(64, 32).astype("f")
 
 @pytest.fixture(autouse=True)
 def _clean_up(monkeypatch):
-    for name in ("TF_XLA_FLAGS", switches.FAST_NORM):
-        monkeypatch.setenv(name, "")
-        monkeypatch.delenv(name)
+    monkeypatch.delenv("TF_XLA_FLAGS", raising=False)
     yield
     castwise.disable()
 
@@ -73,15 +70,12 @@ def test_disable_restores_it():
     assert not tf.config.optimizer.get_jit()
 
 
-def test_without_it_a_gpu_gets_cudnns_fast_norm_unless_the_user_says_no(monkeypatch):
-    castwise.session_config(**GPU)
-    castwise.session_config(BF16, target="cpu-bf16")
-    assert switches.FAST_NORM not in os.environ
-    castwise.session_config("allow_mix_precision", **GPU)
-    assert switches.has_fast_norm()
-    monkeypatch.setenv(switches.FAST_NORM, "0")
-    castwise.session_config("allow_mix_precision", **GPU)
-    assert not switches.has_fast_norm()
+def test_no_setting_changes_the_environment():
+    """cuDNN's persistent batch norm, for one, can overflow."""
+    before = dict(os.environ)
+    for mode in ("auto", "allow_mix_precision"):
+        castwise.session_config(mode, **GPU, xla=False)
+    assert os.environ == before
 
 
 def clusters(nodes):

@@ -117,6 +117,11 @@ def _with_bias(form: Cudnn, given: dict[str, tf.Tensor], steps: list[tuple[Step,
     q, k, v, dy = given["q"], given["k"], given["v"], given.get("dy")
     dtype, width = q.dtype, form.sizes[-1]
     offsets, is_live = _mask(steps, [q.shape[0], 1, q.shape[2], k.shape[2]])
+    if any(step.op in edits.SELECTIONS for step, _ in steps):
+        # No bias hides a NaN. It moves from its key to the queries that select that key.
+        is_bad = ~tf.reduce_all(tf.math.is_finite(k), -1, keepdims=True)
+        meets = tf.reduce_any(is_live & tf.linalg.matrix_transpose(is_bad), -1, keepdims=True)
+        q, k = _where(meets, tf.cast(float("nan"), dtype), q), _where(is_bad, tf.zeros([], dtype), k)
     # With each row's largest offset taken out, 16 bits hold the differences that matter.
     has_live = tf.reduce_any(is_live, -1, keepdims=True)
     top = _where(has_live, _largest(offsets, is_live), _largest(offsets, ~is_live))
@@ -138,7 +143,7 @@ def _with_bias(form: Cudnn, given: dict[str, tf.Tensor], steps: list[tuple[Step,
         others = tf.math.log(tf.reduce_sum(masked, -1, keepdims=True)) + other
         total = tf.maximum(own, others) + tf.math.softplus(-abs(own - others))
         out, statistics = (
-            out * tf.cast(tf.exp(own - total), dtype),
+            out * tf.cast(_where(has_live, tf.exp(own - total), 0.0), dtype),
             _where(has_live, total, -_NO_WEIGHT)[..., 0],
         )
         if not any(step.phase == edits.PROBABILITIES and step.side for step, _ in steps):

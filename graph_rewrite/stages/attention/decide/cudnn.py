@@ -68,6 +68,8 @@ def _sizes(match: Match) -> tuple[int, ...]:
         given = {**dict.fromkeys(match.batch, 1), **dict(zip(operand.axes, operand.tensor.shape or ()))}
         if any(size_of.setdefault(name, size) != size for name, size in given.items()):
             raise LeftAlone("cuDNN needs queries, keys and values for each head")
+    if size_of[KEY] == 1:
+        raise LeftAlone("cuDNN needs more than one key")
     width = size_of[edits.WIDTH]
     if width != size_of[edits.VALUE_WIDTH] or width % 8 or width > _WIDEST:
         raise LeftAlone(f"cuDNN needs keys and values of one width, a multiple of 8 up to {_WIDEST}")

@@ -68,6 +68,9 @@ class Match:
         return chains.trace(top, is_root, self._graph.fed)
 
     def _take(self, chain: Chain, known: Tensor, names: str) -> None:
+        # A jacobian's gradients have one more axis than the probabilities.
+        if len(chain.order[known] or ()) != len(names):
+            raise LeftAlone(_GRADIENT)
         self.inner.update(chain.axes(known, names))
         self._like += chain.like
 
@@ -98,7 +101,9 @@ class Match:
         own = [letter for letter in letters if letter not in found[keys]]
         if not own:
             raise LeftAlone("it has one query for each head, so there are no scores to save")
-        query = max(own, key=found[1 - keys].index)
+        # The kernel works on blocks of queries, so the longest axis is theirs.
+        size_of = dict(zip(found[1 - keys], product.inputs[1 - keys].likely or ()))
+        query = max(own, key=lambda letter: (size_of.get(letter, 0), found[1 - keys].index(letter)))
         self.batch = letters.replace(query, "")
         self._set_operand("q", Operand(product, 1 - keys, found[1 - keys].replace(query, QUERY)))
         self._set_operand("k", Operand(product, keys, found[keys]))

@@ -10,6 +10,7 @@ from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.analysis import statistics
 from castwise.graph_rewrite.analysis.needs import Needs
+from castwise.graph_rewrite.analysis.network import Network
 from castwise.graph_rewrite.graph import lists, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import SETTLED
@@ -25,9 +26,9 @@ _FLOAT_NAMES = {**precision.NAME, types_pb2.DT_DOUBLE: "float64"}
 
 
 def decide(bodies: Sequence[Body], context: Context) -> dict[Body, list[Any]]:
-    needs = Needs(bodies, context.program.ranges)
-    logits = needs.logits() if any(body.compiled for body in bodies) else set()
-    shared = Shared(needs, logits, needs.around_gradients(), set(), {})
+    shared = _shared(context)
+    for body in context.program.forward_bodies:
+        shared.earlier.update(Planner(body, context, shared).decide().of)
     planned = {}
     for body in bodies:
         planned[body] = Planner(body, context, shared).decide()
@@ -45,6 +46,24 @@ def decide(bodies: Sequence[Body], context: Context) -> dict[Body, list[Any]]:
         ]
         for body, choices in planned.items()
     }
+
+
+def _shared(context: Context) -> Shared:
+    program = context.program
+    needs = Needs(program)
+    logits = needs.logits() if any(body.compiled for body in program.bodies) else set()
+    last: set[Node] = set()
+    outside: set[Node] = set()
+    if context.options.mode.automatic and program.backward.forward:
+        network = Network(program.flow, program.backward, program.roles, program.outputs)
+        last, outside = network.last, network.outside
+    authored = next(filter(_is_written_in_16_bits, program.flow.body), None)
+    return Shared(needs, logits | last, last, outside, authored, needs.around_gradients(), set(), {})
+
+
+def _is_written_in_16_bits(node: Node) -> bool:
+    is_own = node.op in lists.ALLOW and SETTLED not in node.proto.attr
+    return is_own and _written_type(node) in (precision.FLOAT16, precision.BFLOAT16)
 
 
 def idle(reason: str) -> Decide:
@@ -109,7 +128,7 @@ def _decisions(
             tuple([tensor.node.name for tensor in node.inputs]),
             body.number,
             choice.round_results or (precision.FLOAT32 if choice.float32_results else ""),
-            not lowered and node in settled,
+            node.op in lists.ALLOW if lowered else node in settled,
             policy.ALLOW if not lowered and node in open_to_rules else "",
         )
 

@@ -31,7 +31,13 @@ class Shared(NamedTuple):
     """What the planners of all bodies know."""
 
     needs: Needs
+    # The products that get a float32 result where that is free, and those that must have one.
     logits: set[Node]
+    last: set[Node]
+    # The products that `auto` leaves alone, since they are no part of a network.
+    outside: set[Node]
+    # A matrix op that the program's author has written in 16 bits, if there is one.
+    written_in_16_bits: Node | None
     # Ops in the backward pass whose terms cancel.
     exact: set[Node]
     # The gradients of the matrix ops that the user keeps in float32.

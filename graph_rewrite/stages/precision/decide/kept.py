@@ -6,12 +6,11 @@ back, so the gradient's op itself has to be a 16-bit one. The forward pass keeps
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Container, Mapping
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from castwise.graph_rewrite.graph import lists, sizes
-from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
 from .choice import Choice, Choices
@@ -22,7 +21,9 @@ _TOLERANT = lists.PRODUCTS | {"Neg", "ReluGrad", "Relu6Grad", "LeakyReluGrad", "
 _CENTRING = ("Sub", "Square", "SquaredDifference")
 
 
-def lower_readers(graph: Graph, choices: Choices, candidates: Mapping[Node, Choice]) -> None:
+def lower_readers(
+    graph: Graph, choices: Choices, candidates: Mapping[Node, Choice], gradients: Container[Node]
+) -> None:
     """`candidates` has the choice that each follower would get, if no safety rule objects to it."""
     backward: set[Node] = set()
     activations: dict[Node, None] = {}
@@ -30,7 +31,7 @@ def lower_readers(graph: Graph, choices: Choices, candidates: Mapping[Node, Choi
         sources = [tensor.node for tensor in node.inputs if tensor.slot.dtype == DT_FLOAT]
         # A custom gradient's ops have no scope of their own.
         follows_gradient = not backward.isdisjoint((*sources, *node.controls))
-        if node.op != "Const" and (follows_gradient or GRADIENT.match(node.name)):
+        if node.op != "Const" and (follows_gradient or node in gradients):
             backward.add(node)
         elif node.op in lists.ALLOW or any(source in activations for source in sources):
             activations[node] = None

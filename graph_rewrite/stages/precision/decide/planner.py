@@ -27,7 +27,8 @@ _CONTROL_FLOW = Choice("branches and loops carry their values in float32")
 _OUT_OF_SCOPE = Choice("it is outside the initialized model")
 _UNLISTED = Choice("castwise does not know this kind of op to be safe in 16 bits")
 _SMALL_WINDOW = 9
-_LOGITS = "it is the last matrix op, whose results may differ by less than 16 bits can show"
+_LOGITS = "it is a last matrix op, whose results may differ by less than 16 bits can show"
+_OUTSIDE = Choice("auto lowers only the layers of a network and the attention between them")
 _AROUND = "its operands are rounded around the float32 kernel, so that its result is float32"
 _CARRIER = "it hands on a buffer that must not be cast"
 _UNPAIRED = Choice("it and its gradient share a buffer, and cannot both be lowered")
@@ -40,6 +41,7 @@ class Planner:
         self._context = context
         self._options = context.options
         self._ranges = context.program.ranges[body]
+        self._backward = context.program.backward
         self._variables = Variables(body.graph)
         self._choices = Choices()
         self._followers: dict[Node, Choice] = {}
@@ -57,7 +59,7 @@ class Planner:
         for_xla = self._context.is_compiled(body) and self._context.machine.device().kind == "GPU"
         if for_xla:
             tolerant = {n: choice for n, choice in self._followers.items() if n not in self._shared.exact}
-            kept.lower_readers(body.graph, choices, tolerant)
+            kept.lower_readers(body.graph, choices, tolerant, self._backward.ops)
         self._place_casts()
         saved = list(tapes.find(body))
         if self._options.mode.automatic and not for_xla:
@@ -85,7 +87,7 @@ class Planner:
             if dtype and node.op in lists.ALLOW:
                 self._choices.open_to_rules.add(node)
         if node.op in lists.ALLOW and (is_pinned or (rule and rule.compute == FLOAT32)):
-            self._shared.pinned.update(self._shared.needs.gradients_of(node))
+            self._shared.pinned.update(gradient for gradient, _ in self._backward.gradients_of([node]))
         if choice is not None:
             self._choices.of[node] = choice
 
@@ -191,9 +193,16 @@ class Planner:
         need = self._shared.needs.of.get(node)
         if need and need.bits > precision.SIGNIFICANT_BITS[dtype]:
             return Choice(need.reason, need.detail)
-        objection = node.op not in lists.SHAPE_ONLY and rules.objection(node, dtype, self._ranges)
+        is_gradient = node in self._backward.gradients
+        objection = node.op not in lists.SHAPE_ONLY and rules.objection(
+            node, dtype, self._ranges, is_gradient
+        )
         if objection:
             return objection
+        if node in self._shared.outside:
+            return _OUTSIDE
+        if node in self._shared.last and not self._has_mixed_kernel(node):
+            return Choice(_LOGITS, "only jit_compile=True has a 16-bit kernel with a float32 result")
         choice = self._lowered(
             node,
             dtype,
@@ -217,6 +226,10 @@ class Planner:
         if node.op in lists.ALLOW:
             if node in self._shared.pinned:
                 return Choice("it is the gradient of an op that you keep in float32")
+            authored = self._shared.written_in_16_bits
+            if authored and not self._options.mode.forced:
+                reason = "the program has mixed precision of its own, which keeps it in float32"
+                return Choice(reason, f"{authored.name} is written in 16 bits")
             return None
         if not self._options.mode.followers:
             return Choice("this mode lowers matrix ops only")

@@ -11,7 +11,6 @@ from typing import Callable, Optional
 from castwise.graph_rewrite.analysis.ranges import Ranges, piles_up
 from castwise.graph_rewrite.analysis.values import Value
 from castwise.graph_rewrite.graph import lists, precision, sizes
-from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.policy import Range
 
@@ -75,9 +74,9 @@ def matrix_product_leaves_range(node: Node, dtype: str, ranges: Ranges) -> Choic
 
 
 def long_sum_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
-    """Terms of one sign, as in a Gram matrix, grow with their number. Loss scaling sees to gradients."""
+    """Terms of one sign, as in a Gram matrix, grow with their number."""
     operands = [ranges[tensor] for tensor in node.data()]
-    if node.op not in lists.ALLOW or GRADIENT.match(node.name) or not piles_up(node, operands):
+    if node.op not in lists.ALLOW or not piles_up(node, operands):
         return None
     count = sizes.summed(node)
     if _too_large(Value(0, (count or _ANY_LENGTH) * operands[0].size * operands[1].size), dtype):
@@ -131,9 +130,10 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def objection(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+def objection(node: Node, dtype: str, ranges: Ranges, is_gradient: bool) -> Choice | None:
     for rule in RULES:
-        choice = rule(node, dtype, ranges)
+        # Loss scaling sees to the sums in a gradient.
+        choice = None if is_gradient and rule is long_sum_overflows else rule(node, dtype, ranges)
         if choice:
             return choice
     return None

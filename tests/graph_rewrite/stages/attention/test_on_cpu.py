@@ -186,10 +186,51 @@ STEPS = {
     "keep": lambda s, kept: where(kept, s, -1e9),
     "drop": lambda s, kept: where(~kept[0, 0], -30.0, s),
 }
+# The axes of the batch along which the keys and the values are shared.
+SHARED = [(), (), (1,), (0,), (0, 1)]
+
+
+@pytest.mark.parametrize("dtype", graphs.MODE)
+@pytest.mark.parametrize("length", [13, 32, 100])
+def test_a_nan_in_a_masked_key_stays_out(length, dtype):
+    data = attention.with_a_masked_nan(attention.given(length, length))
+    fetches, feeds = build(attention.FORMS["infinite, and zeroed again"][0], data)
+    ran = graphs.run_mixed(fetches, feeds, dtype)
+    assert own_ops(ran) == ["CastwiseAttention", "CastwiseAttentionGrad"]
+    attention.assert_near_where_finite(ran.values, graphs.run(fetches, feeds).values)
+
+
+@needs_tf2
+@pytest.mark.parametrize(("heads", "queries"), [(16, 256), (256, 16)])
+def test_heads_that_share_keys_take_less_memory_than_their_scores(heads, queries):
+    q, k, v = inputs = [v1.placeholder(tf.float32, each) for each in ([1, queries, heads, 32], *[[1, 512, 32]] * 2)]
+    out = tf.einsum("bhqk,bkd->bqhd", tf.nn.softmax(tf.einsum("bqhd,bkd->bhqk", q, k) / 6), v)
+    fetches = [out, *tf.gradients(out, inputs, q)]
+    feeds = {each: np.random.RandomState(0).randn(*each.shape) for each in inputs}
+    assert_fused(fetches, feeds)
+    metadata = v1.RunMetadata()
+    with v1.Session(config=castwise.session_config(graphs.MODE["bfloat16"])) as session:
+        session.run(fetches, feeds, v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE), metadata)
+    nodes = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
+    used = [each.peak_bytes for node in nodes if "AttentionGrad" in node.node_name for each in node.memory]
+    assert 0 < sum(used) < 4 * heads * queries * 512
 
 
 @pytest.mark.slow
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@needs_tf2
+def test_a_jacobian_is_lowered_without_this_stage():
+    x, w = v1.placeholder(tf.float32, [None, None, 16]), tf.constant(attention.given().q[0, 0, :16] / 4)
+    with tf.GradientTape() as tape:
+        tape.watch(w)
+        y = tf.reduce_sum(tf.nn.softmax(scores(tf.einsum("btd,de->bte", x, w), x) / 4) @ x, [0, 1])[:3]
+    jacobian, feeds = tape.jacobian(y, w), {x: attention.given().k[:, 0]}
+    ran = graphs.run_mixed(jacobian, feeds, "bfloat16")
+    assert set(graphs.matrix_types(ran.nodes)) == {"bfloat16"} and "CastwiseAttention" not in own_ops(ran)
+    assert_near([ran.values], [graphs.run(jacobian, feeds).values], 0.05)
+
+
+@pytest.mark.slow
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(
     orders=st.lists(st.permutations(range(4)), min_size=4, max_size=4),
     steps=st.lists(st.sampled_from(sorted(STEPS)), max_size=3),
@@ -197,8 +238,10 @@ STEPS = {
     swaps=st.tuples(st.booleans(), st.booleans()),
     sizes=st.tuples(st.integers(2, 70), st.integers(4, 70), st.integers(2, 40)),
     open_axes=st.sampled_from([(), (0,), (0, 2)]),
+    is_infinite=st.booleans(),
+    shared=st.sampled_from(SHARED),
 )
-def test_random_forms(orders, steps, scaled, swaps, sizes, open_axes):
+def test_random_forms(orders, steps, scaled, swaps, sizes, open_axes, is_infinite, shared):
     def product(left, right, terms, orders, swap):
         """An einsum with its operands' axes in any order; on 1.15, the transposed BatchMatMul."""
         if TF1:
@@ -206,17 +249,22 @@ def test_random_forms(orders, steps, scaled, swaps, sizes, open_axes):
             if swap:
                 return tf.linalg.matrix_transpose(tf.matmul(right, left, not flips, True))
             return tf.matmul(left, right, transpose_b=flips)
+        kept = [axis for axis in range(4) if axis not in shared]
+        right = tf.squeeze(right, shared) if shared else right
+        places = [kept.index(axis) for axis in orders[1] if axis in kept]
         pairs = [
-            (tf.transpose(tensor, order), "".join(term[axis] for axis in order))
-            for tensor, term, order in zip((left, right), terms, orders)
+            (tf.transpose(left, orders[0]), "".join(terms[0][axis] for axis in orders[0])),
+            (tf.transpose(right, places), "".join(terms[1][axis] for axis in orders[1] if axis in kept)),
         ][:: -1 if swap else 1]
         return tf.einsum(f"{pairs[0][1]},{pairs[1][1]}->{terms[2]}", pairs[0][0], pairs[1][0])
 
     def form(q, k, v, kept):
+        k, v = (x[tuple(slice(1 if axis in shared else None) for axis in range(2))] for x in (k, v))
         factors = [sizes[2] ** -0.5 if place == scaled else 1.0 for place in range(3)]
         logits = product(q * factors[0], k * factors[1], ("bhqd", "bhkd", "bhqk"), orders, swaps[0])
         logits = functools.reduce(lambda s, name: STEPS[name](s, kept), steps, logits * factors[2])
-        return product(tf.nn.softmax(logits), v, ("bhqk", "bhkd", "bhqd"), orders[2:], swaps[1])
+        weights = where(kept, tf.nn.softmax(where(kept, logits, -np.inf)), 0.0) if is_infinite else tf.nn.softmax(logits)
+        return product(weights, v, ("bhqk", "bhkd", "bhqd"), orders[2:], swaps[1])
 
     with tf.Graph().as_default():
         assert_fused(*build(form, attention.given(*sizes), open_axes))

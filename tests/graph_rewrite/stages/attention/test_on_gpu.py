@@ -1,6 +1,8 @@
-"""Attention planned for a GPU. Stock ops stand in for cuDNN, so the ops around its calls are checked."""
+"""Attention planned for a GPU. Without one, stock ops stand in for cuDNN to check the ops around it."""
 
 import json
+import signal
+import subprocess
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import castwise
+from castwise.base.tf import gpus
 from castwise.entry import cudnn_proof
 from castwise.graph_rewrite.stages.attention.apply import cudnn
 from support import attention, since
@@ -32,6 +35,16 @@ def calls(concrete):
 
 def config_of(call):
     return json.loads(call.attr["backend_config"].s)["cudnn_fmha_backend_config"]
+
+
+def exact(form, data):
+    with gpus.without_tf32():
+        return attention.step(form)(*data)
+
+
+def use_a_stand_in_without_a_gpu(monkeypatch):
+    if not gpus.visible():
+        monkeypatch.setattr(cudnn.gen_xla_ops, "xla_custom_call_v2", stand_in)
 
 
 def stand_in(inputs, call_target_name, backend_config, result_dtypes, result_shapes, **_):
@@ -73,8 +86,17 @@ def test_each_form_gets_its_call_and_keeps_its_numbers(name, monkeypatch):
         castwise.plans()[-1].notes
     )
     assert {config_of(call)["mask_type"] for call in found} == {"CAUSAL" if mask == "causal" else "NO_MASK"}
-    monkeypatch.setattr(cudnn.gen_xla_ops, "xla_custom_call_v2", stand_in)
-    assert_near(planned(form)(*data), attention.step(form)(*data))
+    use_a_stand_in_without_a_gpu(monkeypatch)
+    assert_near(planned(form)(*data), exact(form, data))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["selected", "infinite, and zeroed again", "causal, selected"])
+def test_a_nan_in_a_masked_key_stays_out(name, monkeypatch):
+    form, data = attention.FORMS[name][0], tensors(attention.with_a_masked_nan(attention.given()))
+    use_a_stand_in_without_a_gpu(monkeypatch)
+    attention.assert_near_where_finite(planned(form)(*data), exact(form, data))
+    assert any(edit.kind == "attention" for edit in castwise.plans()[-1].edits)
 
 
 def test_the_configuration_is_the_one_that_has_run_on_a_gpu():
@@ -123,6 +145,7 @@ def test_the_configuration_is_the_one_that_has_run_on_a_gpu():
         ({}, {"target": "gpu-7.5"}, "compute capability 8.0"),
         ({"width": 12}, {}, "a multiple of 8"),
         ({"keys": 21}, {}, "even lengths"),
+        ({"queries": 1, "keys": 1}, {}, "more than one key"),
         (
             {},
             {"input_signature": [tf.TensorSpec([None, 2, 20, 16])] * 4 + [tf.TensorSpec([20], "bool")]},
@@ -155,22 +178,52 @@ def test_no_export_holds_the_call_and_it_gives_way_without_a_gpu(tmp_path, caplo
     assert caplog.text.count("is called without one") == 1
 
 
-@pytest.mark.slow
-def test_a_form_that_fails_its_trial_is_not_used_and_not_tried_again(tmp_path, monkeypatch, caplog):
-    """The trial's process finds no GPU, so XLA does not know the call."""
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(cudnn_proof.gpus, "visible", lambda: ["a GPU"])
-    monkeypatch.setattr(cudnn_proof.gpus, "capabilities", lambda: [(9, 0)])
+@pytest.fixture
+def two_gpus(tmp_path, monkeypatch):
+    """The program sees the second and the third of CUDA's."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "97,98,99")
+    devices = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in (1, 2)]
+    monkeypatch.setattr(gpus, "visible", lambda: devices)
+    monkeypatch.setattr(gpus, "capabilities", lambda: [(9, 0)] * 2)
     monkeypatch.setattr(cudnn_proof.cache, "_directories", lambda: [tmp_path])
+    cudnn_proof.fault.cache_clear()
+    yield
+    cudnn_proof.fault.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("status", "printed", "logged", "is_verdict"),
+    [
+        (1, "float32 ran\nits results differ", "", True),
+        (-signal.SIGSEGV, "float32 ran", "", True),
+        (1, "float32 ran\nResourceExhaustedError: no", "", False),
+        (1, "float32 ran\nInternalError: no", "CUDNN_STATUS_ALLOC_FAILED", False),
+        (-signal.SIGKILL, "float32 ran", "", False),
+    ],
+)
+def test_a_failed_trial_is_kept_only_if_it_is_a_verdict(status, printed, logged, is_verdict, two_gpus, monkeypatch):
+    shown = []
+
+    def run(command, env, **_):
+        shown.append(env["CUDA_VISIBLE_DEVICES"])
+        return subprocess.CompletedProcess(command, status, printed, logged)
+
+    monkeypatch.setattr(cudnn_proof.subprocess, "run", run)
     for _ in range(2):
         assert not calls(planned(PLAIN).get_concrete_function(*tensors(attention.given())))
         cudnn_proof.fault.cache_clear()
-    assert caplog.text.count("trying cuDNN") == caplog.text.count("failed its trial") == 1
+    assert shown == ["98"] * (1 if is_verdict else 2)
     assert "failed its check" in str(castwise.plans()[-1])
 
 
 @pytest.mark.slow
-def test_the_trial_passes_a_call_that_is_right_and_fails_one_that_is_not(monkeypatch, capsys):
+def test_a_trial_whose_process_gets_no_gpu_is_no_verdict(two_gpus, tmp_path):
+    assert "could not be tried: its process got no GPU" in cudnn_proof.fault("bfloat16", "none")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_trial_passes_a_call_that_is_right_and_fails_one_that_is_not(two_gpus, monkeypatch, capsys):
     monkeypatch.setattr(cudnn_proof, "is_trial", False)
     monkeypatch.setattr(cudnn.gen_xla_ops, "xla_custom_call_v2", stand_in)
     cudnn_proof.trial("float16", "bias")

@@ -4,9 +4,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.base import cuda_driver
-from castwise.base.tf import gpus, internals
-from support import graphs, needs_tf2, v1
+from support import graphs, v1
 from support.virtual_gpu import TARGET, needs_gpu_kernels
 
 pytestmark = needs_gpu_kernels
@@ -75,15 +73,9 @@ def test_a_buffer_that_goes_through_anything_else_keeps_both_in_float32():
     assert types_and_buffer(results, target=TARGET) == ("float32", "float32", ["Switch"])
 
 
-@needs_tf2
-@pytest.mark.parametrize(("cudnn", "dtype"), [(90300, "float32"), (91300, "bfloat16")])
-def test_bfloat16_needs_a_cudnn_that_has_it(monkeypatch, cudnn, dtype):
-    if not internals.has_kernel("CudnnRNNV3", "GPU", (("T", tf.bfloat16.as_datatype_enum),)):
-        pytest.skip("this TensorFlow has no such kernel")
-    monkeypatch.setattr(gpus, "visible", lambda: [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")])
-    monkeypatch.setattr(gpus, "capabilities", lambda: [(9, 0)])
-    monkeypatch.setattr(cuda_driver, "cudnn_version", lambda: cudnn)
-    assert types_and_buffer(recurrent(), graphs.MODE["bfloat16"]) == (dtype, dtype, [])
+@pytest.mark.parametrize("mode", ["auto", graphs.MODE["bfloat16"]])
+def test_bfloat16_would_only_add_rounding(mode):
+    assert types_and_buffer(recurrent(), mode, target=TARGET) == ("float32", "float32", [])
 
 
 @pytest.mark.parametrize("policy", [{}, {"FusedBatchNormGradV3": "float32"}, {"FusedBatchNormV3": "float32"}])

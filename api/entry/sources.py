@@ -1,0 +1,234 @@
+"""Keeps the float32 source of each function that is rewritten as it is traced, to derive other forms of it.
+
+The function itself is rewritten for the setting in force at that time. A call under another setting, or
+without the GPU that was planned for, runs a variant under a new name, since XLA caches by name. An export
+gets a form without cuDNN's calls, and without what `enable` or `initialize` has lowered.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import weakref
+from typing import Any, Callable, Dict, NamedTuple, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
+
+from castwise.base import notices
+from castwise.base.tf import definitions, eager_context, exporting, gpus, tapes, tracing
+from castwise.base.tf.definitions import Traced
+from castwise.entry import compiling, cudnn_proof, precedence
+from castwise.entry.requests import BY_ENABLE, Caller, Request
+from castwise.graph_rewrite import bridge, history
+from castwise.graph_rewrite.graph import functions, linking
+from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.options.checked import Options
+from castwise.graph_rewrite.pipeline import rewrite_function
+
+Library = Dict[str, FunctionDef]
+_MOST_VARIANTS = 8
+_OWN_OPS = (
+    "This function is one of Keras's steps and holds castwise's fused ops, so the SavedModel would not load "
+    "without them. Export the model, or a tf.function of your own that calls it."
+)
+
+
+class _Purpose(NamedTuple):
+    process: Options | None
+    may_call_cudnn: bool
+    is_export: bool = False
+    announces: bool = True
+
+
+class _Variant(NamedTuple):
+    purpose: _Purpose
+    # None if it is the same as the function itself.
+    function: definitions.Installed | None
+    clusters: bool
+
+
+_sources: weakref.WeakValueDictionary[str, _Source] = weakref.WeakValueDictionary()
+
+
+def adopt(traced: Traced, requests: list[Request], is_new: bool = True) -> None:
+    """Takes each function that TensorFlow defines. One that may have run already is left as it is."""
+    callees = [_sources[name] for name in traced.callee_names() if name in _sources] if _sources else []
+    if not (requests or callees):
+        return
+    source = _sources[traced.name] = _Source(traced, requests, callees)
+    # It lasts as long as the trace.
+    traced.graph.castwise_sources = [*getattr(traced.graph, "castwise_sources", ()), source]
+    if is_new:
+        source.rewrite_in_place(traced)
+    if source.settings or source.calls_cudnn or source.clusters:
+        traced.wrap_calls(_call, innermost=True)
+    _watch_exports()
+
+
+def requests_of(name: str) -> list[Request]:
+    source = _sources.get(name)
+    return source.requests if source else []
+
+
+def is_lowered(name: str) -> bool:
+    """Whether a mode has been applied to the function of this name."""
+    source = _sources.get(name)
+    return bool(source and source.has_mode)
+
+
+class _Source:
+    def __init__(self, traced: Traced, requests: list[Request], callees: list[_Source]) -> None:
+        self.name, self.requests, self._callees = traced.name, requests, callees
+        self._original, self._shapes = traced.definition, traced.argument_shapes()
+        self._graph, self._must_compile = weakref.ref(traced.graph), traced.must_compile
+        self._variants: collections.deque[_Variant] = collections.deque(maxlen=_MOST_VARIANTS)
+        # The rest describes the function as it is in the runtime, with all that it calls.
+        self._definition = self._original
+        self.has_mode = self.clusters = self._is_export = False
+        self.calls_cudnn: bool = any(callee.calls_cudnn for callee in callees)
+        self.settings: list[Options | None] = []
+        self._note_settings(None)
+
+    def _note_settings(self, process: Options | None) -> None:
+        """Lists the process's settings that it and its callees are rewritten for, if they follow any."""
+        own = [process] * any(request.follows_process for request in self.requests)
+        self.settings = []
+        for setting in (*own, *(each for callee in self._callees for each in callee.settings)):
+            self.settings += [setting] * (setting not in self.settings)
+
+    def rewrite_in_place(self, traced: Traced) -> None:
+        is_export = self._is_export = tracing.is_exporting()
+        purpose = _Purpose(precedence.process, not (is_export or tracing.is_for_session()), is_export)
+        chosen = self._options(purpose, any(callee.clusters for callee in self._callees))
+        self._note_settings(purpose.process)
+        self.has_mode, self.clusters = any(each.precision_mode for each in chosen), self._clusters(chosen)
+        if not chosen:
+            return
+        made = self._rewritten(chosen, definitions.library_of(traced.graph), purpose)
+        if made[0] is not self._original:
+            self._definition = made[0]
+            traced.replace(made[0], made[1:], linking.original_name)
+            nodes = [node for function in made for node in function.node_def]
+            self.calls_cudnn |= any(node.op == "XlaCustomCallV2" and SETTLED in node.attr for node in nodes)
+            if any(node.op.startswith(bridge.FUSION_OPS) for node in nodes):
+                tracing.forbid_export_of(traced.graph, _OWN_OPS)
+
+    def variant(self) -> _Variant | None:
+        """What an eager call is to run, unless that is the function itself."""
+        is_stale = self.settings not in ([], [precedence.process])
+        if not (is_stale or self.calls_cudnn):
+            return None
+        has_gpu = cudnn_proof.is_trial or (bool(gpus.visible()) and "CPU" not in eager_context.device())
+        if self.calls_cudnn and not has_gpu:
+            notices.warn_once(
+                "a function that was planned for a GPU is called without one, so its attention is unfused"
+            )
+        elif not is_stale:
+            return None
+        purpose = _Purpose(precedence.process if self.settings else None, has_gpu, announces=is_stale)
+        for variant in tuple(self._variants):
+            if variant.purpose == purpose:
+                return variant
+        current = {each.signature.name: each for each in definitions.library_of(self._graph())}
+        current[self.name] = self._definition
+        library = dict(current)
+        done: dict[_Source, bool] = {}
+        self.derive(library, purpose, done)
+        new = linking.renamed_where_changed(self.name, library, current)
+        variant = _Variant(purpose, definitions.Installed(new) if new else None, done[self])
+        self._variants.append(variant)
+        return variant
+
+    def derive(
+        self, library: Library, purpose: _Purpose, done: dict[_Source, bool], is_covered: bool = False
+    ) -> None:
+        """Puts it and its callees into `library` anew. `done` notes for each whether it wants clusters.
+
+        If it `is_covered`, a caller has a setting or a scope of its own, which wins over `enable`.
+        """
+        if self in done or self.name not in library:
+            return
+        for callee in self._callees:
+            callee.derive(library, purpose, done, is_covered or bool(self.requests))
+        chosen = self._options(purpose, any(done.get(callee) for callee in self._callees), is_covered)
+        made = self._rewritten(chosen, list(library.values()), purpose)
+        library.update((function.signature.name, function) for function in made)
+        done[self] = self._clusters(chosen)
+
+    def differs_in_export(self, is_saved_model: bool) -> bool:
+        is_local = any(each.follows_process or each.caller is Caller.MODEL for each in self.requests)
+        return self.calls_cudnn or (is_saved_model and is_local and self.has_mode and not self._is_export)
+
+    def _options(self, purpose: _Purpose, calls_clusters: bool, is_covered: bool = False) -> list[Options]:
+        wanted = (each for each in self.requests if not (is_covered and each == BY_ENABLE))
+        found = (request.options(purpose.process, purpose.is_export) for request in wanted)
+        chosen = [options for options in found if options]
+        # Only the outermost function's config counts, so a caller's own ops may be clustered too.
+        if calls_clusters and not self._must_compile and not any(options.xla for options in chosen):
+            chosen.append(Options(None, xla=True, quiet=True))
+        return chosen
+
+    def _clusters(self, chosen: list[Options]) -> bool:
+        return not self._must_compile and any(options.xla for options in chosen)
+
+    def _rewritten(
+        self, chosen: list[Options], library: list[FunctionDef], purpose: _Purpose
+    ) -> list[FunctionDef]:
+        """The function, followed by the new ones that it calls."""
+        definition, name, taped = self._original, bridge.readable(self.name), tapes.of(self.name)
+        own_ops = bridge.own_ops(node for function in (definition, *library) for node in function.node_def)
+        cudnn_works = cudnn_proof.works if purpose.may_call_cudnn else None
+        clones: list[FunctionDef] = []
+        for options in chosen:
+            allowed = own_ops if options.stays_in_process and not purpose.is_export else None
+            definition, new, plan = rewrite_function(
+                definition, library + clones, self._shapes, options, name, allowed, cudnn_works, taped
+            )
+            if purpose.announces and not options.quiet:
+                history.announce(plan)
+            clones += new
+        return [definition, *clones]
+
+
+def _call(name: str, arguments: Sequence[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
+    source = _sources.get(name)
+    variant = source.variant() if source and tf.executing_eagerly() else None
+    form = variant or source
+    run = variant.function if variant and variant.function else call
+    if not (form and form.clusters):
+        return run(arguments)
+    with eager_context.calls_configured(_clustered):
+        return run(arguments)
+
+
+@functools.lru_cache(maxsize=8)
+def _clustered(serialized: bytes) -> bytes:
+    config = ConfigProto.FromString(serialized)
+    compiling.settle(Options(None, xla=True), config)
+    return bytes(config.SerializeToString(deterministic=True))
+
+
+@functools.lru_cache(maxsize=None)
+def _watch_exports() -> None:
+    exporting.on_meta_graph(_export)
+
+
+def _export(graph_def: GraphDef, is_saved_model: bool) -> bool:
+    library = {function.signature.name: function for function in graph_def.library.function}
+    sources = [source for source in map(_sources.get, library) if source]
+    if not any(source.differs_in_export(is_saved_model) for source in sources):
+        return False
+    purpose = _Purpose(precedence.process, False, is_export=is_saved_model, announces=False)
+    done: dict[_Source, bool] = {}
+    for source in sources:
+        source.derive(library, purpose, done)
+    originals = [each for name, each in library.items() if linking.original_name(name) == name]
+    nodes = [*graph_def.node, *(node for function in originals for node in function.node_def)]
+    kept = {each.signature.name: each for each in (*originals, *functions.reachable(nodes, library))}
+    derived = type(graph_def.library)(function=kept.values())
+    del graph_def.library.function[:]
+    graph_def.library.MergeFrom(derived)
+    return True
