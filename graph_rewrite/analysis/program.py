@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Hashable, Iterable, Sequence
+from typing import Callable, Hashable, Iterable, Mapping, Sequence
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -78,22 +78,20 @@ class Program:
         """Returns the tensors of forward functions that backward ones capture, each with its argument."""
         captures: list[tuple[Tensor, Tensor]] = []
         captured: dict[int, Tensor] = {}
-        values_of: dict[int, Value] = {}
         if taped.forward:
             earlier = self._forward_body(taped.forward)
             captures = self._analyse_root(earlier, taped.forward.taped)
             self.forward_bodies += self.bodies
             self.bodies, self._analysed = [], {}
-            captured = {i: earlier.analysed.tensor(name) for i, name in taped.forward.captures.items()}
-            captured = {index: tensor for index, tensor in captured.items() if tensor}
-            values_of = {index: self.ranges[earlier][tensor] for index, tensor in captured.items()}
-        count = len(body.arguments()) if captured else 0
-        self._analyse_body(body, [values_of.get(index, values.ORDINARY) for index in range(count)])
+            found = {index: earlier.analysed.tensor(name) for index, name in taped.forward.captures.items()}
+            captured = {index: tensor for index, tensor in found.items() if tensor}
+        self._analyse_body(body, {index: self.ranges[earlier][tensor] for index, tensor in captured.items()})
         self.roots.append(body)
         fetched = (tensor for node in body.analysed.fetched for tensor in node.outputs)
         self.outputs += [*body.results()[: taped.results], *fetched]
-        arguments = body.arguments()
-        return captures + [(tensor, arguments[index]) for index, tensor in captured.items()]
+        # Grappler removes the arguments that nothing reads.
+        arguments = {tensor.node.attr("index").i: tensor for tensor in body.arguments()}
+        return captures + [(captured[index], arguments[index]) for index in captured if index in arguments]
 
     def _forward_body(self, forward: Forward) -> Body:
         for function in forward.library:
@@ -102,7 +100,7 @@ class Program:
         graph = Graph(forward.nodes, self.signatures)
         return Body(graph, self.signatures, argument_shapes=forward.shapes)
 
-    def _analyse_body(self, body: Body, arguments: Sequence[Value], facts: Sequence[Fact] = ()) -> None:
+    def _analyse_body(self, body: Body, arguments: Mapping[int, Value], facts: Sequence[Fact] = ()) -> None:
         self._prepare(body)
         graph = body.analysed = body.graph
         deep_call = self._deep_call(graph)
@@ -200,7 +198,7 @@ class Program:
             body = Body(graph, self.signatures, function, shapes, caller, len(self._analysed) + 1)
             self._analysed[key] = body
             self._open.append(name)
-            self._analyse_body(body, arguments, facts)
+            self._analyse_body(body, dict(enumerate(arguments)), facts)
             self._open.pop()
         return self._analysed[key]
 

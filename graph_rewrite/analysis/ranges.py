@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Callable, Sequence
+from typing import Callable, Mapping, Sequence
 
 import numpy as np
 from tensorflow.core.framework import types_pb2
@@ -108,7 +108,8 @@ class Ranges:
     value: the one at those elements.
     """
 
-    def __init__(self, arguments: Sequence[Value]) -> None:
+    def __init__(self, arguments: Mapping[int, Value]) -> None:
+        """`arguments` has the values of those that are known, by index."""
         self._arguments = arguments
         self._typical: dict[Tensor, Value] = {}
         self._at_bound: dict[Tensor, tuple[Node, Value]] = {}
@@ -123,7 +124,7 @@ class Ranges:
         inputs = self.inputs(node)
         if fed:
             results = ()
-        elif node.op == "_Arg" and self._arguments:
+        elif node.op == "_Arg" and node.attr("index").i in self._arguments:
             results = [self._arguments[node.attr("index").i]]
         elif not results and node.outputs:
             results = self._evaluate(node, inputs)

@@ -96,7 +96,8 @@ def test_a_second_pass_changes_nothing_and_the_input_is_untouched(graph, mode, t
     ],
 )
 def test_auto_picks_the_devices_type(target, dtype, caplog):
-    assert types(rewrite(two_layers(2048), "auto", target))["first"] == dtype
+    y = tf.nn.relu(tf.matmul(feed(8192, 4096), feed(4096, 4096), name="first")) @ feed(4096, 4)
+    assert types(rewrite(y, "auto", target))["first"] == dtype
     assert ("no 16-bit type is faster" in caplog.text) == (dtype == "float32")
 
 
@@ -105,7 +106,8 @@ def test_auto_lowers_only_the_regions_that_pay():
     small = tf.matmul(feed(32, 16), feed(16, 16), name="small")
     thin = tf.matmul(feed(1, 4096), feed(4096, 4096), name="thin")
     h = tf.nn.softplus(tf.matmul(feed(512, 1024), feed(1024, 1024), name="large"), name="slow")
-    result = rewrite([small + 1, thin + 1, tf.matmul(h, feed(1024, 1024)) + 1], "auto", "cpu-bf16")
+    heads = [x @ feed(x.shape[1], 4) for x in (tf.nn.relu(small), tf.nn.relu(thin), h)]
+    result = rewrite(heads, "auto", "cpu-bf16")
     found = types(result)
     assert [found[name] for name in ("small", "thin", "large", "slow")] == ["float32"] * 2 + [
         "bfloat16",

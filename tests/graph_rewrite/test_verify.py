@@ -79,6 +79,22 @@ def test_outside_tests_the_work_is_dropped_with_a_warning(original, monkeypatch,
     assert any(r.levelname == "WARNING" and "invalid graph" in r.getMessage() for r in caplog.records)
 
 
+def test_a_stage_that_only_adds_speed_may_fail_without_the_others_work(original, monkeypatch):
+    def fail(bodies, context):
+        raise KeyError(3)
+
+    monkeypatch.delenv("CASTWISE_STRICT")
+    stages = [each._replace(decide=fail) if each.name == "attention" else each for each in pipeline.STAGES]
+    monkeypatch.setattr(pipeline, "STAGES", stages)
+    graph_def, plan = castwise.rewrite(original, ["out"], MODE)
+    assert (
+        graph_def
+        == castwise.rewrite(original, ["out"], MODE, skip_stages=["attention"]).graph_def
+        != original
+    )
+    assert "the attention stage failed, so its work was dropped: KeyError(3)" in str(plan)
+
+
 def test_a_fault_that_the_graph_came_with_is_not_blamed_on_a_stage(original):
     broken = original.node.add(name="broken", op="Neg", input=["x"])
     retype(broken)

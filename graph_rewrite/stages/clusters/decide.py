@@ -109,7 +109,7 @@ def _objection(node: Node, shapes: _Shapes) -> str:
         return _DYNAMIC
     if node.op not in ops.SAME:
         return _UNLISTED
-    if node.op in ops.GATHERS and not _is_in_range(node):
+    if node.op in ops.GATHERS and not _is_in_range(node, shapes):
         return _INDEXED
     positions = (t for t, slot in zip(node.inputs, node.slots) if slot.attribute != "T")
     if node.op in ops.SLICES and not shapes.static.issuperset(positions):
@@ -132,8 +132,10 @@ def _cast_objection(cast: Node, shapes: _Shapes) -> str:
     return _ROUNDING if is_undone and source.slot.dtype in (types_pb2.DT_FLOAT, types_pb2.DT_DOUBLE) else ""
 
 
-def _is_in_range(gather: Node) -> bool:
-    """`tensordot` picks sizes from a shape in this way, in the middle of every layer."""
+def _is_in_range(gather: Node, shapes: _Shapes) -> bool:
+    # `tensordot` and the gradient of a mean pick sizes from a shape, in the middle of every layer.
+    if gather.inputs[0].node.op in lists.SHAPE_ONLY and shapes.static.issuperset(gather.inputs):
+        return True
     shape, indices = gather.inputs[0].shape, constants.numbers_of(gather.inputs[1])
     axis = constants.numbers_of(gather.inputs[2]) if gather.op == "GatherV2" else (0,)
     if not (shape and axis and -len(shape) <= axis[0] < len(shape)) or indices is None:

@@ -459,10 +459,10 @@ def test_a_keras_file_needs_a_later_keras(tmp_path, capsys):
 @needs_tf2
 def test_input_shapes_decide_what_pays(tmp_path, capsys):
     source = frozen(tmp_path / "in.pb")
-    for rows, dtype in ((1, "float32"), (4096, "bfloat16")):
+    for rows, dtypes in ((1, {"float32"}), (4096, {"bfloat16", "float32"})):
         output = tmp_path / f"{rows}.pb"
         assert cli("convert", source, output, "--target", "cpu-bf16", "--input-shapes", f"x:{rows},128") == 0
-        assert set(types(output, "MatMul", "T").values()) == {dtype}
+        assert set(types(output, "MatMul", "T").values()) == dtypes
         assert f"x [{rows}, 128]" in capsys.readouterr().out
 
 

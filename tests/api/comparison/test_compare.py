@@ -74,7 +74,8 @@ def test_the_reported_error_is_that_of_rounding_by_hand():
         return array.astype(np.float16).astype(np.float32)
 
     exact = x @ value(w)
-    by_hand = np.abs(half(half(x) @ half(value(w))) - exact).max() / np.abs(exact).max()
+    error, spread = half(half(x) @ half(value(w))) - exact, exact - exact.mean(0)
+    by_hand = max(np.linalg.norm(error) / np.linalg.norm(spread), np.abs(error).max() / np.abs(spread).max())
     assert result.output_error == pytest.approx(by_hand, rel=0.01)
     assert 0 < result.gradient_errors["w0"] < 0.01
     assert result.ok and result.parting is None and not result.policy
@@ -328,13 +329,13 @@ def offset_head():
 
 
 @pytest.mark.parametrize(("judge", "tolerance"), [(None, 0.03), ("top1", 0.02), ("kl", 1e-3)])
-def test_changed_choices_fail_a_head_whose_error_is_small(judge, tolerance):
+def test_changed_choices_fail_a_head_with_an_offset(judge, tolerance):
     head, x = offset_head(), normal(512, 8, seed=3)
     lowering = {"nodes": {}, "ops": {"MatMul": "allow"}}
     result = compare(
         head, x, BF16, judge=judge, tolerance=tolerance, gradients=False, batch_size=128, policy=lowering
     )
-    assert result.output_error < 0.01 and not result.ok and result.top1_agreement < 0.8
+    assert result.output_error > 0.1 and not result.ok and result.top1_agreement < 0.8
     assert result.gradient_error is None and "top-1" in str(result)
     assert list(result.policy.nodes) == ["head"] and result.with_policy.top1_agreement > 0.98
 
@@ -376,3 +377,37 @@ def test_an_own_judge_gets_the_outputs_as_they_were_returned_and_the_batch():
     result = compare(forward, (normal(8, 8), np.array(7)), FP16, judge=judge, gradients=False)
     assert seen[0] == (7, ["label", "pair"], (8, 8))
     assert not result.ok and list(result.policy.nodes) == ["first"] and "judge" in str(result)
+
+
+@pytest.mark.parametrize("batch_size", [1, 64])
+@pytest.mark.parametrize("beside", [0, 1000])
+def test_an_output_is_judged_by_its_spread_and_not_by_its_offset(beside, batch_size):
+    """Pressures near 1013 come in steps of 4, also beside a target that varies a thousand times as much."""
+    x = np.concatenate([np.ones((64, 1), "f"), np.round(normal(64, 2) * 8) / 8], 1)
+    kernel = np.array([[1012.1, 0], [1, 0], [0, beside]], "f")
+    result = compare(
+        lambda x: tf.matmul(x, kernel, name="head"), x, BF16, gradients=False, batch_size=batch_size
+    )
+    assert result.output_error > 0.5 and not result.ok
+    assert list(result.policy.nodes) == ["head"] and result.with_policy.ok
+
+
+def test_a_loss_and_equal_examples_have_no_spread_to_go_by():
+    (w,), x = weights(1), 1 + normal(64, 8) / 1000
+    assert compare(lambda x: tf.reduce_mean(tf.square(x @ w)), x, BF16, batch_size=16).ok
+    assert compare(lambda x: (x @ w)[:, :1], np.full((64, 8), 0.3, "f"), FP16, gradients=False).ok
+
+
+@pytest.mark.parametrize("entry_point", [compare, castwise.tune])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_data_on_which_float32_is_not_finite_is_an_error(entry_point, bad):
+    (w,), x = weights(1), normal(16, 8)
+    x[9, 0] = bad
+    with pytest.raises(ValueError, match="not finite even in float32, on batch 2"):
+        entry_point(lambda x: x @ w, x, FP16, batch_size=8, quiet=True)
+
+
+def test_logits_may_be_masked_with_minus_infinity():
+    (w,), mask = weights(1), np.where(np.arange(8) < 6, 0, -np.inf).astype("f")
+    result = compare(lambda x: x @ w + mask, normal(16, 8), FP16, gradients=False)
+    assert result.ok and result.output_error > 0

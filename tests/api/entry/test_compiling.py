@@ -169,9 +169,11 @@ def test_the_flag_that_clusters_on_a_cpu_runs_a_gpus_plan():
         import numpy as np, tensorflow.compat.v1 as tf, castwise
         with tf.Graph().as_default(), tf.Session(config=castwise.session_config(target="gpu-7.0")) as session:
             x, metadata = tf.placeholder(tf.float32, [4, 4]), tf.RunMetadata()
+            weights = tf.Variable(tf.eye(4))
+            session.run(weights.initializer)
             traced = tf.RunOptions(output_partition_graphs=True)
-            y = session.run(tf.exp(tf.abs(x @ x) + 1), {x: np.eye(4)}, traced, metadata)
-        assert np.allclose(y, np.exp(np.eye(4) + 1)) and castwise.plans()[-1].flops_lowered == 1
+            y = session.run(tf.exp(tf.nn.relu(x @ weights) @ weights + 1), {x: np.eye(4)}, traced, metadata)
+        assert np.allclose(y, np.exp(np.eye(4) + 1)) and castwise.plans()[-1].flops_lowered == 0.5
         assert "_XlaRun" in {node.op for node in metadata.partition_graphs[0].node}
     """
     assert "XLA compiles it" in run_script(script, env={"TF_XLA_FLAGS": "--tf_xla_cpu_global_jit"}).stderr

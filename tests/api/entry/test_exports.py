@@ -47,6 +47,30 @@ def test_an_exported_model_is_float32_and_no_plan_says_otherwise(keras, tmp_path
 
 
 @needs_tf2
+@pytest.mark.usefixtures("clean_process")
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("entry_point", ["model", "enable", "function"])
+def test_a_concrete_signature_is_float32_unless_it_is_castwises_function(entry_point, nested, tmp_path):
+    model, module = probes.model(tf.keras), tf.Module()
+    module.weights = [getattr(weight, "_value", weight) for weight in model.weights]
+    if entry_point == "model":
+        castwise.initialize(model, precision_mode=MODE)
+    elif entry_point == "enable":
+        castwise.enable(MODE)
+    inner = tf.function(lambda x: {"y": model(x)}, jit_compile=entry_point == "enable")
+    inner = castwise.function(inner, MODE) if entry_point == "function" else inner
+    serve = (tf.function(lambda x: inner(x)) if nested else inner).get_concrete_function(
+        tf.TensorSpec([4, 1])
+    )
+    tf.saved_model.save(module, str(tmp_path), signatures=serve)
+    assert precision_of(serve(tf.constant(X))["y"]) == "lowered"
+    castwise.disable()
+    loaded = tf.saved_model.load(str(tmp_path))
+    exported = precision_of(loaded.signatures["serving_default"](tf.constant(X))["y"])
+    assert exported == ("lowered" if entry_point == "function" else "float32")
+
+
+@needs_tf2
 @each_keras
 def test_a_step_in_a_function_of_the_users_holds_only_stock_ops(keras, tmp_path):
     inputs = keras.Input((512,), batch_size=512)
@@ -59,7 +83,7 @@ def test_a_step_in_a_function_of_the_users_holds_only_stock_ops(keras, tmp_path)
     serve = tf.function(model.predict_step).get_concrete_function(tf.TensorSpec([512, 512]))
     tf.saved_model.save(module, str(tmp_path), signatures=serve)
     saved = (tmp_path / "saved_model.pb").read_bytes()
-    assert b"_castwise" in saved and b"Castwise" not in saved
+    assert b"castwise_bfloat16" not in saved and b"Castwise" not in saved
 
 
 @pytest.mark.slow

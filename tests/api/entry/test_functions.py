@@ -1,5 +1,6 @@
 """`castwise.function` and `enable` on tf.functions, proven by the numbers."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from support import graphs, needs_tf1, needs_tf2, run_script, v1
+from support import graphs, needs_tf1, needs_tf2, run_script, since, v1
 from support.probes import ALMOST_ONE, MODE, X, precision_of
 
 both_compilers = pytest.mark.parametrize("jit_compile", [False, True])
@@ -138,20 +139,76 @@ def test_enable_and_disable_reach_traced_functions_in_every_thread():
 
 
 @needs_tf2
-def test_enable_names_the_compiled_functions_that_it_cannot_reach(caplog):
-    @tf.function(jit_compile=True)
-    def early(x):
-        return product(x)
+@pytest.mark.parametrize("starts_on", [False, True])
+@pytest.mark.parametrize("kind", ["compiled", "concrete", "nested", "in a branch", "no mode", "taped"])
+def test_a_function_follows_the_setting_in_force_when_it_is_called(kind, starts_on):
+    traces, weight = [], tf.Variable([[1.0]])
 
-    early(X)
+    def counted(x):
+        traces.append(x)
+        return x @ weight
+
+    inner = (
+        castwise.function(counted, target="cpu")
+        if kind == "no mode"
+        else tf.function(counted, jit_compile=True)
+    )
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            y = inner(x)
+        return tape.gradient(y, weight)
+
+    if starts_on:
+        castwise.enable(MODE)
+    function = {
+        "concrete": lambda: inner.get_concrete_function(tf.constant(X)),
+        "nested": lambda: tf.function(lambda x: inner(x)),
+        "in a branch": lambda: tf.function(lambda x: tf.cond(x[0, 0] > 0, lambda: inner(x), lambda: x)),
+        "taped": lambda: gradient,
+    }.get(kind, lambda: inner)()
+
+    def ran_in():
+        # The gradient adds up four rows.
+        return precision_of(function(tf.constant(X)) / (4 if kind == "taped" else 1))
+
+    assert ran_in() == ("lowered" if starts_on else "float32")
+    count = len(traces)
+    for mode, expected in [("must_keep_origin_dtype", "float32"), (MODE, "lowered"), (None, "float32")] * 2:
+        castwise.enable(mode) if mode else castwise.disable()
+        assert ran_in() == expected, mode
+    assert len(traces) == count
+
+
+@pytest.mark.slow
+@needs_tf2
+def test_a_function_that_was_compiled_before_castwise_was_used_follows_it_too():
+    run_script("""
+        import tensorflow as tf
+        x = tf.fill([4, 4], 1 + 2**-12)
+        square = tf.function(lambda x: x @ x, jit_compile=True)
+        assert square(x)[0, 0] > 4
+        import castwise
+        castwise.enable("allow_mix_precision_bf16")
+        assert square(x)[0, 0] == 4
+    """)
+
+
+@since(9, "the list of the runtime's functions")
+def test_the_variants_of_a_function_go_with_it():
+    from tensorflow.python.eager import context
+
+    function = tf.function(lambda x: product(x), jit_compile=True)
     castwise.enable(MODE)
-    assert "stay in float32 when called directly" in caplog.text and "early" in caplog.text
-    assert precision_of(early(X)) == "float32"
-    assert precision_of(tf.function(lambda x: early(x))(X)) == "lowered"
-    late = tf.function(product, jit_compile=True)
-    assert precision_of(late(X)) == "lowered"
-    castwise.disable()
-    assert "product" in caplog.text.partition("keep the precision that they have:")[2]
+    function(X)
+    castwise.enable("allow_mix_precision")
+    before = set(context.context().list_function_names())
+    function(X)
+    variants = set(context.context().list_function_names()) - before
+    del function
+    for _ in range(2):
+        gc.collect()
+    assert variants and not any(map(context.context().has_function, variants))
 
 
 @needs_tf2

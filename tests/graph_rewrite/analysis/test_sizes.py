@@ -105,8 +105,8 @@ def test_weights_that_are_cast_before_a_loop_are_paid_for_once(trips, dtype):
 @needs_tf2
 @pytest.mark.parametrize("target", ["cpu-bf16", pytest.param("gpu-8.0", marks=since(12, "bfloat16 on GPUs"))])
 def test_large_weights_are_lowered_unless_the_batch_is_known_to_be_tiny(target):
-    y = tf.exp(feed(None, 4096) @ feed(4096, 4096, name="w"))
-    assert types(rewrite(y, "auto", target)) == {"bfloat16"}
+    y = tf.nn.relu(feed(None, 4096) @ feed(4096, 4096, name="w")) @ feed(4096, 1, name="head")
+    assert types(rewrite(y, "auto", target)) == {"bfloat16", "float32"}
     assert types(rewrite(y, "auto", target, input_shapes={"x": (1, 4096)})) == {"float32"}
 
 

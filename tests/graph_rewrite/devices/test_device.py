@@ -10,6 +10,8 @@ from castwise.graph_rewrite.devices import device
 @pytest.fixture
 def machine_with(monkeypatch, tmp_path):
     """Writes files below a folder that stands for the root."""
+    for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(device, "Path", lambda path: tmp_path / path.lstrip("/"))
 
     def write(path, text):
@@ -35,6 +37,36 @@ def test_the_cpu(machine_with, monkeypatch, flags, onednn, fast, described):
     monkeypatch.setattr(internals, "onednn_enabled", lambda: onednn)
     cpu = device.local_cpu.__wrapped__()
     assert cpu.fast == fast and described in cpu.description
+
+
+@pytest.mark.parametrize(
+    ("variable", "limit", "fast", "table"),
+    [
+        ("ONEDNN_MAX_CPU_ISA", "AVX2", (), "cpu-bf16"),
+        ("DNNL_MAX_CPU_ISA", "avx512_core_vnni", (), "cpu-bf16"),
+        ("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16", ("bfloat16",), "cpu-bf16"),
+        ("ONEDNN_MAX_CPU_ISA", "ALL", ("bfloat16",), "cpu-amx"),
+    ],
+)
+def test_the_cpu_is_what_onednn_may_use_of_it(machine_with, monkeypatch, variable, limit, fast, table):
+    machine_with("proc/cpuinfo", "flags\t\t: avx512_bf16 amx_bf16\n")
+    monkeypatch.setattr(internals, "onednn_enabled", lambda: True)
+    monkeypatch.setenv(variable, limit)
+    cpu = device.local_cpu.__wrapped__()
+    assert (cpu.fast, cpu.table) == (fast, table)
+
+
+@pytest.mark.parametrize(
+    ("line", "tree", "file"),
+    [("0::", "", "memory.max"), ("4:cpu,memory:", "memory/", "memory.limit_in_bytes")],
+)
+def test_the_limit_of_the_processs_own_cgroup_counts_and_those_around_it(machine_with, line, tree, file):
+    machine_with("proc/self/cgroup", f"9:pids:/other\n{line}/jobs/job:1/step\n")
+    for group, limit in (("other", 1), ("jobs/job:1/step", 5000)):
+        machine_with(f"sys/fs/cgroup/{tree}{group}/{file}", f"{limit}\n")
+    assert device.host_memory.__wrapped__() == 5000
+    machine_with(f"sys/fs/cgroup/{tree}jobs/{file}", "4000\n")
+    assert device.host_memory.__wrapped__() == 4000
 
 
 def test_a_containers_memory_limit_counts(machine_with):

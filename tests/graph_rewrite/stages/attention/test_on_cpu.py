@@ -203,7 +203,9 @@ def test_a_nan_in_a_masked_key_stays_out(length, dtype):
 @needs_tf2
 @pytest.mark.parametrize(("heads", "queries"), [(16, 256), (256, 16)])
 def test_heads_that_share_keys_take_less_memory_than_their_scores(heads, queries):
-    q, k, v = inputs = [v1.placeholder(tf.float32, each) for each in ([1, queries, heads, 32], *[[1, 512, 32]] * 2)]
+    q, k, v = inputs = [
+        v1.placeholder(tf.float32, each) for each in ([1, queries, heads, 32], *[[1, 512, 32]] * 2)
+    ]
     out = tf.einsum("bhqk,bkd->bqhd", tf.nn.softmax(tf.einsum("bqhd,bkd->bhqk", q, k) / 6), v)
     fetches = [out, *tf.gradients(out, inputs, q)]
     feeds = {each: np.random.RandomState(0).randn(*each.shape) for each in inputs}
@@ -263,7 +265,11 @@ def test_random_forms(orders, steps, scaled, swaps, sizes, open_axes, is_infinit
         factors = [sizes[2] ** -0.5 if place == scaled else 1.0 for place in range(3)]
         logits = product(q * factors[0], k * factors[1], ("bhqd", "bhkd", "bhqk"), orders, swaps[0])
         logits = functools.reduce(lambda s, name: STEPS[name](s, kept), steps, logits * factors[2])
-        weights = where(kept, tf.nn.softmax(where(kept, logits, -np.inf)), 0.0) if is_infinite else tf.nn.softmax(logits)
+        weights = (
+            where(kept, tf.nn.softmax(where(kept, logits, -np.inf)), 0.0)
+            if is_infinite
+            else tf.nn.softmax(logits)
+        )
         return product(weights, v, ("bhqk", "bhkd", "bhqd"), orders[2:], swaps[1])
 
     with tf.Graph().as_default():

@@ -201,7 +201,9 @@ def two_gpus(tmp_path, monkeypatch):
         (-signal.SIGKILL, "float32 ran", "", False),
     ],
 )
-def test_a_failed_trial_is_kept_only_if_it_is_a_verdict(status, printed, logged, is_verdict, two_gpus, monkeypatch):
+def test_a_failed_trial_is_kept_only_if_it_is_a_verdict(
+    status, printed, logged, is_verdict, two_gpus, monkeypatch
+):
     shown = []
 
     def run(command, env, **_):

@@ -25,7 +25,9 @@ def normal(*shape):
 def both_ways(function, *arguments):
     arguments = [tf.constant(each) for each in arguments]
     with gpus.without_tf32():
-        results = [tf.function(function, jit_compile=xla, autograph=False)(*arguments) for xla in (False, True)]
+        results = [
+            tf.function(function, jit_compile=xla, autograph=False)(*arguments) for xla in (False, True)
+        ]
     return [[np.asarray(each) for each in tf.nest.flatten(result)] for result in results]
 
 
@@ -40,7 +42,7 @@ def test_an_elementwise_op(op):
     definition = internals.op_def(op)
     names = [argument.name for argument in definition.input_arg]
     types = [list(attr.allowed_values.list.type) for attr in definition.attr if attr.name == "T"]
-    domains = [FLOATS] if types else [np.array([False, True])]
+    domains = [FLOATS] * (tf.float32.as_datatype_enum in types[0]) if types else [np.array([False, True])]
     if types and tf.int32.as_datatype_enum in types[0] and internals.has_kernel(op, "CPU", (("T", 3),)):
         domains += [np.arange(6, dtype="i") if op == "Pow" else INTEGERS] * (op not in ("RealDiv", "Round"))
     for values in domains:
@@ -87,7 +89,9 @@ def moves(x):
         tf.reverse(tf.cumsum(x, 1, True, True), [2]) + tf.linalg.band_part(x, 1, 0),
         tf.nn.depth_to_space(tf.nn.space_to_depth(x, 2) + 1, 2),
         tf.add_n([tf.identity_n([x])[0], tf.stop_gradient(x), raw.Snapshot(input=tf.stop_gradient(x))]),
-        tf.where(x > 0, tf.zeros_like(x), x) + tf.compat.v1.where(x > 1, tf.ones_like(x), tf.fill(x.shape, 2.0)),
+        tf.where(x > 0, tf.zeros_like(x), x)
+        + tf.compat.v1.where(x > 1, tf.ones_like(x), tf.fill(x.shape, 2.0)),
+        tf.math.cumprod(x, 1) + tf.cast(tf.bitcast(x, tf.int32) < 0, tf.float32),
         tf.nn.l2_loss(x) + tf.reduce_max(x, 1) + tf.gather(x, 2, axis=1),
     ]
 
@@ -138,7 +142,12 @@ def updates(gradient):
                 **{"lr": 0.1, "epsilon": 1e-3, "grad": gradient},
             ),
             raw.ResourceApplyRMSProp(
-                **dict(zip(("var", "mom", "ms"), handles)), lr=0.1, rho=0.9, momentum=0.5, epsilon=1e-3, grad=gradient
+                **dict(zip(("var", "mom", "ms"), handles)),
+                lr=0.1,
+                rho=0.9,
+                momentum=0.5,
+                epsilon=1e-3,
+                grad=gradient,
             ),
             state[0].assign_add(gradient),
             state[1].assign_sub(state[0]),

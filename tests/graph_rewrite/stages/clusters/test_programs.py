@@ -26,7 +26,9 @@ PROGRAMS = {
     "reversed after a mask": lambda x, ids: positive(x)[::-1] * 2,
     "the gradient of top_k after a mask": gradient(lambda x: tf.math.top_k(positive(x), 2)[0] ** 2),
     "the last unique value": lambda x, ids: tf.unique(tf.abs(x * x - 9) // 20)[0][-1] + 1,
-    "the last of a partition": lambda x, ids: tf.dynamic_partition(x * 2, tf.cast(x > 0, tf.int32), 2)[1][-1] + 1,
+    "the last of a partition": lambda x, ids: (
+        tf.dynamic_partition(x * 2, tf.cast(x > 0, tf.int32), 2)[1][-1] + 1
+    ),
     "a length that is counted": lambda x, ids: (x * 2)[: tf.reduce_sum(tf.cast(x > 0, tf.int32))][::-1] + 1,
     "ids out of range": lambda x, ids: tf.gather(x * x + 1, ids) * 2 * x[0],
     "constant ids out of range": lambda x, ids: tf.gather(x * x + 1, [1, 70]) * 2 * x[0],
@@ -58,7 +60,10 @@ def test_a_program_keeps_its_result(name):
 
 
 def test_what_follows_a_reduction_of_a_masked_tensor_is_clustered_again():
-    ran = outcome(lambda x, ids: tf.tanh(tf.exp(x * tf.reduce_mean(positive(x)) / 50) + 1), castwise.session_config(xla=True))
+    ran = outcome(
+        lambda x, ids: tf.tanh(tf.exp(x * tf.reduce_mean(positive(x)) / 50) + 1),
+        castwise.session_config(xla=True),
+    )
     ops = {node.op for node in ran.nodes}
     assert {"Where", "Mean", "_XlaRun"} <= ops and not {"Exp", "Tanh"} & ops
 
