@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import enum
 import hashlib
-from typing import TypeVar
+from typing import Any
 
 import tensorflow as tf
 
@@ -70,7 +70,7 @@ class Request:
 
 
 BY_ENABLE = Request(Caller.ENABLE, precedence.NO_SETTING)
-Scoped = TypeVar("Scoped", Request, Options)
+_TRACED_HERE = "castwise_tagged"
 # By tag. Each has the number of settings around it in that function, and the innermost comes first.
 _by_tag: dict[str, list[tuple[int, Request]]] = {}
 
@@ -84,13 +84,20 @@ def add(graph: tf.Graph, depth: int, request: Request) -> None:
     tag = "_cw" + hashlib.sha256(repr(requests).encode()).hexdigest()[:8]
     _by_tag[tag] = requests
     graph.name = bridge.TAG.sub("", graph.name) + tag
+    setattr(graph, _TRACED_HERE, True)
 
 
-def of(function_name: str) -> list[Request]:
-    return [request for _, request in _tagged(function_name)]
+def of(graph: tf.Graph) -> list[Request]:
+    tagged = [request for _, request in _tagged(graph.name)]
+    is_loaded = not (hasattr(graph, _TRACED_HERE) or graph.name.startswith(("__forward_", "__backward_")))
+    # A loaded graph has the name that it was traced with, but only a function's own setting is exported.
+    if is_loaded and any(request.caller is not Caller.FUNCTION for request in tagged):
+        graph.name = bridge.TAG.sub("", graph.name)
+        return []
+    return tagged
 
 
-def merged(requests: list[Scoped], new: Scoped) -> list[Scoped]:
+def merged(requests: list[Any], new: Request | Options) -> list[Any]:
     """Joins requests that differ only in their scopes, so that one pass serves them."""
     for index, old in enumerate(requests):
         if dataclasses.replace(old, scopes=new.scopes, stays_in_process=new.stays_in_process) == new:

@@ -84,7 +84,7 @@ def _may_cluster() -> bool:
 def _rewrite(traced: Traced) -> None:
     graph = traced.graph
     tapes.remember(traced.name, graph)
-    is_covered = any(each.caller is not Caller.SCOPE and not each.scopes for each in requests.of(graph.name))
+    is_covered = any(each.caller is not Caller.SCOPE and not each.scopes for each in requests.of(graph))
     untagged = []
     # Grappler will not see a compiled function, so what no inner setting covers is rewritten here.
     if traced.must_compile and not is_covered and precedence.around():
@@ -94,7 +94,7 @@ def _rewrite(traced: Traced) -> None:
         untagged.append(BY_ENABLE)
     elif _stands_in_for_grappler() and not (traced.is_for_dataset or is_covered):
         requests.add(graph, -1, dataclasses.replace(BY_ENABLE, may_cluster=_may_cluster()))
-    sources.adopt(traced, [*requests.of(graph.name), *untagged])
+    sources.adopt(traced, [*requests.of(graph), *untagged])
 
 
 def _rewrite_frozen(function: Any, graph_def: GraphDef) -> None:

@@ -52,7 +52,7 @@ class _Columns:
         mean, spread = self.mean, float(self.deviations.sum())
         if spread <= _NO_SPREAD**2 * self.squares:
             # The examples are all the same, or there is only one. Its elements may still differ.
-            mean = np.sum(self.mean * self.count) / max(self.count.sum(), 1)
+            mean = np.full_like(mean, np.sum(mean * self.count) / max(self.count.sum(), 1))
             spread = float(np.sum(self.count * np.square(self.mean - mean)))
         if spread <= _NO_SPREAD**2 * self.squares:
             return self.by_size

@@ -87,11 +87,8 @@ def test_a_stage_that_only_adds_speed_may_fail_without_the_others_work(original,
     stages = [each._replace(decide=fail) if each.name == "attention" else each for each in pipeline.STAGES]
     monkeypatch.setattr(pipeline, "STAGES", stages)
     graph_def, plan = castwise.rewrite(original, ["out"], MODE)
-    assert (
-        graph_def
-        == castwise.rewrite(original, ["out"], MODE, skip_stages=["attention"]).graph_def
-        != original
-    )
+    without = castwise.rewrite(original, ["out"], MODE, skip_stages=["attention"]).graph_def
+    assert graph_def == without != original
     assert "the attention stage failed, so its work was dropped: KeyError(3)" in str(plan)
 
 

@@ -33,7 +33,8 @@ OTHERS = _ops("""
     Const NoOp Identity IdentityN Snapshot StopGradient PreventGradient Cast AddN Select SelectV2 ClipByValue
     Shape ShapeN Size Rank Reshape Squeeze ExpandDims Transpose InvertPermutation Range Fill
     ZerosLike OnesLike BroadcastTo BroadcastArgs BroadcastGradientArgs Tile Pack Unpack Split SplitV
-    ConcatV2 ConcatOffset Pad PadV2 MirrorPad ReverseV2 OneHot MatrixBandPart Cumsum Cumprod Bitcast UnsortedSegmentSum L2Loss
+    ConcatV2 ConcatOffset Pad PadV2 MirrorPad ReverseV2 OneHot MatrixBandPart Cumsum Cumprod
+    Bitcast UnsortedSegmentSum L2Loss
     DepthToSpace SpaceToDepth SpaceToBatchND BatchToSpaceND DataFormatDimMap DataFormatVecPermute
     MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum BiasAdd BiasAddGrad
     Conv2D Conv2DBackpropInput Conv2DBackpropFilter Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2

@@ -173,7 +173,7 @@ def test_each_product_gets_the_type_that_it_is_named_for(name, trains):
     }
     nodes.update((node.name, node) for node in mixed.graph_def.node)
     for op in mixed.plan.matrix_ops:
-        kind = [word for word in ("inner", "last", "outside") if word in op.name][0]
+        kind = next(word for word in ("inner", "last", "outside") if word in op.name)
         is_lowered = kind == "inner" or (kind == "last" and "_grad" in op.name)
         node = nodes.get(f"{op.name}/castwise") or nodes[op.name]
         assert graphs.type_of(node) == ("float16" if is_lowered else "float32"), (op.name, op.reason)
