@@ -12,7 +12,7 @@ import re
 from typing import Iterable, Iterator, NamedTuple
 
 from castwise.base.tf import TF1, Shape
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import lists, sizes
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -67,16 +67,23 @@ class Backward:
             yield from ((gradient, product) for gradient in found if gradient in self.gradients)
 
     def _candidates(self, products: list[Node]) -> dict[Node, None]:
-        # In 1.15, a tape's ops have no scope.
-        unnamed = (tensor for node in self._flow.body if TF1 and "Grad" in node.op for tensor in node.outputs)
-        derived = set(spread(unnamed, self._flow.results))
-        return dict.fromkeys(
-            node
-            for node in products
-            if _DERIVED.search(node.name)
-            or node.op in lists.RECURRENT_GRADIENTS
-            or not derived.isdisjoint(node.data())
-        )
+        named = [
+            node for node in products if _DERIVED.search(node.name) or node.op in lists.RECURRENT_GRADIENTS
+        ]
+        return dict.fromkeys([*named, *(self._unnamed_candidates(products) if TF1 else ())])
+
+    def _unnamed_candidates(self, products: list[Node]) -> list[Node]:
+        """In 1.15, a tape's ops have no scope. They follow a gradient op, and repeat no op before that."""
+
+        def form(node: Node) -> tuple:
+            flips = sizes.transposes(node) if "MatMul" in node.op else None
+            return node.op, flips, self._source(node.data()[-1])
+
+        starts = [tensor for node in self._flow.body if "Grad" in node.op for tensor in node.outputs]
+        starts += [node.outputs[1] for node in self._flow.body if node.op in lists.CROSS_ENTROPIES]
+        later = set(spread(starts, self._flow.results))
+        earlier = {form(node) for node in products if later.isdisjoint(node.data())}
+        return [node for node in products if form(node) not in earlier]
 
     def _derived(self, product: Node, seen: set[_Operand]) -> list[Node]:
         found = [product]
@@ -109,7 +116,10 @@ class Backward:
 
     def _scope(self, node: Node) -> tuple[object, str] | None:
         match = GRADIENT.match(node.name)
-        return (self._flow.body[node], node.name[: match.start(1)]) if match else None
+        if match:
+            return self._flow.body[node], node.name[: match.start(1)]
+        # `tf.gradients` may be given a name of the user's.
+        return (self._flow.body[node], node.name.partition("/")[0]) if "_grad/" in node.name else None
 
 
 def _alike(one: Shape, other: Shape) -> bool:

@@ -25,7 +25,7 @@ _SOFTMAXES = ("Softmax", "Exp")
 # What may lie between logits and their loss, and between the loss and its gradient.
 _BEFORE_LOSS = (
     (lists.EXACT | lists.SUMS | lists.PRODUCTS | lists.CONTROL_FLOW | lists.SHAPE_ONLY | functions.CALLS)
-    | {"Cast", "RealDiv", "Softmax", "Log", "IdentityN", "_Retval", "InTopK", "InTopKV2"}
+    | {"Cast", "RealDiv", "Softmax", "LogSoftmax", "Log", "IdentityN", "_Retval", "InTopK", "InTopKV2"}
     | {"_Arg", "OptionalFromValue", "OptionalGetValue"}
 )
 
@@ -56,10 +56,14 @@ class Network:
         weighted = [node for node in weighted if node.outputs[0] in inner]
         weights = (tensor for node in weighted for tensor in node.data() if tensor in probabilities)
         attending = set(spread(weights, _up_to_products(self._before)))
+        attention = [*weighted, *(node for node in scores if node.outputs[0] in attending)]
+        operands = (tensor for node in attention for tensor in node.data() if tensor not in probabilities)
+        # Queries, keys and values are hidden values, even where a cache of them is returned.
+        projections = set(spread(operands, _up_to_products(self._before)))
 
-        inside = deep.union(weighted, (node for node in layers if node.outputs[0] in inner))
-        inside.update(node for node in scores if node.outputs[0] in attending)
-        ends = {node for node in inside if node.outputs[0] not in inner} | self._exposed(inside, attending)
+        inside = deep.union(attention, (node for node in layers if node.outputs[0] in inner))
+        ends = {node for node in inside if node.outputs[0] not in inner}
+        ends |= self._exposed(inside, attending, projections)
         logits = {node for node in layers if (node in ends or node not in inside) and self._is_logits(node)}
         # The products whose results must not be rounded: heads, scores and routers. cuDNN's recurrent ops
         # end in an activation.
@@ -104,7 +108,7 @@ class Network:
         probabilities = set(spread(softmaxes, onward))
         return scores, probabilities, [node for node in products if not probabilities.isdisjoint(node.data())]
 
-    def _exposed(self, inside: set[Node], attending: set[Tensor]) -> set[Node]:
+    def _exposed(self, inside: set[Node], attending: set[Tensor], hidden: set[Tensor]) -> set[Node]:
         """The products whose results are returned, chosen from or compared with data, whatever else follows.
 
         The search ends where a result has become a hidden value: a term of a residual stream, an activation
@@ -128,13 +132,13 @@ class Network:
 
         read = [*self._outputs, *(node.inputs[0] for node in choices)]
         read += [tensor for node in self._flow.body if self._is_error(node) for tensor in node.inputs]
-        return {tensor.node for tensor in spread(filter(is_real, read), step)}
+        return {tensor.node for tensor in spread(filter(is_real, read), step, set(hidden))}
 
     def _hides(self, node: Node) -> bool:
         if node.op in lists.SUMS or node.op in lists.PRODUCTS:
             return len(self._learned.intersection(node.inputs)) > 1
-        # A sigmoid gives a probability, which is a result in its own right.
-        return node.op in lists.ACTIVATIONS and node.op != "Sigmoid"
+        # These also end heads: a probability, a bounded action, a standard deviation.
+        return node.op in lists.ACTIVATIONS and node.op not in ("Sigmoid", "Tanh", "Softplus")
 
     def _is_error(self, node: Node) -> bool:
         """Whether it takes the difference of a prediction and its target."""
@@ -149,8 +153,11 @@ class Network:
         for tensor in spread(
             layer.outputs, lambda t: (e for e in self._after(t) if e.node.op in _BEFORE_LOSS)
         ):
-            users = [user for user, _ in tensor.uses if user not in self._backward.ops]
-            has_loss |= any(user.op in lists.CROSS_ENTROPIES for user in users)
+            uses = [(user, index) for user, index in tensor.uses if user not in self._backward.ops]
+            # The second operand holds the labels, which a teacher's logits may have made.
+            losses = [user for user, index in uses if user.op in lists.CROSS_ENTROPIES and not index]
+            users = [user for user, _ in uses if user not in losses]
+            has_loss |= bool(losses)
             if tensor in self._outputs or not all(map(_is_part_of_loss, users)):
                 return False
         return has_loss
@@ -158,7 +165,7 @@ class Network:
 
 def _is_part_of_loss(node: Node) -> bool:
     if node.op != "ArgMax":
-        return node.op in _BEFORE_LOSS or node.op in lists.CROSS_ENTROPIES
+        return node.op in _BEFORE_LOSS
 
     def moved(tensor: Tensor) -> list[Tensor]:
         return [user.outputs[0] for user, _ in tensor.uses if user.op in lists.VIEWS or user.op == "Cast"]

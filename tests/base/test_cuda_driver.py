@@ -52,7 +52,11 @@ def test_without_a_driver_nothing_is_known(tmp_path, monkeypatch):
 def test_auto_lowers_a_function_on_1_15(driver, monkeypatch):
     monkeypatch.setattr(gpus, "visible", lambda: [types.SimpleNamespace(name="/physical_device:GPU:1")])
     with tf.Graph().as_default() as graph:
-        castwise.function(lambda x: x @ x)(v1.placeholder(tf.float32, [2048, 2048]))
+        inputs = [v1.placeholder(tf.float32, [2048, 2048]) for _ in range(3)]
+        castwise.function(lambda x, first, last: tf.nn.relu(x @ first) @ last)(*inputs)
     nodes = [node for function in graph.as_graph_def().library.function for node in function.node_def]
-    assert [node.attr["T"].type for node in nodes if node.op == "MatMul"] == [tf.float16.as_datatype_enum]
+    assert [tf.as_dtype(node.attr["T"].type) for node in nodes if node.op == "MatMul"] == [
+        tf.float16,
+        tf.float32,
+    ]
     assert "7.5" in castwise.plans()[-1].device

@@ -51,6 +51,17 @@ def attention(p, x, normalise=softmax):
     return tf.matmul(weights, dense(p, x), name="inner")
 
 
+def cached(p):
+    keys = dense(p, p.x)
+    weights = softmax(tf.matmul(dense(p, p.x), keys, transpose_b=True, name="inner"))
+    return dense(p, tf.matmul(weights, keys, name="inner"), "last"), keys
+
+
+def actor_and_critic(p):
+    action = tf.tanh(head(p))
+    return head(p, action), action
+
+
 def encoder(p):
     x = p.x
     for name in ("inner", "last"):
@@ -127,6 +138,11 @@ PROGRAMS = {
     "a recurrent cell": recurrent,
     "an encoder": encoder,
     "attention, written out": lambda p: dense(p, attention(p, p.x, written_out_softmax), "last"),
+    "attention whose keys are returned": cached,
+    "an actor and its critic": actor_and_critic,
+    "a teacher's logits": lambda p: tf.nn.softmax_cross_entropy_with_logits(
+        labels=softmax(head(p)), logits=dense(p, hidden(p))
+    ),
     "a tied decoder": tied_decoder,
     "a second pass, after a gradient": adversarial,
     "a head that is returned and read": two_stages,
@@ -246,3 +262,15 @@ def test_a_float32_layer_among_16_bit_ones_is_its_authors_choice(mode):
         y = tf.exp(head(p, tf.cast(narrow, tf.float32)))
     mixed = castwise.rewrite(graph.as_graph_def(), [y], mode, target="gpu-7.0")
     assert mixed.graph_def == graph.as_graph_def() and "MatMul is written in 16 bits" in str(mixed.plan)
+
+
+def test_a_tapes_gradients_are_found_whatever_their_names():
+    with tf.Graph().as_default() as graph, tf.GradientTape() as tape:
+        p = Parts()
+        weights = [v1.Variable(p.random.randn(8, 8).astype("f"), use_resource=True) for _ in range(3)]
+        y = relu(relu(p.x @ weights[0]) @ weights[1]) @ weights[2]
+        loss = tf.reduce_mean(cross_entropy(p, y))
+        with tape.stop_recording():
+            gradients = tape.gradient(loss, weights)
+    plan = castwise.rewrite(graph.as_graph_def(), [y, *gradients], **FREE).plan
+    assert [op.name for op in plan.matrix_ops if not op.lowered] == [y.op.name]

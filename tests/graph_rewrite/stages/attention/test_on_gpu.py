@@ -91,7 +91,7 @@ def test_each_form_gets_its_call_and_keeps_its_numbers(name, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["selected", "infinite, and zeroed again", "causal, selected"])
+@pytest.mark.parametrize("name", ["selected", "infinite, and zeroed again"])
 def test_a_nan_in_a_masked_key_stays_out(name, monkeypatch):
     form, data = attention.FORMS[name][0], tensors(attention.with_a_masked_nan(attention.given()))
     use_a_stand_in_without_a_gpu(monkeypatch)

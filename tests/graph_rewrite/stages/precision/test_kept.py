@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.base.tf import definitions
+from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import functions, lists, sizes
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from support import TF1, graphs, v1
@@ -27,7 +27,7 @@ def traced(name, wrap):
         return [tf.convert_to_tensor(each) for each in tape.gradient(loss, model.trainable_variables)]
 
     function = wrap(step, jit_compile=True, autograph=False).get_concrete_function(inputs, labels)
-    arguments = [definitions._shape(tensor) for tensor in function.inputs]
+    arguments = [internals.argument_shape(tensor) for tensor in function.inputs]
     return analysed_graph(functions.to_nodes(function.function_def, {}), arguments)
 
 
