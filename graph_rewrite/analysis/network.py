@@ -27,6 +27,8 @@ _BEFORE_LOSS = (
     (lists.EXACT | lists.SUMS | lists.PRODUCTS | lists.CONTROL_FLOW | lists.SHAPE_ONLY | functions.CALLS)
     | {"Cast", "RealDiv", "Softmax", "LogSoftmax", "Log", "IdentityN", "_Retval", "InTopK", "InTopKV2"}
     | {"_Arg", "OptionalFromValue", "OptionalGetValue"}
+    # Keras 3's argmax first looks for negative zeros.
+    | {"Equal", "Bitcast"}
 )
 
 Step = Callable[[Tensor], Iterable[Tensor]]

@@ -10,7 +10,7 @@ from hazard_graphs import Parts, layer_norm, relu, softmax, written_out_softmax
 
 import castwise
 from castwise.base.tf import internals
-from support import graphs, needs_tf2, v1
+from support import graphs, needs_tf2, probes, v1
 
 # Under XLA on a GPU, casts are free, so no cost decides.
 FREE = {"target": "gpu-7.0", "xla": True}
@@ -274,3 +274,21 @@ def test_a_tapes_gradients_are_found_whatever_their_names():
             gradients = tape.gradient(loss, weights)
     plan = castwise.rewrite(graph.as_graph_def(), [y, *gradients], **FREE).plan
     assert [op.name for op in plan.matrix_ops if not op.lowered] == [y.op.name]
+
+
+@pytest.mark.slow
+@needs_tf2
+@pytest.mark.usefixtures("clean_process")
+@pytest.mark.parametrize("keras", probes.kerases())
+def test_a_keras_classifiers_head_is_rounded_only_in_training(keras):
+    layers = [keras.layers.Dense(512, activation) for activation in ("relu", "softmax")]
+    model, x = keras.Sequential([keras.Input((512,)), *layers]), np.ones((512, 512), "f")
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    castwise.enable("auto", target="cpu-bf16")
+    assert "float32" not in graphs.matrix_types(
+        graphs.ran_in(lambda: model.train_on_batch(x, np.arange(512)))
+    )
+    assert sorted(graphs.matrix_types(graphs.ran_in(lambda: model.predict_on_batch(x)))) == [
+        "bfloat16",
+        "float32",
+    ]
