@@ -98,8 +98,8 @@ def test_nested_loops_multiply_and_a_bound_may_come_from_a_shape(version):
 def test_weights_that_are_cast_before_a_loop_are_paid_for_once(trips, dtype):
     x, w = feed(2, 2048), feed(2048, 2048, name="w")
     with control_flow(1):
-        y = repeat(lambda i: i < trips, 1, 0, x, w)
-    assert types(rewrite(y, "auto", "cpu-bf16")) == {dtype}
+        y = repeat(lambda i: i < trips, 1, 0, x, w) @ feed(2048, 1, name="head")
+    assert types(rewrite(y, "auto", "cpu-bf16")) == {dtype, "float32"}
 
 
 @needs_tf2
