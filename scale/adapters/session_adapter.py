@@ -35,14 +35,20 @@ class SessionAdapter(LossScaleOptimizer):
 
     @tf_compat.untranslated
     def apply_gradients(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], global_step: Any = None, name: str | None = None
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        global_step: Any = None,
+        name: str | None = None,
+        **kwargs: Any,
     ) -> tf.Operation | None:
-        """Applies the gradients if they are all finite, and updates the scale."""
+        """Applies the gradients if all are finite, and updates the scale. `kwargs` go to the optimizer."""
         pairs = list(grads_and_vars)
         self._prepare([variable for grad, variable in pairs if grad is not None])
         train_ops = v1.get_collection_ref(v1.GraphKeys.TRAIN_OP) if not tf.executing_eagerly() else []
         earlier = list(train_ops)
-        done, finite = self._step(pairs, lambda each: self._inner.apply_gradients(each, global_step))
+        done, finite = self._step(
+            pairs, lambda each: self._inner.apply_gradients(each, global_step, **kwargs)
+        )
         vars(self)["grads_finite"] = finite
         train_op = tf_compat.group(done, name=name or "loss_scaled_update")
         # The inner optimizer lists its own op, which is inside a branch and cannot be run alone.

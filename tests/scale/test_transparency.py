@@ -238,3 +238,20 @@ def test_the_logger_reports_each_optimizer_whether_or_not_it_scales(family):
         history = model.fit(*family.batch(1), callbacks=[logger], verbose=1).history
         keys = ("loss_scale", "loss_scale_critic", "loss_scale_others_0", "skipped_steps_critic")
         assert [history[key] for key in keys] == [[4], [4], [8], [0]]
+
+
+def test_the_session_wrapper_hands_on_its_optimizers_own_keywords():
+    class Halving(v1.train.GradientDescentOptimizer):
+        def apply_gradients(self, pairs, global_step=None, name=None, decay_var_list=()):
+            with tf.control_dependencies([variable.assign(variable / 2) for variable in decay_var_list]):
+                return super().apply_gradients(pairs, global_step, name)
+
+    with tf.Graph().as_default(), v1.Session() as session:
+        variables = [v1.Variable(8.0, use_resource=True) for _ in range(2)]
+        optimizer = LossScaleOptimizer(Halving(1.0))
+        step = optimizer.apply_gradients(
+            optimizer.compute_gradients(sum(variables)), decay_var_list=variables[:1]
+        )
+        session.run(v1.global_variables_initializer())
+        session.run(step)
+        assert session.run(variables) == [3, 7]
