@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any, Iterator
@@ -15,6 +16,7 @@ import charset_normalizer
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 16
+_STREAMS = (Path("/dev"), Path("/dev/fd"))
 # Latin-1 takes any bytes.
 _ENCODINGS = [
     "utf_8",
@@ -47,14 +49,22 @@ class _Pairs(list):
 
 
 def write_atomically(path: str | os.PathLike, content: str | bytes) -> None:
-    """Replaces the file whole or not at all."""
-    target = Path(path)
+    """Replaces the file whole or not at all. A symbolic link, a pipe or a device is written through."""
+    data = content.encode() if isinstance(content, str) else content
+    # /dev/stdout is a link to whatever the shell has opened.
+    if os.path.exists(path) and (not os.path.isfile(path) or Path(path).parent in _STREAMS):
+        with open(path, "ab") as stream:
+            stream.write(data)
+        return
+    target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.write_bytes(data)
+        if os.path.lexists(target):
+            shutil.copymode(target, partial)
         os.replace(partial, target)
     except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(target)) from None
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         if partial.exists():
             partial.unlink()

@@ -69,6 +69,6 @@ def write(model: Model, graph_def: GraphDef, destination: Path) -> None:
                 frozen_graph.write(graph_def, staged)
             else:
                 saved_model.write(model, as_served(model, graph_def), staged)
-            staged.rename(destination)
+            staging.publish(staged, destination)
     except (ModelError, OSError) as error:
         raise ModelError(f"cannot write {destination}: {getattr(error, 'strerror', None) or error}") from None

@@ -25,6 +25,17 @@ def scratch_in(parent: Path) -> Iterator[Path]:
         yield Path(name)
 
 
+def publish(staged: Path, destination: Path) -> None:
+    """Moves it into place, or raises `OSError`. Nothing is replaced but an empty folder, by a folder."""
+    if staged.is_file():
+        try:
+            return os.link(staged, destination)
+        except OSError:
+            # A file system may have no hard links.
+            destination.touch(exist_ok=False)
+    os.replace(staged, destination)
+
+
 def clear(parent: Path) -> None:
     """Removes the scratch folders that no process holds."""
     for folder in parent.glob(f"{_PREFIX}*"):

@@ -9,6 +9,7 @@ from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import castwise
+from castwise import model_files
 from castwise.cli import main
 from castwise.graph_rewrite.graph import graph_state
 from castwise.model_files import staging
@@ -472,3 +473,22 @@ def test_input_shapes_take_a_signatures_names(session_model, capsys):
     assert "Placeholder [7]" in printed and "batch size 7" in printed
     assert cli("explain", session_model, "--input-shapes", "wrods:7") != 0
     assert "'wrods', which is not an input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_hard_links", [False, True])
+def test_a_file_that_appears_meanwhile_is_not_replaced(has_hard_links, tmp_path, monkeypatch, capsys):
+    source, output, write = frozen(tmp_path / "in.pb"), tmp_path / "out.pb", model_files.write
+
+    def refuse(*_):
+        raise PermissionError
+
+    def write_second(*arguments):
+        output.write_bytes(b"the other model")
+        write(*arguments)
+
+    if not has_hard_links:
+        monkeypatch.setattr("os.link", refuse)
+    assert cli("convert", source, tmp_path / "free.pb") == 0 and (tmp_path / "free.pb").stat().st_size
+    monkeypatch.setattr(model_files, "write", write_second)
+    assert cli("convert", source, output) == 1 and "File exists" in capsys.readouterr().err
+    assert output.read_bytes() == b"the other model"
