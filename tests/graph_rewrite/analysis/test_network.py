@@ -292,3 +292,18 @@ def test_a_keras_classifiers_head_is_rounded_only_in_training(keras):
         "bfloat16",
         "float32",
     ]
+
+
+@needs_tf2
+def test_so_it_is_once_the_remapper_has_fused_the_16_bit_one():
+    with tf.Graph().as_default() as graph:
+        p = Parts()
+        narrow = tf.matmul(*(v1.placeholder(tf.bfloat16, [8, 8]) for _ in range(2)), name="fused")
+        y = tf.exp(head(p, tf.cast(narrow, tf.float32)))
+        bias = v1.placeholder(tf.bfloat16, [8])
+    graph_def = graph.as_graph_def()
+    fused = next(node for node in graph_def.node if node.name == "fused")
+    fused.op, fused.attr["num_args"].i = "_FusedMatMul", 1
+    fused.attr["fused_ops"].list.s.append(b"BiasAdd")
+    fused.input.append(bias.name)
+    assert not castwise.rewrite(graph_def, [y], "allow_mix_precision_bf16", target="cpu-bf16").plan.lowered

@@ -62,8 +62,11 @@ def _shared(context: Context) -> Shared:
 
 
 def _is_written_in_16_bits(node: Node) -> bool:
-    is_own = node.op in lists.ALLOW and SETTLED not in node.proto.attr
-    return is_own and _written_type(node) in (precision.FLOAT16, precision.BFLOAT16)
+    if not (node.op in lists.ALLOW or node.op in lists.REMAPPED):
+        return False
+    # The remapper drops the mark of an op that castwise has lowered, but not those of its casts.
+    is_ours = any(SETTLED in each.proto.attr for each in (node, *(tensor.node for tensor in node.inputs)))
+    return not is_ours and _written_type(node) in (precision.FLOAT16, precision.BFLOAT16)
 
 
 def idle(reason: str) -> Decide:
