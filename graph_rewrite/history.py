@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gc
 from typing import Iterator
 
 from castwise.base import notices
 
-from .analysis import scaling
 from .plan import Plan
 
 _LIMIT = 32
@@ -66,17 +64,3 @@ def warn(plan: Plan) -> None:
         )
     for warning in plan.warnings:
         notices.warn_once(f"{plan.graph}: {warning}")
-    # Gradients that leave a graph may have been scaled before it, and be unscaled after it.
-    if plan.unscaled == scaling.UPDATE or (plan.unscaled and not _is_any_loss_scaled()):
-        where = "reach an update" if plan.unscaled == scaling.UPDATE else "leave this graph"
-        notices.warn_once(
-            f"{plan.graph}: float16 gradients {where} with no loss scale, so small ones become zero. "
-            "To train, add `optimizer = castwise.LossScaleOptimizer(optimizer)`, and in a loop of your own "
-            "differentiate `optimizer.scale_loss(loss)`. bfloat16 needs no scale.",
-            key=f"unscaled {plan.unscaled}",
-        )
-
-
-def _is_any_loss_scaled() -> bool:
-    """By castwise's wrapper, or by one of Keras's or TensorFlow's."""
-    return any("LossScaleOptimizer" in kind.__name__ for kind in set(map(type, gc.get_objects())))

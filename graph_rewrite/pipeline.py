@@ -23,7 +23,6 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from castwise.base.tf import Shape
 from castwise.base.tf.tapes import UNTAPED, Taped
 
-from .analysis import scaling
 from .analysis.inputs import Inputs
 from .analysis.program import Program
 from .devices import notes
@@ -31,7 +30,7 @@ from .devices.device import Machine
 from .graph import claims, functions
 from .graph.body import Body
 from .graph.linking import Linked
-from .graph.precision import FLOAT16, FLOAT32
+from .graph.precision import FLOAT32
 from .graph.scopes import Scopes
 from .graph.view import Graph, Node
 from .options.checked import Options
@@ -202,8 +201,11 @@ class _Pass:
         def decisions(body: Body) -> list[Decision]:
             return [entry for entry in entries[body] if isinstance(entry, Decision)]
 
+        def edits(body: Body) -> list[Edit]:
+            return [entry for entry in entries[body] if isinstance(entry, Edit)]
+
         self._context = Context(
-            self.program, options, machine, rules, own_ops, scopes, cudnn_works, decisions
+            self.program, options, machine, rules, own_ops, scopes, cudnn_works, decisions, edits
         )
         self._entries = entries
         self._warnings: list[str] = []
@@ -301,7 +303,6 @@ class _Pass:
                 *notes.about({(each.op, each.dtype) for each in decisions}, self._context.machine.device()),
                 *as_notes(each for each in self._remarks if not each.is_warning),
             ),
-            scaling.unscaled(program, {(each.call, each.name) for each in decisions if _is_half(each)}),
         )
 
 
@@ -336,10 +337,6 @@ def _digest(nodes: Iterable[NodeDef], called: Iterable[str], library: Mapping[st
     for proto in (*nodes, *(library[name] for name in dict.fromkeys(called) if name in library)):
         digest.update(proto.SerializeToString(deterministic=True))
     return digest.hexdigest()
-
-
-def _is_half(decision: Decision) -> bool:
-    return decision.lowered and decision.dtype == FLOAT16 and decision.flops is not None
 
 
 def _casts(graph: Graph) -> int:

@@ -21,7 +21,7 @@ def verified(body: Body, nodes: list[NodeDef], may_hold_own_ops: bool) -> Graph:
     """The view of `nodes`. A fault that the body had already is not held against them."""
     try:
         # This checks that names are unique, that inputs, feeds and fetches exist, and that there is no cycle.
-        after = body.view(nodes)
+        after = body.graph.with_nodes(nodes)
     except ValueError as error:
         raise Invalid(error) from None
     faults = [*_faults(after, may_hold_own_ops), *_losses(body, after)]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
-from tensorflow.core.framework import graph_pb2, op_def_pb2
+from tensorflow.core.framework import attr_value_pb2, graph_pb2, op_def_pb2
 from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow.python.framework import config, kernels, smart_cond
 from tensorflow.python.ops import resource_variable_ops
 
 from castwise.base.tf import Shape
+
+# The attribute of the ops that read a loss scale of castwise's.
+LOSS_SCALE = "_castwise_loss_scale"
 
 _op_defs: dict[str, op_def_pb2.OpDef] = {}
 
@@ -113,3 +116,9 @@ def viewed(tensor: Any) -> Any:
 
 def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
     op._set_attr(name, value)
+
+
+def as_loss_scale(read: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """Marks the ops that `read` builds, so that the pass leaves the scaling of what they multiply to them."""
+    with tf.compat.v1.get_default_graph()._attr_scope({LOSS_SCALE: attr_value_pb2.AttrValue(b=True)}):
+        return read()

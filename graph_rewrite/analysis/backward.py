@@ -40,10 +40,10 @@ class Backward:
         candidates = self._candidates(products)
         self._consumers: dict[Tensor, list[Node]] = collections.defaultdict(list)
         for node in candidates:
-            for source in dict.fromkeys(map(self._source, node.data())):
+            for source in dict.fromkeys(map(self.source, node.data())):
                 self._consumers[source].append(node)
         self._forward_operands = {
-            self._source(tensor) for node in products if node not in candidates for tensor in node.data()
+            self.source(tensor) for node in products if node not in candidates for tensor in node.data()
         }
         # The matrix ops that are gradients, and all the others.
         self.gradients: set[Node] = set()
@@ -53,7 +53,7 @@ class Backward:
         for node in sorted(products, key=lambda node: len(node.name) if node in candidates else 0):
             if node not in self.gradients:
                 self.forward.append(node)
-                self._forward_operands.update(map(self._source, node.data()))
+                self._forward_operands.update(map(self.source, node.data()))
                 self.gradients.update(self._derived(node, seen))
         scopes = set(map(self._scope, self.gradients)) - {None, *map(self._scope, self.forward)}
         # The gradients, and the other ops of the scopes that hold no forward matrix op beside them.
@@ -77,7 +77,7 @@ class Backward:
 
         def form(node: Node) -> tuple:
             flips = sizes.transposes(node) if "MatMul" in node.op else None
-            return node.op, flips, self._source(node.data()[-1])
+            return node.op, flips, self.source(node.data()[-1])
 
         starts = [tensor for node in self._flow.body if "Grad" in node.op for tensor in node.outputs]
         starts += [node.outputs[1] for node in self._flow.body if node.op in lists.CROSS_ENTROPIES]
@@ -90,7 +90,7 @@ class Backward:
         for node in found:
             operands = node.data()
             for tensor, other in zip(operands, operands[::-1]):
-                operand = _Operand(self._source(tensor), other.shape, node.outputs[0].shape)
+                operand = _Operand(self.source(tensor), other.shape, node.outputs[0].shape)
                 if operand not in seen:
                     seen.add(operand)
                     consumers = self._consumers.get(operand.source, ())
@@ -100,15 +100,17 @@ class Backward:
     def _fits(self, gradient: Node, operand: _Operand) -> bool:
         if gradient.op in lists.RECURRENT_GRADIENTS:
             # It reads all the operands of its op. Only the weights tell one layer from another.
-            return self._source(gradient.inputs[3]) is operand.source
+            return self.source(gradient.inputs[3]) is operand.source
         return _alike(gradient.outputs[0].shape, operand.other) and any(
             source is not operand.source
             and source not in self._forward_operands
             and _alike(tensor.shape, operand.result)
-            for tensor, source in zip(gradient.data(), map(self._source, gradient.data()))
+            for tensor, source in zip(gradient.data(), map(self.source, gradient.data()))
         )
 
-    def _source(self, tensor: Tensor) -> Tensor:
+    def source(self, tensor: Tensor) -> Tensor:
+        """Where its values were computed, whatever their layout."""
+
         def moved_from(each: Tensor) -> list[Tensor]:
             return [self._flow.origin(each.node.inputs[0])] if each.node.op in _LAYOUT else []
 
@@ -120,6 +122,10 @@ class Backward:
             return self._flow.body[node], node.name[: match.start(1)]
         # `tf.gradients` may be given a name of the user's.
         return (self._flow.body[node], node.name.partition("/")[0]) if "_grad/" in node.name else None
+
+
+def is_named_as_gradient(node: Node) -> bool:
+    return bool("grad" in node.name and (GRADIENT.match(node.name) or _DERIVED.search(node.name)))
 
 
 def _alike(one: Shape, other: Shape) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from castwise.base.tf import Shape, tracing
@@ -73,11 +72,6 @@ class Body:
         names = sorted(node.name for node in self.graph.fetched)
         return [*names, *self.function.control_ret.values()] if self.function else names
 
-    def view(self, nodes: Iterable[NodeDef]) -> Graph:
-        """The graph that `nodes` would be in this one's place."""
-        feeds, fetches = ([node.name for node in each] for each in (self.graph.fed, self.graph.fetched))
-        return Graph(nodes, self.signatures, feeds, fetches)
-
     def sized(self) -> Graph:
         """`graph`, with the sizes of the analysed nodes that its own were made from."""
         if self.graph is not self.analysed and self.graph is not self._sized:
@@ -98,5 +92,9 @@ class Body:
             # Nearly all other new ops are elementwise.
             node.runs = max((tensor.node.runs for tensor in node.inputs), default=1)
             models = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.likely) or 0)[-1:]
+            # A gradient's scale comes from constants and from sums over all axes.
+            if node.op in ("Const", "Sum") and "/castwise_scale/" in node.name:
+                node.outputs[0].shape = node.outputs[0].likely = ()
+                return
         for tensor, like in zip(node.outputs, models):
             tensor.shape, tensor.likely, tensor.guessed = like.shape, like.likely, like.guessed

@@ -20,4 +20,4 @@ def mark(body: Body, claimed: Scopes | None) -> None:
             output = output or Output(body.graph)
             output.edit(node.name).attr[name].i = 1
     if output:
-        body.graph = body.view(output.nodes())
+        body.graph = body.graph.with_nodes(output.nodes())

@@ -182,7 +182,7 @@ class Graph:
         feeds: Iterable[str] = (),
         fetches: Iterable[str] | None = (),
     ) -> None:
-        self.protos = list(protos)
+        self.protos, self._functions = list(protos), functions
         self.by_name: dict[str, Node] = {}
         for proto in self.protos:
             if proto.name in self.by_name:
@@ -198,6 +198,11 @@ class Graph:
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)
+
+    def with_nodes(self, protos: Iterable[NodeDef]) -> Graph:
+        """The graph of other nodes, with the same feeds and fetches."""
+        feeds, fetches = ([node.name for node in nodes] for nodes in (self.fed, self.fetched))
+        return Graph(protos, self._functions, feeds, fetches)
 
     def tensor(self, name: str) -> Tensor | None:
         node, port = split_name(name)

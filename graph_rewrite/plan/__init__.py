@@ -117,7 +117,7 @@ class Plan:
     # Whether it is for XLA's auto-clustering.
     xla: bool = False
     notes: tuple[str, ...] = ()
-    # Where float16 gradients get to with no loss scale: "update", "output", or empty.
+    # Where float16 gradients get to with no scale: "update" or "output". Empty unless 0.1.0 made the plan.
     unscaled: str = ""
 
     def __iter__(self) -> Iterator[str]:

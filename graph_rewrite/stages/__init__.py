@@ -13,7 +13,7 @@ from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.scopes import Scopes
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.options.checked import Options
-from castwise.graph_rewrite.plan import Decision
+from castwise.graph_rewrite.plan import Decision, Edit
 from castwise.graph_rewrite.plan.changes import Entries
 from castwise.graph_rewrite.policy.matching import Matcher
 
@@ -36,6 +36,8 @@ class Context(NamedTuple):
     cudnn_works: CudnnWorks
     # The types that the precision stage has chosen for a body.
     decisions: Callable[[Body], Sequence[Decision]]
+    # The other changes that the stages so far have made to it.
+    edits: Callable[[Body], Sequence[Edit]]
 
     def device(self, body: Body, node: Node) -> Device:
         return self.machine.device(body.placement(node))

@@ -14,6 +14,16 @@ class Guard(NamedTuple):
     reason: str
 
 
+class Scale(NamedTuple):
+    """A matrix op gets these inputs times a power of two, and its result is divided by that."""
+
+    name: str
+    reason: str
+    operands: tuple[int, ...]
+    # Of all its inputs; -1 where unknown.
+    ranks: tuple[int, ...]
+
+
 class Order(NamedTuple):
     """The node gets casts of its own for these inputs, which wait for all that it waits for."""
 

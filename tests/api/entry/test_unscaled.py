@@ -1,12 +1,11 @@
-"""float16 training is never unscaled in silence."""
+"""float16 training is never unscaled."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite import history
-from support import TF1, needs_tf2, probes, v1
+from support import compiled, needs_compiled_keras, needs_tf2, probes
 from support.probes import MODE, X
 
 HALF = "allow_mix_precision"
@@ -15,7 +14,7 @@ each_keras = pytest.mark.parametrize("keras", probes.kerases())
 
 @each_keras
 @pytest.mark.parametrize("by_name", [False, True])
-def test_an_initialized_model_wraps_whatever_it_is_compiled_with(keras, by_name, caplog):
+def test_an_initialized_model_wraps_whatever_it_is_compiled_with(keras, by_name):
     model, first = castwise.initialize(probes.model(keras), keras.optimizers.SGD(), HALF)
     model.compile(first.inner_optimizer, "mse")
     assert model.optimizer is first
@@ -23,7 +22,6 @@ def test_an_initialized_model_wraps_whatever_it_is_compiled_with(keras, by_name,
     model.optimizer.learning_rate = 1e8
     model.train_on_batch(X, X + 2, sample_weight=np.full(4, 1e-9, "f"))
     assert model.get_weights()[0].item() == pytest.approx(1.4, abs=0.01)
-    assert "no loss scale" not in caplog.text
     castwise.initialize(model, precision_mode=MODE).compile("sgd", "mse")
     assert not isinstance(model.optimizer, castwise.LossScaleOptimizer)
 
@@ -43,75 +41,58 @@ def test_compiling_again_keeps_the_masters_and_a_wrapper_of_keras(keras):
         assert model.optimizer is theirs
 
 
-def by_hand(loss, weight, divide=lambda grad: grad):
-    return weight.assign_sub(0.1 * divide(tf.gradients(loss, weight)[0]))
+def stepping_by_itself(keras):
+    class Model(keras.Model):
+        def train_step(self, data):
+            x, y, weights = data
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.reshape(weights, [-1, 1]) * (self(x) - y) ** 2)
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, self.weights), self.weights))
+            return {"loss": loss}
+
+    return Model
 
 
-def scaled_by_hand(loss, weight):
-    return v1.train.AdamOptimizer().apply_gradients([(tf.gradients(loss * 128, weight)[0] / 128, weight)])
-
-
-def wrapped(loss, weight, manager=None):
-    return castwise.LossScaleOptimizer(v1.train.AdamOptimizer(), manager).minimize(loss, var_list=[weight])
-
-
-STEPS = {
-    "an optimizer": (lambda loss, w: v1.train.AdamOptimizer().minimize(loss), True),
-    "by hand": (by_hand, True),
-    "clipped": (
-        lambda *given: by_hand(*given, divide=lambda g: tf.clip_by_global_norm([g], 1.0)[0][0]),
-        True,
-    ),
-    "averaged": (lambda *given: by_hand(*given, divide=lambda grad: grad / 2), True),
-    "scaled by hand": (scaled_by_hand, False),
-    "dynamic": (wrapped, False),
-    "fixed": (lambda *given: wrapped(*given, castwise.FixedLossScaleManager(128)), False),
-    "forward only": (lambda loss, w: loss, False),
-}
-
-
-@pytest.mark.parametrize("name", STEPS)
-def test_a_session_warns_of_an_update_with_no_scale(name, caplog):
-    build, warns = STEPS[name]
-    with tf.Graph().as_default():
-        x, weight = v1.placeholder(tf.float32, [4, 1]), v1.Variable([[1.0]])
-        step = build(tf.reduce_sum(tf.tanh(x @ weight)), weight)
-        for mode in (MODE, HALF, HALF):
-            assert mode == HALF or "no loss scale" not in caplog.text
-            with v1.Session(config=castwise.session_config(mode)) as session:
-                session.run(v1.global_variables_initializer())
-                session.run(step, {x: X})
-    assert caplog.text.count("no loss scale") == warns
-    assert ("optimizer = castwise.LossScaleOptimizer(optimizer)" in caplog.text) == warns
-
-
+@pytest.mark.slow
 @each_keras
-@pytest.mark.parametrize("wrapper", ["none", "castwise", *["keras"] * (not TF1)])
-def test_fit_under_enable_warns_unless_something_scales(keras, wrapper, caplog):
+@pytest.mark.parametrize("size", [1e-9, 1e4])
+@pytest.mark.parametrize(
+    "own_step, xla",
+    [
+        (False, False),
+        pytest.param(True, False, marks=needs_tf2),
+        pytest.param(False, True, marks=needs_compiled_keras),
+        pytest.param(True, True, marks=needs_compiled_keras),
+    ],
+)
+def test_fit_makes_the_update_of_float32_with_a_plain_optimizer(keras, size, own_step, xla):
+    random = np.random.RandomState(0)
+    x, y = random.randn(2, 64, 32).astype("f")
+    start = [random.randn(32, 32).astype("f") / 6 for _ in range(3)]
+
+    def update():
+        hidden = inputs = keras.Input((32,))
+        for activation in ("relu", "tanh", None):
+            hidden = keras.layers.Dense(32, activation, use_bias=False)(hidden)
+        model = (stepping_by_itself(keras) if own_step else keras.Model)(inputs, hidden)
+        model.set_weights(start)
+        model.compile(keras.optimizers.SGD(1e-3 / size), "mse", **compiled(xla))
+        # The loss is a mean, so each output's gradient is about `size`.
+        model.fit(x, y, sample_weight=np.full(64, size * y.size / 2, "f"), batch_size=64, verbose=0)
+        return np.subtract(model.get_weights(), start)
+
+    wanted = update()
     castwise.enable(HALF)
-    optimizer, model = keras.optimizers.Adam(), probes.model(keras)
-    if wrapper != "none":
-        optimizer = (castwise if wrapper == "castwise" else keras.mixed_precision).LossScaleOptimizer(
-            optimizer
-        )
-    model.compile(optimizer, "mse")
-    model.train_on_batch(X, X + 1)
-    assert ("reach an update with no loss scale" in caplog.text) == (wrapper == "none")
+    errors = np.linalg.norm(update() - wanted, axis=(1, 2)) / np.linalg.norm(wanted, axis=(1, 2))
+    # In float32 itself, the error would be far smaller.
+    assert errors.min() > 5e-5 and errors.max() < 0.02
+    assert castwise.plans()[-1].flops_lowered >= 0.95
 
 
 @needs_tf2
-def test_gradients_that_leave_a_function_get_a_warning_if_nothing_could_scale_them(caplog, monkeypatch):
+def test_a_tape_around_a_function_gets_true_gradients():
     weight = tf.Variable([[1.0]])
-
-    def differentiate():
-        with tf.GradientTape() as tape:
-            y = castwise.function(lambda x: x @ weight, HALF)(X)
-        tape.gradient(y, weight)
-
-    optimizer = castwise.LossScaleOptimizer(tf.keras.optimizers.SGD())
-    differentiate()
-    assert "no loss scale" not in caplog.text
-    # Other tests' optimizers may still be alive.
-    monkeypatch.setattr(history.gc, "get_objects", lambda: [optimizer.inner_optimizer])
-    differentiate()
-    assert "leave this graph with no loss scale" in caplog.text
+    with tf.GradientTape() as tape:
+        y = castwise.function(lambda x: x @ weight, HALF)(X)
+    gradient = tape.gradient(y, weight, output_gradients=tf.fill([4, 1], 2.0**-42))
+    assert probes.precision_of(gradient * 2.0**40) == "lowered"

@@ -160,7 +160,6 @@ def test_the_flags_reach_every_session_of_a_plain_script(write):
         "--precision-mode", "allow_mix_precision", "--modify-mixlist", "ops.json", "script.py"
     )
     assert printed(done) == [True, False, False]
-    assert "no loss scale" not in done.stderr
 
 
 @pytest.mark.slow

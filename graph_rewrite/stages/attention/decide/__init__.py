@@ -33,13 +33,14 @@ _FEWEST_QUERIES = 16
 def decide(body: Body, context: Context) -> Iterator[Attention | Remark]:
     softmaxes = [node for node in body.analysed if node.op == "Softmax" and node.data()]
     live = _live(body) if softmaxes else set()
+    scaled = {entry.name for entry in context.edits(body) if entry.kind == "scale"}
     taken: set[Node] = set()
     for softmax in (node for node in softmaxes if node in live):
         try:
             match = Match(softmax, body.analysed, live)
             if not taken.isdisjoint(match.nodes()):
                 raise LeftAlone("its scores are the result of another attention")
-            edit = _edit(match, body, context)
+            edit = _edit(match, body, context, scaled)
         except LeftAlone as reason:
             if looks_like_attention(softmax):
                 yield Remark(body.path + softmax.name, f"attention is not fused, because {reason}")
@@ -69,12 +70,14 @@ def _has_effect(node: Node) -> bool:
     )
 
 
-def _edit(match: Match, body: Body, context: Context) -> Attention:
+def _edit(match: Match, body: Body, context: Context, scaled: set[str]) -> Attention:
     nodes = list(match.nodes())
     if any(_is_pinned(node, body, context) for node in nodes):
         raise LeftAlone("a scope, a rule or another setting has decided the type of one of its ops")
     if len({node.proto.device for node in nodes}) > 1:
         raise LeftAlone("its ops are on several devices")
+    if any(node.name in scaled for node in nodes):
+        raise LeftAlone("its float16 gradients need the one scale of a LossScaleOptimizer")
     sides = [(phase, link) for phase, links in sorted(match.links.items()) for link in links]
     if any(link.side and link.side.shape is None for _, link in sides):
         raise LeftAlone("the rank of its mask is unknown")

@@ -10,12 +10,17 @@ from castwise.graph_rewrite.graph.output import new_node
 from castwise.graph_rewrite.graph.view import Graph, Node, copy, node_name
 from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.plan.changes import Entries, of_kind
-from castwise.graph_rewrite.stages.precision.edits import Guard, Hoist, Narrow, Order, Round
+from castwise.graph_rewrite.stages.precision.edits import Guard, Hoist, Narrow, Order, Round, Scale
 
 from .casts import PLAIN, Casts, Form
+from .scales import with_scales
 
 
 def apply(graph: Graph, entries: Entries) -> list[NodeDef]:
+    scales = of_kind(Scale, entries)
+    if scales:
+        graph, renamed = with_scales(graph, scales)
+        entries = [entry._replace(name=renamed.get(entry.name, entry.name)) for entry in entries]
     return _Writer(graph, entries).write()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Container, Iterator, Mapping, Sequence
 
 from tensorflow.core.framework import types_pb2
@@ -11,13 +12,14 @@ from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.analysis import statistics
 from castwise.graph_rewrite.analysis.needs import Needs
 from castwise.graph_rewrite.analysis.network import Network
+from castwise.graph_rewrite.analysis.scaling import Unscaled
 from castwise.graph_rewrite.graph import lists, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.stages import Context, Decide
-from castwise.graph_rewrite.stages.precision.edits import Detach, Guard, Hoist, Narrow, Order, Round
+from castwise.graph_rewrite.stages.precision.edits import Detach, Guard, Hoist, Narrow, Order, Round, Scale
 
 from .choice import Choice, Choices, Shared
 from .planner import Planner
@@ -58,7 +60,9 @@ def _shared(context: Context) -> Shared:
         network = Network(program.flow, program.backward, program.roles, program.outputs)
         last, outside = network.last, network.outside
     authored = next(filter(_is_written_in_16_bits, program.flow.body), None)
-    return Shared(needs, logits | last, last, outside, authored, needs.around_gradients(), set(), {})
+    unscaled = functools.lru_cache(maxsize=None)(lambda: Unscaled(program))
+    exact = needs.around_gradients()
+    return Shared(needs, logits | last, last, outside, authored, exact, set(), unscaled, {})
 
 
 def _is_written_in_16_bits(node: Node) -> bool:
@@ -83,6 +87,11 @@ def idle(reason: str) -> Decide:
 def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -> Iterator[Any]:
     for node in statistics.moving_averages(body) if may_overflow else ():
         yield Guard(node.name, "moving statistics ignore an overflowing step")
+    for node, choice in choices.of.items():
+        if choice.scaled:
+            ranks = tuple(-1 if tensor.shape is None else len(tensor.shape) for tensor in node.inputs)
+            reason = "a gradient is scaled on its way into a float16 matrix op, and unscaled after it"
+            yield Scale(node.name, reason, choice.scaled, ranks)
     for node, inputs in choices.ordered.items():
         if choices.of[node].lowered:
             reason = "a variable is cast only after the writes that its reader waits for"

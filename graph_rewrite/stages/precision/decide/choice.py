@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from castwise.graph_rewrite.analysis.needs import Needs
+from castwise.graph_rewrite.analysis.scaling import Unscaled
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -21,6 +22,8 @@ class Choice(NamedTuple):
     float32_results: bool = False
     # The user's rule wants it to follow its input whatever its consumers need.
     insisted: bool = False
+    # The inputs of a matrix op, by index, that are gradients for castwise to scale.
+    scaled: tuple[int, ...] = ()
 
     @property
     def lowered(self) -> bool:
@@ -42,6 +45,8 @@ class Shared(NamedTuple):
     exact: set[Node]
     # The gradients of the matrix ops that the user keeps in float32.
     pinned: set[Node]
+    # The gradients that have no loss scale. Only float16 needs to know them.
+    unscaled: Callable[[], Unscaled]
     # The choices for the bodies that have been planned.
     earlier: dict[Node, Choice]
 
@@ -71,6 +76,6 @@ class Choices:
     def dtype(self, tensor: Tensor) -> str:
         """The type that the tensor's consumers are offered."""
         choice = self.of.get(tensor.node)
-        if choice is None or choice.float32_results or not tensor.slot.lowerable:
+        if choice is None or choice.float32_results or choice.scaled or not tensor.slot.lowerable:
             return FLOAT32
         return choice.round_results or choice.dtype

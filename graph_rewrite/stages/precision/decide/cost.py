@@ -15,6 +15,8 @@ from .choice import Choice, Choices
 
 # Where the sizes are only a guess, weights of this many elements speak for 16 bits by themselves.
 _LARGE_WEIGHTS = 1 << 18
+# Measuring a gradient, scaling it and unscaling the results go over memory about this often.
+_SCALING_PASSES = 8
 _TAKE_IN_CASTS = buffers.IN_PLACE - {"Softmax"} | lists.SHAPE_ONLY | {"Sum", "Mean", "BiasAddGrad"}
 
 
@@ -46,6 +48,8 @@ def drop_unprofitable(
             _cast_time(tensor, choices, device, fuses and device.kind == "CPU") / sharers[tensor]
             for tensor in boundary
         )
+        scaled = (node.inputs[index] for node in matrix_ops for index in choices.of[node].scaled)
+        spent += sum(_cast_time(t, choices, device, False) * _SCALING_PASSES / sharers[t] for t in scaled)
         if saved <= spent:
             detail = f"they would take {spent:.3g} µs to save {max(saved, 0):.3g} on {device.description}"
             choices.of.update(

@@ -11,11 +11,11 @@ from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import lists, mixed, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
-from castwise.graph_rewrite.graph.precision import FLOAT32
+from castwise.graph_rewrite.graph.precision import FLOAT16, FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.stages import Context
 
-from . import cost, kept, loops, pairs, rules, tapes
+from . import cost, kept, loops, pairs, rules, scales, tapes
 from .choice import Choice, Choices, Shared
 from .followers import Followers
 
@@ -82,6 +82,7 @@ class Planner:
             choice = rules.measured_out_of_range(measured, dtype) if measured and dtype and not rule else None
             is_pinned |= choice is not None
             choice = choice or (self._by_rule(node, rule) if rule else self._by_lists(node))
+            choice = self._with_scale(node, choice)
             if rule or measured or node.op in lists.ALLOW or self._options.mode.forced:
                 self._choices.settled.add(node)
             if dtype and node.op in lists.ALLOW:
@@ -90,6 +91,15 @@ class Planner:
             self._shared.pinned.update(gradient for gradient, _ in self._backward.gradients_of([node]))
         if choice is not None:
             self._choices.of[node] = choice
+
+    def _with_scale(self, node: Node, choice: Choice | None) -> Choice | None:
+        wanted = choice or self._followers[node]
+        if FLOAT16 not in (wanted.dtype, wanted.round_results):
+            return choice
+        scaled = scales.instead_of(wanted, node, self._shared.unscaled())
+        if scaled:
+            self._followers.pop(node, None)
+        return scaled or choice
 
     def _join(self, pair: pairs.Pair) -> list[Node]:
         """Gives a pair one type. Returns the followers that must get the forward op's, once it has one."""
@@ -194,9 +204,12 @@ class Planner:
         if need and need.bits > precision.SIGNIFICANT_BITS[dtype]:
             return Choice(need.reason, need.detail)
         is_gradient = node in self._backward.gradients
-        objection = node.op not in lists.SHAPE_ONLY and rules.objection(
-            node, dtype, self._ranges, is_gradient
-        )
+        scaled = is_gradient and dtype == FLOAT16 and self._shared.unscaled().operands.get(node)
+        if scaled:
+            objection = scales.objection(node, scaled, self._ranges)
+        else:
+            is_judged = node.op not in lists.SHAPE_ONLY
+            objection = rules.objection(node, dtype, self._ranges, is_gradient) if is_judged else None
         if objection:
             return objection
         if node in self._shared.outside:

@@ -6,12 +6,12 @@ analysis/needs.py.
 
 from __future__ import annotations
 
-from typing import Callable, Optional
+from typing import Callable, Iterable, Optional
 
 from castwise.graph_rewrite.analysis.ranges import Ranges, piles_up
 from castwise.graph_rewrite.analysis.values import Value
 from castwise.graph_rewrite.graph import lists, precision, sizes
-from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.policy import Range
 
 from .choice import Choice
@@ -43,7 +43,15 @@ def measured_out_of_range(measured: Range, dtype: str) -> Choice | None:
 
 
 def value_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
-    for tensor in (*node.data(), *node.results()):
+    return overflows((*node.data(), *node.results()), dtype, ranges)
+
+
+def value_vanishes(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
+    return vanishes((*node.data(), *node.results()), dtype, ranges)
+
+
+def overflows(tensors: Iterable[Tensor], dtype: str, ranges: Ranges) -> Choice | None:
+    for tensor in tensors:
         if _too_large(ranges[tensor], dtype):
             return Choice(
                 "a value is too large for 16 bits", f"{tensor.name} reaches {ranges[tensor].size:.3g}"
@@ -51,8 +59,8 @@ def value_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     return None
 
 
-def value_vanishes(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
-    for tensor in (*node.data(), *node.results()):
+def vanishes(tensors: Iterable[Tensor], dtype: str, ranges: Ranges) -> Choice | None:
+    for tensor in tensors:
         if _too_small(ranges[tensor], dtype):
             return Choice(
                 "a value is too small for 16 bits", f"{tensor.name} is near {ranges[tensor].size:.3g}"

@@ -73,7 +73,7 @@ def narrow(tape: Tape, choices: Choices, device_of: Callable[[Node], Device]) ->
     """The readers get the same numbers, since each would have rounded the tensor first."""
     wanted = {
         (choices.of[user].dtype, choices.of[user].emulated)
-        if user.slots[index].lowerable and choices.of[user].lowered
+        if user.slots[index].lowerable and choices.of[user].lowered and index not in choices.of[user].scaled
         else None
         for user, index in tape.restored.uses
     }

@@ -1,0 +1,131 @@
+"""Scales the gradient that a float16 matrix op reads, and unscales its result, both in float32.
+
+By Cauchy and Schwarz, no element of a product exceeds the product of its operands' norms. The scale is the
+largest power of two that keeps this bound within float16, so nothing overflows and no step is skipped.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from typing import Any, Iterable, NamedTuple, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT32
+
+from castwise.graph_rewrite.graph.output import Output, new_node
+from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, copy
+from castwise.graph_rewrite.stages.precision.edits import Scale
+
+# Half of float16's range, which leaves room for rounding.
+_LARGEST = 2.0**15
+# A float32 number in this range has an inverse that is not flushed to zero.
+_TINY, _HUGE = 2.0**-120, 2.0**120
+
+
+class _Scaled(NamedTuple):
+    gradient: str
+    inverse: str
+
+
+def with_scales(graph: Graph, edits: Iterable[Scale]) -> tuple[Graph, dict[str, str]]:
+    """The float32 graph with these scales, and the new names of the products that had to give up theirs."""
+    writer = _Writer(graph, {graph.by_name[edit.name]: edit for edit in edits})
+    return graph.with_nodes(writer.output.nodes()), writer.renamed
+
+
+class _Writer:
+    def __init__(self, graph: Graph, edits: dict[Node, Scale]) -> None:
+        self.output, self._names = Output(graph), Names(graph.by_name)
+        self.renamed: dict[str, str] = {}
+        self._has_loops = any(node.op == "Enter" for node in graph)
+        self._ranks = {t: rank for node, edit in edits.items() for t, rank in zip(node.inputs, edit.ranks)}
+        self._constants: dict[tuple, str] = {}
+        self._norms: dict[Tensor, str] = {}
+        # The name of each product's true result.
+        self._unscaled = {
+            node.outputs[0]: node.name if node in graph.fetched else self._fresh(node, "unscaled")
+            for node in edits
+        }
+        for result, name in self._unscaled.items():
+            for user, index in result.uses:
+                self.output.edit(user.name).input[index] = name
+        # A layer's two gradient products share one scaled copy, and so one cast.
+        readers = collections.defaultdict(list)
+        for node, edit in edits.items():
+            for index in edit.operands:
+                readers[node.inputs[index], len(edit.operands)].append(node)
+        scaled = {key: self._scaled(*key, products) for key, products in readers.items()}
+        for node, edit in edits.items():
+            self._rewire(node, {i: scaled[node.inputs[i], len(edit.operands)] for i in edit.operands})
+
+    def _scaled(self, gradient: Tensor, gradients_per_product: int, products: Sequence[Node]) -> _Scaled:
+        self._product = products[0]
+        values, rank = self._unscaled.get(gradient, gradient.name), self._ranks[gradient]
+        # A gradient may have any size, so its squares are taken only once it is below 1.
+        total = self._op("Maximum", self._sum(self._op("Abs", values), rank), _TINY)
+        below_one = self._op("Mul", values, self._op("Reciprocal", total))
+        norm = self._op("Mul", total, self._norm(below_one, rank))
+        if gradients_per_product > 1:
+            partner: Any = math.sqrt(_LARGEST)
+        else:
+            others = dict.fromkeys(t for node in products for t in node.data() if t is not gradient)
+            norms = (self._forward_norm(tensor) for tensor in others)
+            partner = functools.reduce(lambda a, b: self._op("Maximum", b, a), norms, 1.0)
+        ratio = self._op("Mul", self._op("Mul", norm, 1 / _LARGEST), partner)
+        # An inf or NaN among the operands stays where it is, as in float32, and the rest go unscaled.
+        ratio = self._op("Select", self._op("Less", ratio, _HUGE), self._op("Maximum", ratio, _TINY), 1.0)
+        exponent = self._op("Ceil", self._op("Mul", self._op("Log", ratio), 1 / math.log(2)))
+        inverse = self._op("Pow", 2.0, exponent)
+        return _Scaled(self._op("Mul", values, self._op("Reciprocal", inverse)), inverse)
+
+    def _rewire(self, product: Node, operands: dict[int, _Scaled]) -> None:
+        self._product = product
+        proto, unscaled = copy(self.output.edit(product.name)), self._unscaled[product.outputs[0]]
+        for index, scaled in operands.items():
+            proto.input[index] = scaled.gradient
+        if unscaled == product.name:
+            proto.name = self.renamed[product.name] = self._fresh(product, "scaled")
+        self.output.put(proto)
+        *first, last = (scaled.inverse for scaled in operands.values())
+        result = functools.reduce(lambda value, inverse: self._op("Mul", value, inverse), first, proto.name)
+        self.output.put(new_node(unscaled, "Mul", [result, last], proto.device, T=DT_FLOAT))
+
+    def _forward_norm(self, tensor: Tensor) -> str:
+        if tensor not in self._norms:
+            self._norms[tensor] = self._norm(self._unscaled.get(tensor, tensor.name), self._ranks[tensor])
+        return self._norms[tensor]
+
+    def _norm(self, values: str, rank: int) -> str:
+        return self._op("Sqrt", self._sum(self._op("Square", values), rank))
+
+    def _sum(self, values: str, rank: int) -> str:
+        if rank < 0:
+            values, rank = self._op("Reshape", values, (-1,), Tshape=DT_INT32), 1
+        total = self._op("Sum", values, tuple(range(rank)), Tidx=DT_INT32)
+        self.output.edit(total).attr["keep_dims"].b = False
+        return total
+
+    def _op(self, op: str, *operands: Any, **types: int) -> str:
+        """Each operand is a tensor's name, a float or a tuple of ints."""
+        first = next(operand for operand in operands if isinstance(operand, str))
+        inputs = [value if isinstance(value, str) else self._constant(value, first) for value in operands]
+        name = self._fresh(self._product, f"scale/{op}")
+        self.output.put(new_node(name, op, inputs, self._product.proto.device, T=DT_FLOAT, **types))
+        return name
+
+    def _constant(self, value: Any, beside: str) -> str:
+        # A control input keeps it in its reader's loop frame.
+        controls = (f"^{beside}",) if self._has_loops else ()
+        key = (value, controls, self._product.proto.device)
+        if key not in self._constants:
+            dtype = DT_INT32 if isinstance(value, tuple) else DT_FLOAT
+            name = self._constants[key] = self._fresh(self._product, "scale/Const")
+            constant = new_node(name, "Const", controls, self._product.proto.device, dtype=dtype)
+            constant.attr["value"].tensor.CopyFrom(tf.compat.v1.make_tensor_proto(value, dtype))
+            self.output.put(constant)
+        return self._constants[key]
+
+    def _fresh(self, product: Node, what: str) -> str:
+        return self._names.fresh(f"{product.name}/castwise_{what}")
