@@ -195,9 +195,7 @@ VARIANTS = {
         lambda p: p.gradients(tf.log(tf.clip_by_value(softmax(p.mm(p.x)), 1e-8, 1)))
     ),
     "a MatMul of 1 / (h + 1e-12)": Hazard(lambda p: p.mm(1 / (relu(p.away_from_zero()) + 1e-12)), FP16),
-    "gradient of l2_normalize of 0 * x": Hazard(
-        lambda p: p.gradients(tf.nn.l2_normalize(p.mm(0 * p.x))), FP16
-    ),
+    "gradient of l2_normalize of 0 * x": Hazard(lambda p: p.gradients(tf.nn.l2_normalize(p.mm(0 * p.x)))),
     "RMS norm after * 500": Hazard(lambda p: p.mm(rms_norm(p.mm(p.x) * 500))),
     "gradient of an RMS norm": Hazard(lambda p: p.gradients(p.mm(rms_norm(p.mm(p.x * 500))))),
     "a square, scaled down again": Hazard(

@@ -18,7 +18,7 @@ class Variant(NamedTuple):
     loss_scaling: bool = False
 
 
-_EMULATED = "allow_mix_precision_bf16"
+_EMULATED, _HALF = "allow_mix_precision_bf16", "allow_mix_precision"
 VARIANTS = {
     "float32": Variant("plain Keras"),
     "tf-pass": Variant("TensorFlow's pass: bfloat16 on a CPU, float16 on a GPU", tensorflow_pass=True),
@@ -37,6 +37,10 @@ VARIANTS = {
         precision_mode="auto",
         fused_adam=True,
         loss_scaling=True,
+    ),
+    "f16": Variant("float16 with FusedAdam, and no wrapper", precision_mode=_HALF, fused_adam=True),
+    "f16-loss-scaled": Variant(
+        "f16 with dynamic loss scaling", precision_mode=_HALF, fused_adam=True, loss_scaling=True
     ),
     "auto-target": Variant('auto with target="cpu-bf16"', precision_mode="auto", target="cpu-bf16"),
     "bf16": Variant(f'castwise.enable("{_EMULATED}")', precision_mode=_EMULATED),

@@ -245,10 +245,6 @@ class Contest:
             self._notes.append(
                 f"About {self._rows} choices are too few to show that agreement: give {needed} or more."
             )
-        if subject.ends.gradients and best.plan and any(op.dtype == FLOAT16 for op in best.plan.lowered):
-            self._notes.append(
-                "float16 training needs loss scaling: use initialize, or a LossScaleOptimizer."
-            )
         if best.options.get("xla") and len({str(batches.shapes(each)) for each in subject.batches}) > 1:
             self._notes.append(
                 "XLA compiles again for each new shape of a batch, which is not in these times."

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 import castwise
+from castwise.base.tf import internals
 from support import v1
 
 MODE = {"float16": "allow_mix_precision", "bfloat16": "allow_mix_precision_bf16"}
@@ -47,6 +48,11 @@ def ran_in(action):
 
 def run_mixed(fetches, feeds=None, dtype="float16", steps=1, **options):
     return run(fetches, feeds, castwise.session_config(MODE[dtype], **options), steps)
+
+
+def loss_scale():
+    """1, as a loss scale of castwise's. The pass adds no scale to a gradient that this multiplies."""
+    return internals.as_loss_scale(lambda: tf.random.uniform([], 1, 1))
 
 
 def run_graph_def(graph_def, fetches, feeds=None):

@@ -326,9 +326,10 @@ def test_a_text_graph_opens_in_any_encoding(tmp_path, encoding):
 def test_a_second_run_clears_what_a_killed_one_left(tmp_path):
     source = frozen(tmp_path / "in.pb")
     script = """
-        import os, pathlib, sys
+        import os, sys
         from castwise.cli import main
-        pathlib.Path.rename = lambda *_: os._exit(0)
+        from castwise.model_files import staging
+        staging.publish = lambda *_: os._exit(0)
         main(sys.argv[1:])
     """
     run_script(script, "convert", source, tmp_path / "out.pb", "--target", "cpu")

@@ -76,19 +76,20 @@ def _edit(match: Match, body: Body, context: Context, scaled: set[str]) -> Atten
         raise LeftAlone("a scope, a rule or another setting has decided the type of one of its ops")
     if len({node.proto.device for node in nodes}) > 1:
         raise LeftAlone("its ops are on several devices")
-    if any(node.name in scaled for node in nodes):
-        raise LeftAlone("its float16 gradients need the one scale of a LossScaleOptimizer")
     sides = [(phase, link) for phase, links in sorted(match.links.items()) for link in links]
     if any(link.side and link.side.shape is None for _, link in sides):
         raise LeftAlone("the rank of its mask is unknown")
     # The types that the precision stage has given the products' operands.
-    types = {_lowered(node, body).slots[0].dtype for node in nodes if is_product(node)}
+    products = [node for node in nodes if is_product(node) and node.name not in scaled]
+    types = {_lowered(node, body).slots[0].dtype for node in products}
     dtype = precision.NAME[types.pop()] if len(types) == 1 else FLOAT32
     form = None
     if context.device(body, match.softmax).kind == "CPU":
         _check_cpu(match, body, context)
     else:
         form = _cudnn_form(match, dtype, body, context)
+    if any(node.name in scaled for node in nodes):
+        raise LeftAlone("its float16 gradients need the one scale of a LossScaleOptimizer")
     return Attention(
         match.softmax.name,
         _ON_GPU if form else _ON_CPU,

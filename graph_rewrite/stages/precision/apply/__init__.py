@@ -52,7 +52,7 @@ class _Writer:
         form = Form(decision.dtype, decision.emulated) if decision and decision.lowered else PLAIN
         for index, (tensor, slot) in enumerate(zip(node.inputs, node.slots)):
             wanted = form if slot.lowerable else PLAIN
-            if wanted != PLAIN and index in self._ordered.get(node.name, ()):
+            if index in self._ordered.get(node.name, ()):
                 proto.input[index] = self._casts.supply_late(tensor, wanted, node)
             else:
                 proto.input[index] = self._casts.supply(tensor, wanted)

@@ -59,6 +59,10 @@ class Casts:
         """Like `supply`, with a cast of the user's own that waits for all that the user waits for."""
         waits = [*user.controls, *(other.node for other in user.inputs if other.node is not tensor.node)]
         controls = sorted({f"^{node.name}" for node in waits})
+        if wanted == PLAIN:
+            dtype = self._computed_as(tensor)
+            inputs = [self.supply(tensor, Form(dtype)), *controls]
+            return self._cast(inputs, user.name, user.proto.device, dtype, FLOAT32)
         return self._narrow([tensor.name, *controls], user.name, user.proto.device, wanted)
 
     def empty_list(self, like: Node, dtype: str) -> str:

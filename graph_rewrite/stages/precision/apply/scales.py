@@ -86,7 +86,7 @@ class _Writer:
         for index, scaled in operands.items():
             proto.input[index] = scaled.gradient
         if unscaled == product.name:
-            proto.name = self.renamed[product.name] = self._fresh(product, "scaled")
+            proto.name = self.renamed[product.name] = self._names.fresh(f"{product.name}/castwise")
         self.output.put(proto)
         *first, last = (scaled.inverse for scaled in operands.values())
         result = functools.reduce(lambda value, inverse: self._op("Mul", value, inverse), first, proto.name)

@@ -96,6 +96,10 @@ def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -
         if choices.of[node].lowered:
             reason = "a variable is cast only after the writes that its reader waits for"
             yield Order(node.name, reason, tuple(inputs))
+    for node in (node for node in body.graph if node in choices.unscaled_followers):
+        narrow = tuple(i for i, tensor in enumerate(node.inputs) if choices.is_stored_in_16_bits(tensor))
+        if narrow and not context.is_compiled(body):
+            yield Order(node.name, "a value waits in 16 bits until its float32 gradient arrives", narrow)
     for tensor, (enter, is_read) in choices.hoisted.items():
         if any(choices.of[user].lowered for user, _ in tensor.uses):
             reason = "a value that a loop never changes is cast once, before the loop"

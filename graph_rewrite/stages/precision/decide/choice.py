@@ -67,6 +67,8 @@ class Choices:
     open_to_rules: set[Node] = field(default_factory=set)
     # The inputs, by index, whose cast must wait until the node could have run.
     ordered: dict[Node, list[int]] = field(default_factory=dict)
+    # The ops that would follow their input, but for a gradient that has no loss scale.
+    unscaled_followers: set[Node] = field(default_factory=set)
     hoisted: dict[Tensor, Entry] = field(default_factory=dict)
     # For the Enter of an empty list that is to hold 16 bits, their type.
     narrowed_lists: dict[Node, str] = field(default_factory=dict)
@@ -79,3 +81,7 @@ class Choices:
         if choice is None or choice.float32_results or choice.scaled or not tensor.slot.lowerable:
             return FLOAT32
         return choice.round_results or choice.dtype
+
+    def is_stored_in_16_bits(self, tensor: Tensor) -> bool:
+        choice = self.of[tensor.node]
+        return choice.lowered and not choice.emulated and self.dtype(tensor) != FLOAT32

@@ -92,6 +92,8 @@ class Followers:
             return Need.NOTHING
         if user.op == "BiasAddGrad" or (user.op in lists.AVERAGES and user not in self._candidates):
             return Need.NO_OFFSET
+        if user in self._choices.unscaled_followers:
+            return Need.NO_OFFSET if user.op in lists.SUMS else Need.RELATIVE
         if user not in self._candidates:
             return Need.FLOAT32
         if user.op in lists.NORMS or user.op in lists.NORM_GRADIENTS:

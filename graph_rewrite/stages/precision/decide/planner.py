@@ -97,8 +97,8 @@ class Planner:
         if FLOAT16 not in (wanted.dtype, wanted.round_results):
             return choice
         scaled = scales.instead_of(wanted, node, self._shared.unscaled())
-        if scaled:
-            self._followers.pop(node, None)
+        if scaled and self._followers.pop(node, None):
+            self._choices.unscaled_followers.add(node)
         return scaled or choice
 
     def _join(self, pair: pairs.Pair) -> list[Node]:

@@ -21,14 +21,18 @@ def _graph():
         yield
 
 
-def build(form, data, open_axes=()):
+def build(form, data, open_axes=(), scale=lambda dy: dy):
     def placeholder(array):
         shape = [None if axis in open_axes else size for axis, size in enumerate(array.shape)]
         return v1.placeholder(tf.as_dtype(array.dtype), shape)
 
     q, k, v, dy, kept = inputs = list(map(placeholder, data))
     out = form(q, k, v, kept)
-    return [out, *tf.gradients(out, [q, k, v], dy)], dict(zip(inputs, data))
+    return [out, *tf.gradients(out, [q, k, v], scale(dy))], dict(zip(inputs, data))
+
+
+def loss_scaled(dy):
+    return dy * graphs.loss_scale()
 
 
 def own_ops(ran):
@@ -59,7 +63,14 @@ def test_each_form_is_fused_and_keeps_its_numbers(name, open_axes):
 def test_long_ragged_cross_attention(monkeypatch, isa, dtype):
     monkeypatch.setenv("CASTWISE_CPU_ISA", isa)
     data = attention.given(queries=531, keys=147, width=21, batch=1)
-    assert_fused(*build(attention.FORMS["selected"][0], data), dtype)
+    assert_fused(*build(attention.FORMS["selected"][0], data, scale=loss_scaled), dtype)
+
+
+def test_float16_gradients_without_a_loss_scale_are_not_fused():
+    fetches, feeds = build(attention.FORMS["added"][0], attention.given(), scale=lambda dy: dy * 1e-9)
+    ran = graphs.run_mixed(fetches, feeds)
+    assert own_ops(ran) == ["Softmax"] and "LossScaleOptimizer" in str(castwise.plans()[-1])
+    assert_near(ran.values, graphs.run(fetches, feeds).values)
 
 
 def test_inference_and_a_gradient_of_only_some_operands():
@@ -194,7 +205,7 @@ SHARED = [(), (), (1,), (0,), (0, 1)]
 @pytest.mark.parametrize("length", [13, 32, 100])
 def test_a_nan_in_a_masked_key_stays_out(length, dtype):
     data = attention.with_a_masked_nan(attention.given(length, length))
-    fetches, feeds = build(attention.FORMS["infinite, and zeroed again"][0], data)
+    fetches, feeds = build(attention.FORMS["infinite, and zeroed again"][0], data, scale=loss_scaled)
     ran = graphs.run_mixed(fetches, feeds, dtype)
     assert own_ops(ran) == ["CastwiseAttention", "CastwiseAttentionGrad"]
     attention.assert_near_where_finite(ran.values, graphs.run(fetches, feeds).values)

@@ -55,7 +55,7 @@ def test_bad_data_and_gradients_are_not_blamed_and_off_it_adds_nothing():
     with tf.Graph().as_default():
         x = v1.placeholder(tf.float32, [16])
         y = layers(x)
-        gradient = tf.gradients(y, x, tf.fill([4, 4], x[0] * x[1]))[0]
+        gradient = tf.gradients(y, x, tf.fill([4, 4], x[0] * x[1]) * graphs.loss_scale())[0]
         assert np.isnan(graphs.run_mixed(y, {x: np.full(16, np.nan)}, check_finite=True).values).all()
         on, off = (
             graphs.run_mixed([y, gradient], {x: np.full(16, 512)}, check_finite=each) for each in (True, None)

@@ -32,7 +32,7 @@ def normed(biased, is_training=True, **settings):
 def with_gradients(results):
     graph = results[0].graph
     sources = [graph.get_tensor_by_name(f"{name}:0") for name in ("x", "kernel", "gain")]
-    return results + tf.gradients(results[0], sources, tf.constant(PROBE))
+    return results + tf.gradients(results[0], sources, PROBE * graphs.loss_scale())
 
 
 def rewritten(results, **options):

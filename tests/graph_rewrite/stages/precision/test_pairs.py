@@ -17,14 +17,14 @@ def _graph():
         yield
 
 
-def recurrent(op="CudnnRNNV3", hand_on=lambda buffer: buffer):
+def recurrent(op="CudnnRNNV3", hand_on=lambda buffer: buffer, scale=graphs.loss_scale):
     x, state = v1.placeholder(tf.float32, [20, 64, 128]), v1.placeholder(tf.float32, [1, 64, 128])
     given = {"input": x, "input_h": state, "input_c": state, "params": v1.placeholder(tf.float32, [132096])}
     if op.endswith("V3"):
         given["sequence_lengths"] = v1.placeholder(tf.int32, [64])
     y, h, c, buffer, *host = getattr(tf.raw_ops, op)(**given, name="forward")
     given.update(output=y, output_h=h, output_c=c, reserve_space=hand_on(buffer))
-    given.update(output_backprop=tf.exp(y), output_h_backprop=state, output_c_backprop=state)
+    given.update(output_backprop=tf.exp(y) * scale(), output_h_backprop=state, output_c_backprop=state)
     given.update({"host_reserved": host[0]} if host else {})
     return [tf.identity(each) for each in getattr(tf.raw_ops, op.replace("RNN", "RNNBackprop"))(**given)]
 
@@ -45,6 +45,11 @@ def types_and_buffer(results, mode=MODE, **options):
 def test_a_recurrent_op_is_lowered_with_its_gradient(op):
     assert types_and_buffer(recurrent(op), target=TARGET) == ("float16", "float16", [])
     assert castwise.plans()[-1]["forward"].flops == 2 * 20 * 64 * 132096
+
+
+def test_without_a_loss_scale_both_stay_float32_and_the_plan_says_why():
+    assert types_and_buffer(recurrent(scale=lambda: 1), target=TARGET) == ("float32", "float32", [])
+    assert "no loss scale" in str(castwise.plans()[-1])
 
 
 @pytest.mark.parametrize("mode", ["auto", "force_fp16", "allow_fp32_to_fp16"])
