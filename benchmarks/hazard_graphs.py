@@ -223,7 +223,7 @@ VARIANTS = {
     "a MatMul of exp(h + 12)": Hazard(lambda p: p.mm(tf.exp(p.mm(p.x) * 0.1 + 12)), FP16),
     "a product of two large operands": Hazard(lambda p: tf.matmul(p.x * 300, p.x * 400), FP16),
     "a large value through a call": Hazard(large_value_through_a_call, FP16),
-    "gradient of a loss times 1e-9": Hazard(lambda p: p.gradients(p.mm(p.mm(p.x)) * 1e-9), FP16),
+    "gradient of a loss times 1e-9": Hazard(lambda p: p.gradients(tf.tanh(p.mm(p.mm(p.x))) * 1e-9)),
     "gradient of log(1 - sigmoid(h))": Hazard(
         lambda p: saturated_gradient(p, lambda h: 1 - tf.sigmoid(h), 7.5)
     ),

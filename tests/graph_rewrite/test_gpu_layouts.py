@@ -39,7 +39,7 @@ def test_a_training_graph_is_no_worse_than_under_tensorflows_pass(library, name)
     def step(x, y):
         with tf.GradientTape() as tape:
             loss = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
-        return tape.gradient(loss, model.trainable_variables)
+        return tape.gradient(loss, model.trainable_variables, tf.ones_like(loss) * graphs.loss_scale())
 
     ours, theirs = censuses(step.get_concrete_function())
     assert theirs["Conv2D", "NHWC"] > 30
@@ -73,7 +73,7 @@ def test_keras_2_recurrent_layers_are_lowered_once_grappler_has_inlined_them(lay
     def step(x):
         with tf.GradientTape() as tape:
             y = model(x, training=True)
-        return tape.gradient(y, model.trainable_variables)
+        return tape.gradient(y, model.trainable_variables, tf.ones_like(y) * graphs.loss_scale())
 
     graph = step.get_concrete_function().graph
     config = castwise.session_config("allow_mix_precision", target=virtual_gpu.TARGET)

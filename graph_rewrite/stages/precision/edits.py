@@ -22,6 +22,8 @@ class Scale(NamedTuple):
     operands: tuple[int, ...]
     # Of all its inputs; -1 where unknown.
     ranks: tuple[int, ...]
+    # Whether each example, along the first axis of the gradient and of the result, has a scale of its own.
+    per_example: bool
 
 
 class Order(NamedTuple):

@@ -121,7 +121,7 @@ def test_initialize_adds_loss_scaling_only_for_float16(keras):
 
 
 @pytest.mark.slow
-def test_gradients_that_underflow_need_the_scaling_that_initialize_adds(keras):
+def test_gradients_that_would_underflow_are_scaled_with_or_without_initialize(keras):
     """The tiny factor arrives as data, where no analysis can see it."""
     targets, weights = np.full((4, 1), 3.0, "f"), np.full(4, 1e-9, "f")
     learned = {}
@@ -136,8 +136,7 @@ def test_gradients_that_underflow_need_the_scaling_that_initialize_adds(keras):
             model.train_on_batch(X, targets, sample_weight=weights)
         learned[scaled] = model.get_weights()[0].item()
         castwise.disable()
-    assert learned[False] == 1
-    assert learned[True] == pytest.approx(3, abs=0.05)
+    assert list(learned.values()) == pytest.approx([3, 3], abs=0.05)
 
 
 @pytest.mark.slow

@@ -55,18 +55,19 @@ class _Writer:
         readers = collections.defaultdict(list)
         for node, edit in edits.items():
             for index in edit.operands:
-                readers[node.inputs[index], len(edit.operands)].append(node)
+                readers[node.inputs[index], len(edit.operands), edit.per_example].append(node)
         scaled = {key: self._scaled(*key, products) for key, products in readers.items()}
         for node, edit in edits.items():
-            self._rewire(node, {i: scaled[node.inputs[i], len(edit.operands)] for i in edit.operands})
+            form = len(edit.operands), edit.per_example
+            self._rewire(node, {index: scaled[(node.inputs[index], *form)] for index in edit.operands})
 
-    def _scaled(self, gradient: Tensor, gradients_per_product: int, products: Sequence[Node]) -> _Scaled:
+    def _scaled(self, gradient: Tensor, gradients_per_product: int, per_example: bool, products: Sequence[Node]) -> _Scaled:
         self._product = products[0]
         values, rank = self._unscaled.get(gradient, gradient.name), self._ranks[gradient]
         # A gradient may have any size, so its squares are taken only once it is below 1.
-        total = self._op("Maximum", self._sum(self._op("Abs", values), rank), _TINY)
+        total = self._op("Maximum", self._sum(self._op("Abs", values), rank, per_example), _TINY)
         below_one = self._op("Mul", values, self._op("Reciprocal", total))
-        norm = self._op("Mul", total, self._norm(below_one, rank))
+        norm = self._op("Mul", total, self._norm(below_one, rank, per_example))
         if gradients_per_product > 1:
             partner: Any = math.sqrt(_LARGEST)
         else:
@@ -75,7 +76,7 @@ class _Writer:
             partner = functools.reduce(lambda a, b: self._op("Maximum", b, a), norms, 1.0)
         ratio = self._op("Mul", self._op("Mul", norm, 1 / _LARGEST), partner)
         # An inf or NaN among the operands stays where it is, as in float32, and the rest go unscaled.
-        ratio = self._op("Select", self._op("Less", ratio, _HUGE), self._op("Maximum", ratio, _TINY), 1.0)
+        ratio = self._op("SelectV2", self._op("Less", ratio, _HUGE), self._op("Maximum", ratio, _TINY), 1.0)
         exponent = self._op("Ceil", self._op("Mul", self._op("Log", ratio), 1 / math.log(2)))
         inverse = self._op("Pow", 2.0, exponent)
         return _Scaled(self._op("Mul", values, self._op("Reciprocal", inverse)), inverse)
@@ -97,14 +98,14 @@ class _Writer:
             self._norms[tensor] = self._norm(self._unscaled.get(tensor, tensor.name), self._ranks[tensor])
         return self._norms[tensor]
 
-    def _norm(self, values: str, rank: int) -> str:
-        return self._op("Sqrt", self._sum(self._op("Square", values), rank))
+    def _norm(self, values: str, rank: int, per_example: bool = False) -> str:
+        return self._op("Sqrt", self._sum(self._op("Square", values), rank, per_example))
 
-    def _sum(self, values: str, rank: int) -> str:
+    def _sum(self, values: str, rank: int, per_example: bool) -> str:
         if rank < 0:
             values, rank = self._op("Reshape", values, (-1,), Tshape=DT_INT32), 1
-        total = self._op("Sum", values, tuple(range(rank)), Tidx=DT_INT32)
-        self.output.edit(total).attr["keep_dims"].b = False
+        total = self._op("Sum", values, tuple(range(int(per_example), rank)), Tidx=DT_INT32)
+        self.output.edit(total).attr["keep_dims"].b = per_example
         return total
 
     def _op(self, op: str, *operands: Any, **types: int) -> str:

@@ -19,8 +19,9 @@ from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.stages import Context, Decide
-from castwise.graph_rewrite.stages.precision.edits import Detach, Guard, Hoist, Narrow, Order, Round, Scale
+from castwise.graph_rewrite.stages.precision.edits import Detach, Guard, Hoist, Narrow, Order, Round
 
+from . import scales
 from .choice import Choice, Choices, Shared
 from .planner import Planner
 
@@ -87,11 +88,7 @@ def idle(reason: str) -> Decide:
 def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -> Iterator[Any]:
     for node in statistics.moving_averages(body) if may_overflow else ():
         yield Guard(node.name, "moving statistics ignore an overflowing step")
-    for node, choice in choices.of.items():
-        if choice.scaled:
-            ranks = tuple(-1 if tensor.shape is None else len(tensor.shape) for tensor in node.inputs)
-            reason = "a gradient is scaled on its way into a float16 matrix op, and unscaled after it"
-            yield Scale(node.name, reason, choice.scaled, ranks)
+    yield from scales.edits(choices)
     for node, inputs in choices.ordered.items():
         if choices.of[node].lowered:
             reason = "a variable is cast only after the writes that its reader waits for"

@@ -159,6 +159,14 @@ def test_every_float16_mode_scales_a_fed_gradient_of_unknown_rank(mode):
     assert 0 < np.linalg.norm(got[0] - wanted[0]) < 0.02 * np.linalg.norm(wanted[0])
 
 
+@pytest.mark.parametrize("model", [dense, lambda x: tf.nn.conv1d(x[..., None], weights(3, 1, 4), 1, "SAME")])
+def test_each_example_keeps_its_gradient_however_small_beside_the_others(model):
+    x, _, feeds = inputs(0)
+    y, sizes = tf.reshape(model(x), [32, -1]), np.logspace(-20, 5, 32, dtype="f")[:, None]
+    (gradient,) = tf.gradients(y, x, y * sizes)
+    assert set(graphs.matrix_types(assert_as_in_float32([gradient / sizes], feeds))) == {"float16"}
+
+
 def test_zeros_stay_zeros_and_a_nan_stays_in_its_example():
     x, _, feeds = inputs(0)
     seed = v1.placeholder(tf.float32, [32, 16])
