@@ -20,6 +20,7 @@ _PASS_THROUGH = (
     "Relu",
     "ReluGrad",
     "Squeeze",
+    "ExpandDims",
     "Snapshot",
     "Maximum",
 )
