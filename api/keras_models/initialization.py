@@ -31,6 +31,7 @@ def initialize(
     opt_level: str | None = None,
     loss_scale: str | float | None = None,
     memory_limit: str | float | None = None,
+    batch_norm_per_part: bool = False,
     precision_mode_v2: str | None = None,
     policy: table.PolicyOption = None,
     modify_mixlist: table.PathOption = None,
@@ -53,11 +54,15 @@ def initialize(
             in 16 bits with float32 masters in the optimizer, and "O3" is pure 16-bit. At every level the
             optimizer becomes a `LossScaleOptimizer`, so that one training loop serves them all.
         loss_scale: "dynamic" or a fixed number. By default it is dynamic for float16, except at "O3".
-        memory_limit: Bytes, or like "300MB". `fit` and `evaluate` split a batch that would need more.
+        memory_limit: Bytes, or like "300MB". `fit` and `evaluate` split a batch that would need more,
+            or raise a ValueError if the parts cannot give the whole batch's update and metrics.
+        batch_norm_per_part: Lets batch normalisation take its statistics from each part of a split batch.
     """
     models, level = _listed(model), opt_levels.level_named(opt_level)
     chosen = _options(opt_level, level, locals())
     limit = None if memory_limit is None else amounts.to_bytes(memory_limit)
+    if batch_norm_per_part and limit is None:
+        raise ValueError("batch_norm_per_part needs a memory_limit: without one, no batch is split")
     own = dataclasses.replace(chosen, limits_memory=limit is not None)
     chosen = precedence.in_force(own)
     dtype = chosen.dtype_on(Machine(chosen.target).device())
@@ -86,7 +91,9 @@ def initialize(
                 each.optimizer = after
         wrapping.follow(each, wrapped if len(wrapped) != len(models) else [wrapped[models.index(each)]])
         lower(each, own)
-        splitting.limit_memory(each, chosen, limit)
+        splitting.limit_memory(
+            each, splitting.Settings(limit, batch_norm_per_part, chosen) if limit else None
+        )
     if optimizer is _OMITTED:
         return model
     return model, type(optimizer)(wrapped) if isinstance(optimizer, (list, tuple)) else wrapped[0]

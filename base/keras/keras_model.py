@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
-from castwise.base.tf import TF1, VERSION
+from castwise.base.tf import TF1
 
 _STEP_FUNCTION = re.compile(
     r"((one|multi)_step_on_data(_distributed)?|(train|test|predict)_function)(_cw\w+)?"
@@ -32,11 +32,6 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def is_keras_3(model: Any) -> bool:
     return keras_compat.is_keras_3(keras_compat.library_of(model))
-
-
-def overrides(model: Any, method: str) -> bool:
-    module = getattr(type(model), method).__module__
-    return module.split(".")[0] not in keras_compat.PACKAGES
 
 
 def layers_of(model: Any) -> list[Any]:
@@ -80,48 +75,9 @@ def compiled_loss(model: Any, x: Any, y: Any, predictions: Any, weights: Any = N
     )
 
 
-def inference_loss(model: Any, data: Any) -> tf.Tensor:
-    """The loss of a batch, with no dropout and no update of moving statistics."""
-    x, y, sample_weight = (*data, None, None)[:3] if isinstance(data, (tuple, list)) else (data, None, None)
-    if not is_keras_3(model):
-        return compiled_loss(model, x, y, model(x, training=False), sample_weight)
-    y_pred = model(x, training=False) if model._call_has_training_arg else model(x)
-    return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=False)
-
-
-def losses_are_built(model: Any) -> bool:
-    if is_keras_3(model):
-        return bool(model._compile_loss and model._compile_loss.built)
-    return bool(model.compiled_loss._built)
-
-
-def losses_wrapped(model: Any, wrap: Callable[[int, Any], Any]) -> contextlib.AbstractContextManager:
-    """Has the model call `wrap(index, loss)` in place of each loss that it was compiled with."""
-    if not losses_are_built(model):
-        return contextlib.nullcontext()
-    if is_keras_3(model):
-        compiled = model._compile_loss
-        entries = [each._replace(loss=wrap(i, each.loss)) for i, each in enumerate(compiled._flat_losses)]
-        return replaced(compiled, "_flat_losses", entries)
-    compiled = model.compiled_loss
-    return replaced(compiled, "_losses", [loss and wrap(i, loss) for i, loss in enumerate(compiled._losses)])
-
-
 @contextlib.contextmanager
-def metrics_watched(model: Any, examples: Any | None) -> Iterator[list[Any]]:
-    """Lists the metrics that a part of this many `examples` updates. With None, updates are dropped."""
-    updated: list[Any] = []
-    compiled = model._compile_loss if is_keras_3(model) else None
-    # Keras 3 weighs these by the static batch size, which is unknown for the odd part of a batch.
-    per_output = compiled.metrics if compiled else []
-
-    def update(metric: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if examples is None:
-            return None
-        updated.append(metric)
-        if any(metric is each for each in per_output):
-            kwargs["sample_weight"] = examples
-        return original(*args, **kwargs)
+def metrics_for_parts(model: Any, batch_size: int | None) -> Iterator[None]:
+    """Lets a step update and read the model's metrics in a loop over the parts of a batch."""
 
     def build_and_keep_local(build: Callable[..., None], *args: Any) -> None:
         build(*args)
@@ -131,17 +87,22 @@ def metrics_watched(model: Any, examples: Any | None) -> Iterator[list[Any]]:
         for metric in model.metrics:
             stack.enter_context(replaced(metric, "result", functools.partial(_local_result, metric)))
 
+    def update(original: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
+        return original(value, sample_weight=batch_size)
+
     with contextlib.ExitStack() as stack:
-        for metric in model.metrics:
-            stand_in = functools.partial(update, metric, metric.update_state)
-            stack.enter_context(replaced(metric, "update_state", stand_in))
-        keep_local()
-        # The first step makes metrics that are not among those above.
-        for maker in () if is_keras_3(model) else filter(None, (model.compiled_loss, model.compiled_metrics)):
-            stack.enter_context(
-                replaced(maker, "build", functools.partial(build_and_keep_local, maker.build))
-            )
-        yield updated
+        if is_keras_3(model):
+            # Each output's loss is weighed by the static batch size, which a part does not have.
+            for metric in model._compile_loss.metrics if model._compile_loss else ():
+                stand_in = functools.partial(update, metric.update_state)
+                stack.enter_context(replaced(metric, "update_state", stand_in))
+        else:
+            keep_local()
+            # The first step makes metrics that are not among those above.
+            for maker in filter(None, (model.compiled_loss, model.compiled_metrics)):
+                stand_in = functools.partial(build_and_keep_local, maker.build)
+                stack.enter_context(replaced(maker, "build", stand_in))
+        yield
 
 
 def _local_result(metric: Any) -> Any:
@@ -149,14 +110,11 @@ def _local_result(metric: Any) -> Any:
     return type(metric).result(metric)
 
 
-def logs_of(metrics: Iterable[Any]) -> dict[str, Any]:
+def logs_over_replicas(model: Any) -> dict[str, Any]:
+    """The results that `metrics_for_parts` has kept from being added up over the replicas."""
     logs: dict[str, Any] = {}
-    for metric in metrics:
+    is_shared = not is_keras_3(model) and tf.distribute.get_strategy().num_replicas_in_sync > 1
+    for metric in model.metrics if is_shared else ():
         result = metric.result()
         logs.update(result if isinstance(result, dict) else {metric.name: result})
     return logs
-
-
-def mask_of(tensor: Any) -> tf.Tensor | None:
-    """The mask that a loss's mean leaves out. Before 2.10, masked terms count as zeros."""
-    return getattr(tensor, "_keras_mask", None) if VERSION >= (2, 10) else None

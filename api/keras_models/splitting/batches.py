@@ -37,30 +37,35 @@ class Batch:
         given = dict(zip(self._rows, tensors))
         return tf.nest.pack_sequence_as(self._data, [given.get(i, x) for i, x in enumerate(self._leaves)])
 
-    def part(self, start: Any, count: Any) -> Any:
+    def part(self, start: Any, count: Any, name: str | None = None) -> list[tf.Tensor]:
         parts = []
         for tensor in self.tensors:
             others = tensor.shape.rank - 1
-            part = tf.slice(tensor, [start] + [0] * others, [count] + [-1] * others)
+            part = tf.slice(tensor, [start] + [0] * others, [count] + [-1] * others, name)
             parts.append(
                 tf.ensure_shape(part, [count if isinstance(count, int) else None, *tensor.shape[1:]])
             )
-        return self.holding(parts)
+        return parts
 
-    def sum_over_parts(self, part_size: Any, run: Callable[[Any, Any], Any], after: Any = ()) -> Any:
-        """Adds up `run(part, its size)`, a nest of tensors, with no two parts in memory at once.
+    def sum_over_parts(self, part_size: Any, run: Callable[..., Any], after: Any = ()) -> Any:
+        """Adds up `run(rows, share, is_last)`, a nest of tensors, with no two parts in memory at once.
 
         The odd part goes first, outside the loop, because XLA needs one shape for all iterations.
         """
+
+        def run_part(rows: list[tf.Tensor], start: Any, count: Any) -> Any:
+            share = tf.cast(count, tf.float32) / tf.cast(self.size, tf.float32)
+            return run(rows, share, tf.equal(start + count, self.size))
+
         odd = (self.size - 1) % part_size + 1
         with tf.control_dependencies(tf.nest.flatten(after)):
             first = self.part(0, odd)
-        totals = run(first, odd)
+        totals = run_part(first, 0, odd)
         with tf.control_dependencies(tf.nest.flatten(totals)):
             start = tf.identity(odd)
 
         def add_part(start: tf.Tensor, sums: list[tf.Tensor]) -> Any:
-            results = tf.nest.flatten(run(self.part(start, part_size), part_size))
+            results = tf.nest.flatten(run_part(self.part(start, part_size), start, part_size))
             return start + part_size, [total + result for total, result in zip(sums, results)]
 
         _, sums = tf.while_loop(

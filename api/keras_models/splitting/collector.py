@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -27,8 +27,9 @@ def apply_scaled(optimizer: Any, grads: Sequence[tf.Tensor], variables: Sequence
 class Collector:
     """`factor` is the loss scale times the part's share, so the parts' gradients only need adding up."""
 
-    def __init__(self, optimizer: Any, factor: Any) -> None:
+    def __init__(self, optimizer: Any, factor: Any, on_update: Callable[[list[Any]], Any]) -> None:
         self._optimizer = optimizer
+        self._on_update = on_update
         self._factor = factor
         self._is_scaled = False
         self._updates: list[list[tuple[tf.Tensor, Any]]] = []
@@ -72,6 +73,7 @@ class Collector:
         self._updates.append(
             [(_wide(g) if self._is_scaled else self._times(g, self._factor), v) for g, v in pairs]
         )
+        self._on_update([variable for _, variable in pairs])
 
     def _times(self, grad: Any, factor: Any) -> tf.Tensor | None:
         if grad is None:

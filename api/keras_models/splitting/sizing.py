@@ -63,7 +63,8 @@ class Sizer:
             shapes = [tf.shape(tensor)[1:] for tensor in batch.tensors]
             capacity = tf.reshape(tf.numpy_function(self._capacity_at_run_time, shapes, tf.int32), [])
         left = 1 - tf.minimum(tf.cast(fixed / self._limit, tf.float32), _MOST_FOR_FIXED)
-        return tf.maximum(tf.cast(tf.cast(capacity, tf.float32) * left, tf.int32), 1)
+        part_size = tf.maximum(tf.cast(tf.cast(capacity, tf.float32) * left, tf.int32), 1)
+        return tf.where(batch.size <= capacity, batch.size, part_size)
 
     def _static_part_size(self, example: Shapes, size: int, fixed: float) -> int:
         if self._growth(example, size) <= _usable(self._limit):

@@ -89,7 +89,7 @@ def assert_trains_alike(split, whole, sizes, *data, tolerance=1e-5, **options):
 
 
 @pytest.mark.slow
-def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, caplog):
+def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras):
     def settings():
         optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.1)
         return {"optimizer": optimizer, "weighted_metrics": ["mae"]}
@@ -97,7 +97,6 @@ def test_uneven_parts_with_weights_regularisers_clipping_and_metrics(keras, capl
     split, whole, sizes = twins(keras, simple, settings)
     assert_trains_alike(split, whole, sizes, X, Y, sample_weight=WEIGHTS, epochs=2, validation_data=(X, Y))
     assert float(sizes.total) == 2 * EXAMPLES
-    assert "train differently" not in caplog.text
 
 
 @pytest.mark.slow
@@ -113,7 +112,7 @@ def test_batches_of_several_sizes(keras, how):
 
 
 @pytest.mark.slow
-def test_masks_and_several_inputs_and_outputs(keras, caplog):
+def test_masks_and_several_inputs_and_outputs(keras):
     def build(keras, sizes):
         layers = keras.layers
         tokens, features = keras.Input((3,), dtype="int32"), keras.Input((4,))
@@ -133,7 +132,6 @@ def test_masks_and_several_inputs_and_outputs(keras, caplog):
     tokens[:12] = 0
     inputs, weights = {"tokens": tokens, "features": X}, [RANDOM.rand(EXAMPLES, 3), WEIGHTS, WEIGHTS**4]
     assert_trains_alike(*twins(keras, build, settings), inputs, [tags, Y, Y], sample_weight=weights)
-    assert "train differently" not in caplog.text
 
 
 @pytest.mark.slow
@@ -163,7 +161,7 @@ def test_float16_with_a_loss_scale_under_a_strategy(keras):
 
 @pytest.mark.slow
 @once
-def test_a_custom_train_step(keras, caplog):
+def test_a_custom_train_step(keras):
     class Custom(keras.Model):
         def train_step(self, data):
             with tf.GradientTape() as tape:
@@ -173,7 +171,6 @@ def test_a_custom_train_step(keras, caplog):
             return {"error": loss}
 
     assert_trains_alike(*twins(keras, lambda *given: simple(*given, Custom), dict), X, Y)
-    assert "must be a mean over examples" in caplog.text
 
 
 def test_a_step_that_bypasses_its_optimizer_is_refused(keras):
@@ -190,22 +187,29 @@ def test_a_step_that_bypasses_its_optimizer_is_refused(keras):
 
 
 @pytest.mark.slow
-@once
-def test_batch_norm_and_a_coupling_loss_are_named(keras, caplog):
-    def dice(labels, logits):
-        predicted = tf.sigmoid(logits)
-        return 1 - 2 * tf.reduce_sum(labels * predicted) / tf.reduce_sum(labels + predicted)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs_compiled_keras)])
+def test_a_coupled_batch_is_refused_only_once_it_does_not_fit(keras, compiled):
+    def build(keras, sizes):
+        return simple(keras, sizes, between=[keras.layers.BatchNormalization(name="norm")])
 
-    model = simple(keras, Sizes(), between=[keras.layers.BatchNormalization(name="norm")])
-    model.compile("sgd", dice)
-    castwise.initialize(model, memory_limit=LIMIT).train_on_batch(X, Y)
-    assert "batch normalisation (norm)" in caplog.text
-    assert "the loss couples the examples" in caplog.text
+    def batches(*sizes):
+        signature = (tf.TensorSpec((None, 4)), tf.TensorSpec((None, 2)))
+        return tf.data.Dataset.from_generator(
+            lambda: ((X[:n], Y[:n]) for n in sizes), output_signature=signature
+        )
+
+    split, whole, sizes = twins(keras, build, lambda: {"jit_compile": True} if compiled else {})
+    assert_trains_alike(split, whole, sizes, batches(3, 2), batch_size=None)
+    before, steps = split.get_weights(), int(split.optimizer.iterations.numpy())
+    with pytest.raises(ValueError, match=r"memory_limit.*norm.*batch_norm_per_part=True"):
+        split.fit(batches(EXAMPLES), verbose=0)
+    assert all(map(np.array_equal, split.get_weights(), before))
+    assert int(split.optimizer.iterations.numpy()) == steps
 
 
 @pytest.mark.slow
 @once
-def test_an_ample_limit_and_a_lifted_one_leave_the_batch_whole(keras, caplog):
+def test_an_ample_limit_and_a_lifted_one_leave_the_batch_whole(keras):
     sizes = Sizes()
     model = simple(keras, sizes, between=[keras.layers.BatchNormalization()])
     model.compile("sgd", "mse")
@@ -214,7 +218,6 @@ def test_an_ample_limit_and_a_lifted_one_leave_the_batch_whole(keras, caplog):
         sizes.largest.assign(0)
         castwise.initialize(model, memory_limit=limit).train_on_batch(X, Y)
         assert float(sizes.largest) == EXAMPLES
-    assert "train differently" not in caplog.text
 
 
 def test_the_need_of_one_example_follows_the_weights_shapes(keras):
