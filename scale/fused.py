@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from castwise.base.keras import keras_compat
+from castwise.base.keras import backends, keras_compat
 from castwise.base.tf import tf_compat
 from castwise.ops import updates
 from castwise.scale import gradients
@@ -17,6 +17,7 @@ class _Fused:
     """Becomes a subclass of Keras's optimizer of its kind, whose state and config it keeps."""
 
     def __new__(cls, *args: Any, keras: Any = None, **kwargs: Any) -> Any:
+        backends.require_tensorflow(cls.__name__, keras or (None if hasattr(cls, "_keras") else tf.keras))
         return object.__new__(cls if hasattr(cls, "_keras") else concrete_class(cls, keras or tf.keras))
 
     def __init__(self, *args: Any, keras: Any = None, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from castwise.base.keras import backends
 from castwise.entry import compiling
 from castwise.graph_rewrite.devices.device import Machine
 from castwise.graph_rewrite.graph.precision import BFLOAT16
@@ -58,6 +59,7 @@ def compare(
     `judge` and `quiet` are as in `castwise.tune`.
     The mode defaults to the device's fast 16-bit type, or to float16 if it has none.
     """
+    backends.require_tensorflow("compare", fn_or_model)
     chosen, judged = from_keywords(locals()), Judge(judge, tolerance, gradient_tolerance)
     if not chosen.names_mode:
         chosen = _with_default_mode(chosen)

@@ -7,6 +7,7 @@ import functools
 from typing import Any, Callable
 
 from castwise.base import notices
+from castwise.base.keras import backends
 from castwise.base.tf import eager_context
 from castwise.entry import keras_session, precedence, session, trace_time
 from castwise.graph_rewrite import bridge, history
@@ -76,6 +77,7 @@ def disable() -> None:
 
 def _switch(options: Options | None) -> None:
     precedence.process = options
+    backends.require_for_every_model("enable" if options else None)
     adjust = None
     if options:
         is_off = eager_context.config().graph_options.rewrite_options.disable_meta_optimizer

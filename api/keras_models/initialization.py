@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from castwise.base import amounts, notices
-from castwise.base.keras import keras_compat
+from castwise.base.keras import backends, keras_compat
 from castwise.base.tf import TF1
 from castwise.entry import keras_session, precedence
 from castwise.graph_rewrite.devices.device import Machine
@@ -59,6 +59,7 @@ def initialize(
         batch_norm_per_part: Lets batch normalisation take its statistics from each part of a split batch.
     """
     models, level = _listed(model), opt_levels.level_named(opt_level)
+    backends.require_tensorflow("initialize", *models, *_listed(optimizer))
     chosen = _options(opt_level, level, locals())
     limit = None if memory_limit is None else amounts.to_bytes(memory_limit)
     if batch_norm_per_part and limit is None:

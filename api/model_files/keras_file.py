@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from castwise.base.keras import keras_compat
+from castwise.base.keras import backends, keras_compat
 
 from . import saved_model, staging
 from .model import Model, ModelError, failing_as
@@ -48,4 +48,8 @@ def _keras_for(version: str) -> Any:
         raise ModelError(
             f"Keras {version} wrote it, and no Keras of that generation is installed (tf_keras is Keras 2)"
         )
+    try:
+        backends.require_tensorflow("reading a .keras file", keras)
+    except ValueError as error:
+        raise ModelError(str(error)) from None
     return keras

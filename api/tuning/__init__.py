@@ -8,6 +8,7 @@ import numbers
 from typing import Any, Callable
 
 from castwise.base import notices
+from castwise.base.keras import backends
 from castwise.comparison.bench import Bench
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
@@ -63,6 +64,7 @@ def tune(
         budget: The seconds after which it stops, once it has a result. None is no limit.
         quiet: Shows no progress and prints no table.
     """
+    backends.require_tensorflow("tune", model_or_fn)
     given, judged = from_keywords(locals()), Judge(judge, tolerance, gradient_tolerance)
     request = subjects.Request(data, targets, batch_size, gradients, updates=True)
     result = run(lambda: subjects.of(model_or_fn, request), given, judged, budget, quiet)

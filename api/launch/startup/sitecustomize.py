@@ -26,9 +26,15 @@ class _Launcher:
 
     def install(self) -> None:
         from castwise.base import import_hooks
+        from castwise.base.keras import backends
 
         sys.meta_path.insert(0, self)
         import_hooks.when_imported("tensorflow", self._start)
+        import_hooks.when_imported(
+            "keras", lambda keras: backends.warn_of_other_backend("castwise run", keras)
+        )
+        if self._settings["options"]:
+            backends.require_for_every_model("castwise run")
         if self._settings["tf_api"] == 1 or self._settings["uses_npu_device"]:
             self._choose_keras_2()
             self._start_before_importing()
