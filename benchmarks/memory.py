@@ -97,7 +97,7 @@ def measure_here(arguments: argparse.Namespace) -> None:
     name, variant, batch, examples, limit = arguments.child
     options = {"target": arguments.target} if arguments.target else {}
     if int(limit):
-        options["memory_limit"] = int(limit)
+        options.update(memory_limit=int(limit), batch_norm_per_part=name == "resnet")
     step = training_step(name, variant, int(batch), int(examples), **options)
     for _ in sys.stdin:
         cpu, wall = time.process_time(), time.perf_counter()

@@ -44,6 +44,12 @@ class Collector:
                 "memory_limit needs a train_step that updates the weights with one call of self.optimizer; "
                 f"this one makes {len(self._updates)}. Use LossScaleOptimizer(accumulation_steps=...)."
             )
+        graph = tf.compat.v1.get_default_graph()
+        if any(grad.graph is not graph for grad, _ in self._updates[0]):
+            raise ValueError(
+                "memory_limit needs a train_step that calls self.optimizer outside any tf.function, loop or "
+                "branch of its own. Remove its @tf.function: Keras traces the step itself."
+            )
         return [grad for grad, _ in self._updates[0]], [variable for _, variable in self._updates[0]]
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:

@@ -21,6 +21,7 @@ from castwise.graph_rewrite.graph import functions, lists
 from castwise.keras_models.splitting import axes, shapes
 from castwise.keras_models.splitting.values import (
     RANDOM,
+    Counted,
     Coupled,
     Indices,
     Read,
@@ -55,10 +56,9 @@ _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", 
 
 class Write(NamedTuple):
     variable: int
-    # What is assigned or, if it `adds`, added. It is input `index` of `op`.
+    # What is assigned or, if it `adds`, added. It is the second input of `op`.
     value: Value
     op: tf.Operation
-    index: int
     adds: bool
     # The variable's value before, if the step has read it.
     previous: tf.Tensor | None
@@ -166,9 +166,9 @@ class Analysis:
             return self._write(op, inputs)
         if op.type in _READS:
             inputs = [self._read(op, inputs[0]), *inputs[1:]]
-        coupled = next((value for value in inputs if isinstance(value, Coupled)), None)
+        coupled = [value for value in inputs if isinstance(value, Coupled)]
         if coupled:
-            return coupled
+            return min(coupled, key=lambda value: isinstance(value, Counted))
         if op.type in ("TensorListSetItem", "TensorListPushBack"):
             return join(op, inputs[0], inputs[-1]) if isinstance(inputs[-2], (Shared, Rows)) else mixed_by(op)
         if op.type in ("TensorListGetItem", "TensorListStack", "TensorListFromTensor"):
@@ -184,14 +184,21 @@ class Analysis:
             return Rows(like.layout.sources, 0, like.axis, like.layout)
         result = shapes.result(op, inputs) if any(isinstance(v, (Rows, Sizes)) for v in inputs) else None
         result = result or self._computed(op, inputs)
-        if isinstance(result, (Total, Coupled)) and op.name.startswith(tuple(self.batch_norms)):
-            if self._waives_batch_norm:
+        if op.name.startswith(tuple(self.batch_norms)):
+            is_statistic = isinstance(result, (Total, Coupled))
+            if self._waives_batch_norm and (is_statistic or result.degree):
                 return Shared(frozenset([RANDOM]))
-            return _batch_norm(op)
+            if is_statistic:
+                return _batch_norm(op)
+        if op.type.startswith("Stateless") and isinstance(result, Rows) and not sources:
+            return Coupled(
+                reason=f"{named(op)} has a constant seed, so every part would draw the same numbers"
+            )
         return result.but(sources=result.sources | sources)
 
     def _sources(self, op: tf.Operation, inputs: list[Value]) -> frozenset:
-        if not lists.RANDOM.match(op.type):
+        is_constant = op.type.startswith("Stateless") and not sources_of(inputs)
+        if is_constant or not lists.RANDOM.match(op.type):
             return sources_of(inputs)
         seeds = sources_of(v for x, v in zip(op.inputs, inputs) if not x.dtype.is_floating)
         self.seeds.update(source.variable for source in seeds if isinstance(source, Read))
@@ -215,7 +222,7 @@ class Analysis:
             return mixed_by(op)
         degree = self._degree(op, inputs)
         if degree is None:
-            return Coupled(reason=f"the result of {named(op)} depends on the number of examples in a batch")
+            return Counted(reason=f"the result of {named(op)} depends on the number of examples in a batch")
         if not rows:
             return totals[0].but(degree=degree) if totals else Shared(degree=degree)
         destinations = {axes.destination(op, index, value.axis) for index, value in rows.items()}
@@ -292,12 +299,14 @@ class Analysis:
             return Shared()
         handle = self.of(_origin(op.inputs[0]).op.inputs[0]) if is_sum else inputs[0]
         value = inputs[1] if is_sum or op.type.startswith("Assign") else mixed_by(op)
+        if isinstance(value, Sizes) and None not in value.entries:
+            value = Total(value.sources, 1)
         if op.type == "ResourceScatterAdd" and type(inputs[1]) is Rows and not inputs[2].degree:
             is_linear = type(inputs[2]) in (Rows, Shared)
             value = Total(sources_of(inputs[1:]), 1) if is_linear else value
         for source in handle.sources:
             previous = self._latest.pop(source.variable, None)
-            self.writes[op] = Write(source.variable, value, op, 1, op.type != "AssignVariableOp", previous)
+            self.writes[op] = Write(source.variable, value, op, op.type != "AssignVariableOp", previous)
         return Shared(frozenset(Read(source.variable, True) for source in handle.sources))
 
     def _call(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -352,8 +361,8 @@ def _key(tensor: tf.Tensor) -> Any:
 
 def _batch_norm(op: tf.Operation) -> Coupled:
     return Coupled(
-        reason=f"{named(op)} is batch normalisation, which takes its statistics from the whole batch. To take "
-        "them from each part, which trains differently, pass batch_norm_per_part=True to initialize"
+        reason=f"{named(op)} is batch normalisation, which takes its statistics from the whole batch. To "
+        "take them from each part, which trains differently, pass batch_norm_per_part=True to initialize"
     )
 
 

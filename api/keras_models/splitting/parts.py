@@ -11,6 +11,7 @@ from castwise.base.keras import keras_compat, keras_model
 from castwise.base.tf import editing, traced_functions
 from castwise.keras_models.splitting.coupling import Analysis, Write, scaled, variable_id
 from castwise.keras_models.splitting.values import (
+    Counted,
     Coupled,
     Read,
     Rows,
@@ -23,12 +24,8 @@ from castwise.keras_models.splitting.values import (
 )
 
 
-class CouplingError(ValueError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"memory_limit cannot split this batch and keep its result: {reason}. Otherwise raise the limit "
-            "or lower the batch size, so that a batch fits whole, or compute that for each example alone."
-        )
+class CouplingError(Exception):
+    """The parts would not give the whole batch's result. The message says why."""
 
 
 class Part:
@@ -45,8 +42,9 @@ class Part:
         self._model, self._given, self._share, self._is_last = model, rows, share, is_last
         self.rows = [tf.compat.v1.placeholder_with_default(x, [None, *x.shape[1:]]) for x in rows]
         self._analysis = Analysis(self.rows, share, per_part_norms)
-        # What must be the whole batch's, and the writes that each part makes to a variable.
+        # The values that must be the whole batch's.
         self._results: list[Value] = []
+        # The variables that change in every part.
         self._accumulated: set[int] = set()
 
     @contextlib.contextmanager
@@ -140,7 +138,9 @@ class Part:
     def use(self, statistics: Mapping[int, tf.Tensor]) -> None:
         """Gives the step the whole batch's statistics, and gives the later passes the part's true shape."""
         if set(statistics) != set(self._needed()):
-            raise CouplingError("the step builds another graph each time that it is traced")
+            raise ValueError(
+                "memory_limit needs a step that builds the same graph each time that it is traced"
+            )
         for number, (tensor, _) in self._needed().items():
             editing.reroute(tensor, tf.identity(statistics[number]))
         for hidden, given in zip(self.rows, self._given):
@@ -157,23 +157,20 @@ class Part:
         return scaled(tensor, self._share, 1 - value.degree)
 
     def _account_for_writes(self, results: list[Value]) -> None:
-        """A write to a variable that is not the model's, and that no result reads, is left to each part."""
         analysis, model = self._analysis, self._model
-        owned = _ids(v for holder in (model, *model.metrics) for v in holder.variables)
-        values = [*results, *(write.value for write in analysis.writes.values() if write.variable in owned)]
-        read = {source.variable for value in values for source in value.sources if isinstance(source, Read)}
+        owned = _ids(variable for holder in (model, *model.metrics) for variable in holder.variables)
+        values = [*results, *(w.value for w in analysis.writes.values() if not isinstance(w.value, Counted))]
+        used = owned | {s.variable for value in values for s in value.sources if isinstance(s, Read)}
         for write in analysis.writes.values():
-            if write.variable in analysis.seeds and _is_same(write.value):
-                continue
-            try:
+            advances_seed = write.variable in analysis.seeds and _is_same(write.value)
+            # Such a variable only watches the sizes that the model runs on.
+            records_size = isinstance(write.value, Counted) and write.variable not in used
+            if not (advances_seed or records_size):
                 self._account_for(write)
-            except CouplingError:
-                if write.variable in owned or write.variable in read:
-                    raise
 
     def _account_for(self, write: Write) -> None:
         op, value = write.op, _additive(write.value, f"what {named(write.op)} writes")
-        tensor = op.inputs[write.index]
+        tensor = op.inputs[1]
         if not (write.adds or _is_same(value)):
             raise CouplingError(f"{named(op)} replaces a variable's value by one from the batch")
         is_deferred = _is_same(value) and (write.adds or write.previous is not None)
@@ -183,7 +180,7 @@ class Part:
             term = (
                 self._term(tensor, value) if write.adds else tf.where(self._is_last, tensor, write.previous)
             )
-            editing.set_input(op, write.index, term)
+            editing.set_input(op, 1, term)
         if not is_deferred:
             self._accumulated.add(write.variable)
         self._results.append(value)

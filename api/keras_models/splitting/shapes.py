@@ -9,7 +9,6 @@ import functools
 import operator
 from typing import Any, Callable, Hashable, Iterable, Optional, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from castwise.graph_rewrite.graph import lists
@@ -147,7 +146,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 def _reshape(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
     rows, wanted = inputs[0], known_entries(op.inputs[1])
     found, layout = _batch_entry(inputs[1]), rows.layout
-    if not found and (isinstance(inputs[1], Sizes) or -1 not in wanted) or isinstance(inputs[1], Rows):
+    if (not found and (isinstance(inputs[1], Sizes) or -1 not in wanted)) or isinstance(inputs[1], Rows):
         return None
     axis = found[0] if found else wanted.index(-1)
     before = op.inputs[0].shape.as_list() if op.inputs[0].shape.rank else [None] * (rows.axis + 2)

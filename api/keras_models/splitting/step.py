@@ -67,7 +67,7 @@ def _explaining_refusals(model: Any, method: Callable[..., Any]) -> Callable[...
         except tf.errors.OpError as error:
             for name in _STEPS:
                 if _GUARD.format(name) in error.message:
-                    raise getattr(model, name).refusal from None
+                    raise ValueError(getattr(model, name).refusal) from None
             raise
 
     vars(run)["explains_refusals"] = True
@@ -77,12 +77,12 @@ def _explaining_refusals(model: Any, method: Callable[..., Any]) -> Callable[...
 class _SplitStep:
     def __init__(self, model: Any, whole: Callable[[Any], Any], name: str, settings: Settings) -> None:
         self.whole = whole
-        self.refusal: CouplingError | None = None
+        self.refusal = ""
         self._model = model
         self._name = name
         self._trains = name == "train_step"
         self._settings = settings
-        # By the batch's shapes, what runs an eager step, and the optimizer that it was made for.
+        # By the batch's shapes, what runs an eager step, and what it was traced with.
         self._eager: dict[str, tuple[Callable[..., Any] | None, Any]] = {}
 
     def __call__(self, data: Any) -> Any:
@@ -96,11 +96,16 @@ class _SplitStep:
             if not tf.executing_eagerly():
                 part_size = self._part_size(batch)
                 return self.whole(data) if _is_whole(batch, part_size) else self._in_parts(batch, part_size)
-            key, optimizer = str([tensor.shape for tensor in batch.tensors]), self._model.optimizer
-            if key not in self._eager or self._eager[key][1] is not optimizer:
-                self._eager[key] = self._traced(batch), optimizer
+            key = str([tensor.shape for tensor in batch.tensors])
+            if key not in self._eager or list(map(id, self._eager[key][1])) != list(
+                map(id, self._compiled())
+            ):
+                self._eager[key] = self._traced(batch), self._compiled()
             traced = self._eager[key][0]
             return traced(*batch.tensors) if traced else self.whole(data)
+
+    def _compiled(self) -> list[Any]:
+        return [self._model.optimizer, *self._model.metrics, *self._model.trainable_weights]
 
     def _traced(self, batch: Batch) -> Callable[..., Any] | None:
         """The parts of an eager step run as a graph, since only a graph shows what couples examples."""
@@ -134,14 +139,19 @@ class _SplitStep:
     def _in_parts(self, batch: Batch, part_size: Any) -> dict[str, Any]:
         try:
             statistics_of = self._statistics_function(batch)
-        except CouplingError as refusal:
+        except CouplingError as coupling:
+            self.refusal = (
+                f"memory_limit cannot split this batch and keep its result: {coupling}. Change the step, or "
+                "raise the limit or lower the batch size so that a batch fits whole."
+            )
             if isinstance(part_size, int):
-                raise
-            self.refusal = refusal
+                raise ValueError(self.refusal) from coupling.__cause__
             return self._whole_if_it_fits(batch, part_size)
         allocator.return_large_blocks(self._settings.limit)
         self._announce(batch, part_size)
-        model, trained, keys = self._model, [], []
+        model = self._model
+        trained: list[Any] = []
+        keys: list[str] = []
         statistics = batch.sum_over_parts(part_size, statistics_of) if statistics_of else {}
         scale = collector.current_scale(model.optimizer) if self._trains else 1.0
 
@@ -162,6 +172,8 @@ class _SplitStep:
         terms: dict[int, tf.Tensor] = {}
 
         def trial(share: tf.Tensor, *rows: tf.Tensor) -> None:
+            # By its usual name, Keras 2 would take this for a session's graph, and keep its losses for good.
+            tf.compat.v1.get_default_graph().name = "castwise_trial"
             with _needing_no_static_size():
                 terms.update(self._part(batch, rows, share, tf.constant(True), 1.0)[0].statistics())
 
@@ -217,8 +229,6 @@ def _needing_no_static_size() -> Iterator[None]:
     """The step has been traced on the batch itself, so what fails on a part misses its static size."""
     try:
         yield
-    except CouplingError:
-        raise
     except (TypeError, ValueError) as error:
         reason = "the step fails on a batch of unknown size, so write tf.shape(x)[0] for x.shape[0]"
         raise CouplingError(reason) from error

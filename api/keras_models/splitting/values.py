@@ -108,6 +108,10 @@ class Coupled(Value):
     reason: str = dataclasses.field(default="", compare=False)
 
 
+class Counted(Coupled):
+    """A non-linear function of the number of examples."""
+
+
 def named(op: tf.Operation) -> str:
     return f"{op.name} ({op.type})"
 

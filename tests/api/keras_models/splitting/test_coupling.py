@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.keras_models.splitting import allocator, sizing
-from support import RELEASE, needs_tf2, probes, seed
+from support import RELEASE, missing, needs_tf2, probes, seed
 
 pytestmark = [needs_tf2, pytest.mark.slow, pytest.mark.parametrize("keras", probes.kerases()[:1])]
 RANDOM = np.random.RandomState(0)
@@ -231,7 +231,7 @@ def test_layers_that_keep_examples_apart(keras, case):
         (lambda x: tf.cond(tf.reduce_mean(x) > 0, lambda: x, lambda: -x), "condition"),
         (lambda x: tf.scan(tf.add, x), "Slice|TensorList|While"),
         (tf.function(lambda x: x / tf.norm(x)), r"\(Sum\)"),
-        (lambda x: x / (x.shape[0] + 0), r"tf\.shape\(x\)\[0\]"),
+        (lambda x: x + tf.random.stateless_normal(tf.shape(x), [1, 2]), "constant seed"),
     ],
 )
 def test_layers_that_mix_examples(keras, function, culprit):
@@ -247,6 +247,7 @@ def contrastive(labels, outputs):
     ("loss", "culprit"),
     [
         (contrastive, "MatMul"),
+        (lambda a, b: tf.reduce_sum(a * b) / float(a.shape[0]), r"tf\.shape\(x\)\[0\]"),
         (lambda a, b: tf.sqrt(tf.reduce_mean((a - b) ** 2)), "Mean.*Sqrt"),
         (lambda a, b: 1 - 2 * tf.reduce_sum(a * b) / tf.reduce_sum(a + b), "Sum.*RealDiv"),
         (lambda a, b: tf.reduce_mean(tf.boolean_mask(b, b > a)), "Mean"),
@@ -329,6 +330,26 @@ def test_a_step_that_clips_its_gradients_or_reads_the_updated_weights(keras):
     assert_refused(keras, stack(keras, base=shrinking), "after its update")
 
 
+def test_a_step_in_a_function_of_its_own(keras):
+    decorated = stepping(keras, mean_error)
+    decorated.train_step = tf.function(decorated.train_step)
+    with pytest.raises(ValueError, match=r"memory_limit.*Remove its @tf\.function"):
+        compiled(keras, stack(keras, base=decorated), memory_limit="1MB").train_on_batch(X, Y)
+
+
+def test_a_variable_outside_the_model_counts_too(keras):
+    seen, largest = tf.Variable(0), tf.Variable(0.0)
+
+    def writing(write):
+        return stack(keras, applying(keras, lambda _, x: (write(x), x)[1]))
+
+    compiled(keras, writing(lambda x: seen.assign_add(tf.shape(x)[0])), memory_limit="1MB").train_on_batch(
+        X, Y
+    )
+    assert int(seen) == EXAMPLES
+    assert_refused(keras, writing(lambda x: largest.assign(tf.reduce_max(x))), "Max")
+
+
 def test_a_schedule_moves_once_for_each_batch(keras):
     class Annealed(keras.layers.Layer):
         def build(self, shape):
@@ -383,3 +404,23 @@ def test_accepting_batch_norm_accepts_nothing_else(keras):
     assert_refused(keras, model, "applying", batch_norm_per_part=True)
     with pytest.raises(ValueError, match="needs a memory_limit"):
         castwise.initialize(model, batch_norm_per_part=True)
+
+
+@pytest.mark.parametrize("name", ["DistilBertForMaskedLM", "GPT2LMHeadModel"])
+def test_hugging_faces_models_with_their_own_losses(keras, name):
+    try:
+        import tf_keras
+        import transformers
+    except ImportError:
+        missing("transformers")
+    kind = getattr(transformers, f"TF{name}")
+    sizes = {"vocab_size": WORDS, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    rates = ("dropout", "attention_dropout", "resid_pdrop", "embd_pdrop", "attn_pdrop")
+    data = {"input_ids": TOKENS, "attention_mask": np.sign(TOKENS), "labels": np.where(LABELS, LABELS, -100)}
+
+    def build():
+        model = kind(kind.config_class(**sizes, **dict.fromkeys(rates, 0.0)))
+        model(model.dummy_inputs)
+        return model
+
+    assert_exact(tf_keras, build, data, None, loss="auto_with_warning")
