@@ -70,7 +70,8 @@ def _hooked_call(layer: Any) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=256)
 def _hooked_method(function: Callable[..., Any], converts: bool) -> Callable[..., Any]:
-    return traced_functions.calling_within(lambda layer, *_: _in_call(layer), function, converts)
+    hooked = traced_functions.calling_within(lambda layer, *_: _in_call(layer), function, converts)
+    return keras_model.as_plain_function(hooked, function)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import inspect
 import weakref
 from typing import Any, Sequence
 
-from castwise.keras_models import half_weights, opt_levels
+from castwise.keras_models import opt_levels, saved_masters
 from castwise.keras_models.opt_levels import Level
 from castwise.scale import FixedLossScaleManager, LossScaleOptimizer
 
@@ -43,12 +43,12 @@ class Wrapping:
         hook = vars(model).get("compile")
         if not isinstance(hook, _Compile):
             hook = vars(model)["compile"] = _Compile(model)
-        hook.wrapping, hook.latest = self, next(iter(optimizers), None)
+        hook.wrapping = self
+        saved_masters.hand_to(model, next(iter(optimizers), None))
 
 
 class _Compile:
     wrapping: Wrapping
-    latest: Any
 
     def __init__(self, model: Any) -> None:
         self._model, self._compile = model, model.compile
@@ -71,12 +71,8 @@ class _Compile:
     def _wrapped(self, optimizer: Any) -> Any:
         if _scales_itself(optimizer):
             return optimizer
-        wrapper, before = self.wrapping.wrapped(optimizer), self.latest
-        has_masters = all(isinstance(each, LossScaleOptimizer) for each in (wrapper, before))
-        if has_masters and wrapper is not before and half_weights.stored_dtype(self._model):
-            variables = self._model.trainable_variables
-            wrapper.set_master_weights(variables, before.get_master_weights(variables))
-        self.latest = wrapper
+        wrapper = self.wrapping.wrapped(optimizer)
+        saved_masters.hand_to(self._model, wrapper)
         return wrapper
 
 

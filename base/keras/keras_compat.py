@@ -50,6 +50,12 @@ def is_keras_3(keras: Any) -> bool:
     return hasattr(keras, "ops")
 
 
+def private_package(keras: Any) -> str:
+    """The sources moved to `src` in 2.13."""
+    package, *inner = keras.Model.__module__.split(".")
+    return f"{package}{'.src' * (inner[0] == 'src')}"
+
+
 def legacy_base(keras: Any) -> type | None:
     """The base of the optimizers that keep slots by name, which were the only kind until Keras 2.9."""
     if is_keras_3(keras):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import re
 from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
-from castwise.base.tf import TF1
+from castwise.base.tf import TF1, VERSION
 
 _STEP_FUNCTION = re.compile(
     r"((one|multi)_step_on_data(_distributed)?|(train|test|predict)_function)(_cw\w+)?"
@@ -44,6 +45,14 @@ def layers_of(model: Any) -> list[Any]:
 def converts_calls(layer: Any) -> bool:
     """Whether this layer's Keras has AutoGraph convert its `call`, as Keras 2 does."""
     return hasattr(layer, "_functional_construction_call") or TF1
+
+
+def as_plain_function(decorated: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Early Keras 2 takes a method with a TensorFlow decorator for a function, and counts `self` twice."""
+    if not TF1 and VERSION < (2, 10):
+        del decorated._tf_decorator
+        decorated.__signature__ = inspect.signature(function)
+    return decorated
 
 
 def is_step_function(graph: tf.Graph) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
 
-from castwise.base.keras import keras_compat
+from castwise.base.keras import keras_compat, keras_model
 from castwise.base.tf import private_api
 
 
@@ -24,14 +26,46 @@ def store_as(dtype: str, model: Any, variables: Iterable[Any], readers: Iterable
     with model.distribute_strategy.scope():
         for variable in variables:
             (_cast_keras_3 if is_keras_3 else _cast_keras_2)(keras, variable, dtype)
+            vars(variable)["_castwise_wide"] = {}
     for layer in readers:
         (_widen_keras_3 if is_keras_3 else _widen_keras_2)(keras, layer)
 
 
+def is_cast(variable: Any) -> bool:
+    return "_castwise_wide" in vars(variable)
+
+
+@contextlib.contextmanager
+def widened(variable: Any, value: tf.Tensor, on_exit: Callable[[tf.Tensor], None] | None) -> Iterator[None]:
+    """Meanwhile, a cast variable is a float32 one that starts with `value`. `on_exit` gets its last value."""
+    plain = keras_compat.tf_variable(variable)
+    plain = vars(plain).get("_variable", plain)
+    # The same storage serves every time, because a function that was traced for one export serves the next.
+    storage, value = vars(variable)["_castwise_wide"], tf.cast(value, tf.float32)
+    with contextlib.ExitStack() as stack:
+        if isinstance(vars(variable).get("_dtype"), str):
+            stack.enter_context(keras_model.replaced(variable, "_dtype", "float32"))
+        for index, copy in enumerate(getattr(plain, "_values", [plain])):
+            if index not in storage:
+                with tf.init_scope(), tf.device(copy.device):
+                    storage[index] = resource_variable_ops.ResourceVariable(
+                        tf.zeros(copy.shape), trainable=False
+                    )
+            handle = storage[index].handle
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+            if tf.executing_eagerly():
+                stack.callback(tf.raw_ops.AssignVariableOp, resource=handle, value=tf.zeros([0]))
+            stack.enter_context(keras_model.replaced(copy, "_handle", handle))
+            stack.enter_context(keras_model.replaced(copy, "_dtype", tf.float32))
+        del value
+        yield
+        last = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+    if on_exit:
+        on_exit(last)
+
+
 def _private(keras: Any, module: str) -> Any:
-    # The sources moved to `src` in 2.13.
-    package, *inner = keras.Model.__module__.split(".")
-    return importlib.import_module(f"{package}{'.src' * (inner[0] == 'src')}.{module}")
+    return importlib.import_module(f"{keras_compat.private_package(keras)}.{module}")
 
 
 def _cast_keras_3(keras: Any, variable: Any, dtype: str) -> None:
