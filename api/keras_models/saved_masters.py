@@ -6,6 +6,7 @@ While anything is saved or loaded, each 16-bit weight is a float32 one with its 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from typing import Any, Iterator
@@ -52,9 +53,7 @@ def _in_float32(loads: bool, arguments: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for weight, holder in weights:
             (master,) = holder.get_master_weights([weight])
-            on_exit = (
-                (lambda value, weight=weight, holder=holder: _keep(holder, weight, value)) if loads else None
-            )
+            on_exit = functools.partial(_keep, holder, weight) if loads else None
             stack.enter_context(variables.widened(weight, master, on_exit))
         yield
 
