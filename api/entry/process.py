@@ -35,8 +35,7 @@ def enable(
 ) -> None:
     """Runs every tf.function, Keras step and session without a config in mixed precision.
 
-    It also covers functions traced earlier, compiled or not. A float16 mode needs a
-    `LossScaleOptimizer` too. The mode defaults to "auto".
+    It also covers functions traced earlier, compiled or not. The mode defaults to "auto".
     """
     turn_on(from_keywords(locals()))
 
