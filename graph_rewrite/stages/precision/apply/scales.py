@@ -22,6 +22,8 @@ from castwise.graph_rewrite.stages.precision.edits import Scale
 _LARGEST = 2.0**15
 # A float32 number in this range has an inverse that is not flushed to zero.
 _TINY, _HUGE = 2.0**-120, 2.0**120
+# Squares span only half of float32's range, so a gradient is measured at two magnifications, in one pass.
+_FACTORS, _SMALLEST_ROOT = (2.0**40, 2.0**-64), 2.0**-63
 
 
 class _Scaled(NamedTuple):
@@ -62,18 +64,16 @@ class _Writer:
             self._rewire(node, {index: scaled[(node.inputs[index], *form)] for index in edit.operands})
 
     def _scaled(self, gradient: Tensor, gradients_per_product: int, per_example: bool, products: Sequence[Node]) -> _Scaled:
-        self._product = products[0]
+        others = dict.fromkeys(t for node in products for t in node.data() if t is not gradient)
+        norms = [self._forward_norm(t, products[0]) for t in others if gradients_per_product == 1]
+        self._begin(products[0], next(iter(others)) if norms else gradient)
         values, rank = self._unscaled.get(gradient, gradient.name), self._ranks[gradient]
-        # A gradient may have any size, so its squares are taken only once it is below 1.
-        total = self._op("Maximum", self._sum(self._op("Abs", values), rank, per_example), _TINY)
-        below_one = self._op("Mul", values, self._op("Reciprocal", total))
-        norm = self._op("Mul", total, self._norm(below_one, rank, per_example))
-        if gradients_per_product > 1:
-            partner: Any = math.sqrt(_LARGEST)
-        else:
-            others = dict.fromkeys(t for node in products for t in node.data() if t is not gradient)
-            norms = (self._forward_norm(tensor) for tensor in others)
-            partner = functools.reduce(lambda a, b: self._op("Maximum", b, a), norms, 1.0)
+        sizes = self._op("Abs", values)
+        norm = self._op("Minimum", *(self._norm_bound(sizes, factor, rank, per_example) for factor in _FACTORS))
+        # Two gradients share the range equally.
+        partner: Any = 1.0 if gradients_per_product == 1 else math.sqrt(_LARGEST)
+        for other in norms:
+            partner = self._op("Maximum", other, partner)
         ratio = self._op("Mul", self._op("Mul", norm, 1 / _LARGEST), partner)
         # An inf or NaN among the operands stays where it is, as in float32, and the rest go unscaled.
         ratio = self._op("SelectV2", self._op("Less", ratio, _HUGE), self._op("Maximum", ratio, _TINY), 1.0)
@@ -82,7 +82,7 @@ class _Writer:
         return _Scaled(self._op("Mul", values, self._op("Reciprocal", inverse)), inverse)
 
     def _rewire(self, product: Node, operands: dict[int, _Scaled]) -> None:
-        self._product = product
+        self._begin(product, product.outputs[0])
         proto, unscaled = copy(self.output.edit(product.name)), self._unscaled[product.outputs[0]]
         for index, scaled in operands.items():
             proto.input[index] = scaled.gradient
@@ -93,10 +93,16 @@ class _Writer:
         result = functools.reduce(lambda value, inverse: self._op("Mul", value, inverse), first, proto.name)
         self.output.put(new_node(unscaled, "Mul", [result, last], proto.device, T=DT_FLOAT))
 
-    def _forward_norm(self, tensor: Tensor) -> str:
+    def _forward_norm(self, tensor: Tensor, product: Node) -> str:
         if tensor not in self._norms:
+            self._begin(product, tensor)
             self._norms[tensor] = self._norm(self._unscaled.get(tensor, tensor.name), self._ranks[tensor])
         return self._norms[tensor]
+
+    def _norm_bound(self, sizes: str, factor: float, rank: int, per_example: bool) -> str:
+        """The norm, if the squares of `sizes * factor` fit float32, and otherwise something larger."""
+        moved = self._op("Maximum", self._op("Mul", sizes, factor), _SMALLEST_ROOT)
+        return self._op("Mul", self._norm(moved, rank, per_example), 1 / factor)
 
     def _norm(self, values: str, rank: int, per_example: bool = False) -> str:
         return self._op("Sqrt", self._sum(self._op("Square", values), rank, per_example))
@@ -108,22 +114,24 @@ class _Writer:
         self.output.edit(total).attr["keep_dims"].b = per_example
         return total
 
+    def _begin(self, product: Node, beside: Tensor) -> None:
+        """The next ops are named after `product`. A control input keeps their constants in its loop frame."""
+        self._product = product
+        self._controls = (f"^{beside.node.name}",) if self._has_loops else ()
+
     def _op(self, op: str, *operands: Any, **types: int) -> str:
         """Each operand is a tensor's name, a float or a tuple of ints."""
-        first = next(operand for operand in operands if isinstance(operand, str))
-        inputs = [value if isinstance(value, str) else self._constant(value, first) for value in operands]
+        inputs = [value if isinstance(value, str) else self._constant(value) for value in operands]
         name = self._fresh(self._product, f"scale/{op}")
         self.output.put(new_node(name, op, inputs, self._product.proto.device, T=DT_FLOAT, **types))
         return name
 
-    def _constant(self, value: Any, beside: str) -> str:
-        # A control input keeps it in its reader's loop frame.
-        controls = (f"^{beside}",) if self._has_loops else ()
-        key = (value, controls, self._product.proto.device)
+    def _constant(self, value: Any) -> str:
+        key = (value, self._controls, self._product.proto.device)
         if key not in self._constants:
             dtype = DT_INT32 if isinstance(value, tuple) else DT_FLOAT
             name = self._constants[key] = self._fresh(self._product, "scale/Const")
-            constant = new_node(name, "Const", controls, self._product.proto.device, dtype=dtype)
+            constant = new_node(name, "Const", self._controls, self._product.proto.device, dtype=dtype)
             constant.attr["value"].tensor.CopyFrom(tf.compat.v1.make_tensor_proto(value, dtype))
             self.output.put(constant)
         return self._constants[key]
