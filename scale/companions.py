@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from castwise.base import notices
-from castwise.base.tf import tf_compat
+from castwise.base.tf import tf_compat, tracing
 from castwise.scale import gradients, replicas
 from castwise.scale.state import State
 
@@ -82,17 +83,28 @@ class Accumulators(_Companions):
     """Sums of the unscaled gradients since the last update, over all replicas."""
 
     kind = "accumulator"
-    # How many sums the first step that was built as a graph can apply.
-    _first_flush: int | None = None
 
-    def note_flush(self, variables: Sequence[Any]) -> None:
-        if self._first_flush is None and not tf.executing_eagerly():
-            self._first_flush = len(variables)
-        if self._first_flush is not None and len(variables) > self._first_flush:
-            notices.warn_once(
-                f"with accumulation_steps, a step that was built earlier does not know {variables[-1].name}, "
-                "and cannot apply its sum when it ends a round. Give every step all the variables, with "
-                "zeros for those that it does not train."
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        # Those that hold a step, which can apply only the sums that there were when it was built.
+        self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+
+    def note_step(self) -> None:
+        graphs = () if tf.executing_eagerly() else tracing.enclosing_graphs()
+        self._graphs.update(
+            graph for graph in graphs if graph.building_function or graph is self._state.graph
+        )
+
+    def check_in_time(self, variables: Sequence[Any]) -> None:
+        late = [variable for variable in variables if not self.key(variable)]
+        if late and self._graphs:
+            # A step that has been dropped, as by compiling a model again, cannot end a round.
+            gc.collect()
+        if late and self._graphs:
+            raise ValueError(
+                f"With gradient accumulation, {late[0].name} comes too late: an earlier step would not "
+                "train it. Before the first step, call optimizer.build(variables) with all that any step "
+                "trains. With a legacy Keras optimizer, give the first step None as their gradients."
             )
 
     def build(self, variables: Sequence[Any]) -> None:

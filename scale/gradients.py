@@ -15,6 +15,10 @@ def map_values(function: Callable[[tf.Tensor], tf.Tensor], grad: Any) -> Any:
     return function(tf.convert_to_tensor(grad))
 
 
+def values_of(grad: Any) -> Any:
+    return grad.values if isinstance(grad, tf.IndexedSlices) else grad
+
+
 def cast(grad: Any, dtype: tf.DType) -> Any:
     return map_values(lambda values: values if values.dtype == dtype else tf.cast(values, dtype), grad)
 

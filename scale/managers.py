@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from castwise.base.tf import tf_compat
-from castwise.scale import marks
+from castwise.scale import tracking
 from castwise.scale.state import State
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -23,13 +23,14 @@ class LossScaleManager(abc.ABC):
     """Holds a loss scale. Its variables are made on first use, in the graph and strategy of that moment."""
 
     enable_overflow_check = True
+    is_dynamic = True
+    # False if the scale is always 1.
+    scales = True
     _state: State | None = None
 
     def get_loss_scale(self) -> tf.Tensor:
         """The current scale, a float32 scalar."""
-        scale = (self._state or self.bind(for_session=True)).fetchable("loss_scale", self._read)
-        marks.put(scale, marks.one(marks.Kind.SCALE))
-        return scale
+        return (self._state or self.bind(for_session=True)).fetchable("loss_scale", self._read_marked)
 
     @abc.abstractmethod
     def update_loss_scale(self, finite_grads: Any) -> tf.Operation | None:
@@ -49,8 +50,14 @@ class LossScaleManager(abc.ABC):
             self._state = State(for_session)
             self._create_variables(self._state)
             self._state.finish()
-            self._state.prepare_fetch("loss_scale", self._read)
+            self._state.prepare_fetch("loss_scale", self._read_marked)
         return self._state
+
+    def _read_marked(self) -> tf.Tensor:
+        scale = self._read()
+        if self.scales:
+            tracking.mark_scale(scale, self)
+        return scale
 
     @abc.abstractmethod
     def _create_variables(self, state: State) -> None: ...
@@ -66,9 +73,12 @@ class LossScaleManager(abc.ABC):
 class FixedLossScaleManager(LossScaleManager):
     """A scale that never changes. With `enable_overflow_check=False`, no update is ever skipped."""
 
+    is_dynamic = False
+
     def __init__(self, loss_scale: float, enable_overflow_check: bool = True) -> None:
         self.loss_scale = _number("loss_scale", loss_scale, 1.0, _LARGEST)
         self.enable_overflow_check = bool(enable_overflow_check)
+        self.scales = self.loss_scale != 1
 
     def get_enable_overflow_check(self) -> bool:
         return self.enable_overflow_check

@@ -10,7 +10,7 @@ import tensorflow as tf
 from castwise import ops
 from castwise.base.keras import keras_compat
 from castwise.base.tf import tf_compat
-from castwise.scale import gradients, managers, marks, replicas
+from castwise.scale import gradients, managers, replicas, tracking
 from castwise.scale.managers import LossScaleManager
 from castwise.scale.scaler import Scaler, Update
 
@@ -99,7 +99,7 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
 
     @property
     def dynamic(self) -> bool:
-        return not isinstance(self._manager, managers.FixedLossScaleManager)
+        return self._manager.is_dynamic
 
     @property
     def initial_scale(self) -> float:
@@ -121,7 +121,7 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
         """The variable that holds the scale, or a tensor if that is fixed."""
         variable = self._latest().variables.get("loss_scale")
         for copy in () if variable is None or self._for_session else replicas.local(variable):
-            marks.put(copy.handle, marks.one(marks.Kind.SCALE))
+            tracking.mark_scale(copy.handle, self._manager)
         return self.loss_scale if variable is None else variable
 
     def check_finite(self, grads: Iterable[Any]) -> tf.Tensor:
@@ -217,9 +217,9 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
     def _prepare(self, variables: Sequence[Any]) -> Scaler:
         """Creates the masters and accumulators of `variables`."""
         scaler = self._bound()
-        self._known.update((id(self._unwrap(variable)), variable) for variable in variables)
         with self._strategy_scope():
             scaler.build([self._unwrap(variable) for variable in variables])
+        self._known.update((id(self._unwrap(variable)), variable) for variable in variables)
         with tf.init_scope():
             self._track(scaler.variables)
         return scaler
@@ -229,6 +229,15 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
         plain = self._unwrap(variable)
         target = self._scaler.masters.target(plain)
         return variable if target is plain and not isinstance(variable, tf.Variable) else target
+
+    def _for_inner(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """The inner optimizer's own keywords, with masters in lists of variables such as `decay_var_list`."""
+        return {
+            name: [self._target(item) if id(self._unwrap(item)) in self._known else item for item in value]
+            if isinstance(value, (list, tuple)) and all(hasattr(item, "assign") for item in value)
+            else value
+            for name, value in keywords.items()
+        }
 
     def _step(
         self, pairs: Sequence[tuple[Any, Any]], apply: Any, apply_fused: Any = None

@@ -8,9 +8,10 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from castwise import ops
+from castwise.base import notices
 from castwise.base.tf import tf_compat
 from castwise.base.tf.tf_compat import after
-from castwise.scale import gradients, marks, origins, replicas, skips
+from castwise.scale import gradients, replicas, skips, tracking, units
 from castwise.scale.companions import Accumulators, Masters
 from castwise.scale.ledger import Ledger
 from castwise.scale.managers import LossScaleManager
@@ -45,6 +46,7 @@ class Scaler:
         self._ledger = Ledger(manager)
         # Each replica's latest loss, until its step.
         self._losses: dict[int, tf.Tensor] = {}
+        self._has_scaled = False
         self._shared = manager.bind(session)
         self.state = State(session)
         self.skips = skips.Skips(self.state, accumulation_steps > 1)
@@ -60,6 +62,8 @@ class Scaler:
         return {**self._shared.variables, **self.state.variables}
 
     def build(self, variables: Sequence[Any]) -> None:
+        if self._accumulation_steps > 1:
+            self._accumulators.check_in_time(variables)
         if self._keeps_masters:
             self.masters.build(variables)
         if self._accumulation_steps > 1:
@@ -68,7 +72,7 @@ class Scaler:
             self.state.finish()
 
     def scale_loss(self, loss: Any) -> tf.Tensor:
-        loss = gradients.widen(loss)
+        loss, self._has_scaled = gradients.widen(loss), True
         # Scaling a constant only reads the scale.
         if tf.executing_eagerly() or (tf_compat.in_function() and tf.get_static_value(loss) is None):
             self._losses[replicas.index()] = loss
@@ -83,31 +87,24 @@ class Scaler:
             or callable(loss)
         ):
             return list(grads)
-        with after(origins.unfollowed(lambda: self.skips.watch(gradients.widen(loss)))):
+        with after(self.skips.watch(gradients.widen(loss))):
             return [gradients.map_values(tf.identity, grad) for grad in grads]
 
     def unscale(self, grads: Sequence[Any]) -> list[Any]:
-        scales = self._ledger.to_unscale(grads)
+        scales, self._has_scaled = self._ledger.to_unscale(grads), True
         return _unscaled(self._widen(grads), scales)
 
     def step(self, grads: Sequence[Any], update: Update) -> tuple[Any, tf.Tensor]:
         """Returns the step's ops and whether this replica's gradients are finite. Every replica calls it."""
         self._check_strategy()
         scales = self._ledger.to_apply(grads)
+        self._warn_if_never_scaled(scales, update.variables)
         loss = self._losses.pop(replicas.index(), None)
-
-        def step() -> tuple[Any, tf.Tensor]:
-            is_at_hand = loss is not None and tf_compat.is_from_here(loss)
-            checked = dataclasses.replace(update, loss_finite=skips.is_finite(loss) if is_at_hand else None)
-            return self._step(self._widen(grads), scales, checked)
-
-        return origins.unfollowed(step)
-
-    def _step(
-        self, grads: Sequence[Any], scales: Sequence[marks.Scale | None], update: Update
-    ) -> tuple[Any, tf.Tensor]:
-        common, *others = {scale for scale, grad in zip(scales, grads) if grad is not None}
-        scale = origins.value_of(common) if common and not others else None
+        if loss is not None and tf_compat.is_from_here(loss):
+            update = dataclasses.replace(update, loss_finite=skips.is_finite(loss))
+        grads = self._widen(grads)
+        present = [scale for scale, grad in zip(scales, grads) if grad is not None]
+        scale = present[0] if all(other is present[0] for other in present) else None
         if scale is None:
             grads = _unscaled(grads, scales)
 
@@ -125,7 +122,7 @@ class Scaler:
         )
         finite = update.agreed(finite)
         if scale is not None:
-            origins.mark(grads, marks.one(marks.Kind.UNSCALED))
+            _mark(grads, units.PLAIN)
         if self._accumulation_steps > 1:
             done = replicas.together(lambda totals: self._accumulate(totals, update), replicas.total(grads))
         else:
@@ -160,7 +157,7 @@ class Scaler:
         sums = self._accumulators
         given = {id(v): replicas.local(total)[0] for v, total in zip(update.variables, totals)}
         summed = [variable for variable in update.variables if sums.key(variable)]
-        sums.note_flush(summed)
+        sums.note_step()
 
         def flush() -> Any:
             # An overflow in any part is still there in the sum. The inner optimizer will add up the replicas.
@@ -204,6 +201,14 @@ class Scaler:
         wanted = self._keeps_masters or self._accumulation_steps > 1
         return [gradients.widen(grad) if wanted else grad for grad in grads]
 
+    def _warn_if_never_scaled(self, scales: Sequence[Any], variables: Sequence[Any]) -> None:
+        is_unused = self._manager.scales and not self._has_scaled and all(scale is None for scale in scales)
+        if is_unused and any(variable.dtype.base_dtype == tf.float16 for variable in variables):
+            notices.warn_once(
+                "LossScaleOptimizer did not scale the loss behind these gradients, so small ones of float16 "
+                "variables may have become zero. Differentiate optimizer.scale_loss(loss)."
+            )
+
     def _check_strategy(self) -> None:
         if tf.distribute.in_cross_replica_context():
             raise RuntimeError("Apply gradients in each replica: call the step with strategy.run.")
@@ -215,12 +220,18 @@ class Scaler:
             )
 
 
-def _unscaled(grads: Sequence[Any], scales: Sequence[marks.Scale | None]) -> list[Any]:
+def _unscaled(grads: Sequence[Any], scales: Sequence[tf.Tensor | None]) -> list[Any]:
     results = list(grads)
-    for scale in dict.fromkeys(filter(None, scales)):
-        positions = [position for position, each in enumerate(scales) if each == scale]
-        quotients = ops.unscale_and_check([grads[at] for at in positions], origins.value_of(scale))[0]
-        origins.mark(quotients, marks.one(marks.Kind.UNSCALED))
+    for scale in {id(scale): scale for scale in scales if scale is not None}.values():
+        positions = [position for position, own in enumerate(scales) if own is scale]
+        quotients = ops.unscale_and_check([grads[position] for position in positions], scale)[0]
+        _mark(quotients, units.UNSCALED)
         for position, quotient in zip(positions, quotients):
             results[position] = quotient
     return results
+
+
+def _mark(grads: Sequence[Any], unit: units.Unit) -> None:
+    for grad in grads:
+        if grad is not None:
+            tracking.mark(gradients.values_of(grad), lambda _: unit)

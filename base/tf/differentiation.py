@@ -3,51 +3,63 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import threading
-from typing import Any, Callable, List
+from typing import Any, Callable, List, Sequence
 
 import tensorflow as tf
 from tensorflow.python.eager import imperative_grad
 from tensorflow.python.ops import gradients_util
 
-from castwise.base.tf import private_api
+from castwise.base.tf import VERSION, private_api, tf_compat
 
-# Takes the targets, the gradients that they start with, and what computes the result, which it must return.
-Around = Callable[[List[Any], List[Any], Callable[[], List[Any]]], List[Any]]
+_tape = importlib.import_module(f"tensorflow.python.eager.{'record' if VERSION >= (2, 13) else 'tape'}")
+_should_record = getattr(_tape, "should_record_backprop", None) or _tape.should_record
+
+# Takes the targets, the gradients that they start with, the handles of the variables among the sources, and
+# what computes the result, which it must return.
+Around = Callable[[List[Any], List[Any], List[Any], Callable[[], List[Any]]], List[Any]]
 
 
-class _Thread(threading.local):
-    differentiates = False
-
-
-_thread = _Thread()
+_thread = threading.local()
 
 
 @private_api("follow the loss scale through gradients")
 def on_gradients(around: Around) -> None:
     """From now on, `around` sees each backward pass that is not part of another."""
-    for module, name, targets, seeds in (
-        (imperative_grad, "imperative_grad", "target", "output_gradients"),
-        (gradients_util, "_GradientsHelper", "ys", "grad_ys"),
+    for module, name, parameters in (
+        (imperative_grad, "imperative_grad", ("target", "output_gradients", "sources")),
+        (gradients_util, "_GradientsHelper", ("ys", "grad_ys", "xs")),
     ):
-        setattr(module, name, _watched(getattr(module, name), targets, seeds, around))
+        setattr(module, name, _watched(getattr(module, name), parameters, around))
 
 
-def _watched(function: Callable[..., Any], targets: str, seeds: str, around: Around) -> Callable[..., Any]:
+def is_recorded(tensor: tf.Tensor) -> bool:
+    """Whether an active tape can differentiate it."""
+    return bool(_should_record([tensor]))
+
+
+def _watched(function: Callable[..., Any], parameters: Sequence[str], around: Around) -> Callable[..., Any]:
     signature = inspect.signature(function)
 
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         # With a source graph, it derives the backward function of a whole function.
-        if _thread.differentiates or given.get("src_graph") is not None:
+        if getattr(_thread, "differentiates", False) or given.get("src_graph") is not None:
             return function(*args, **kwargs)
+        targets, seeds, sources = (tf.nest.flatten(given.get(key)) for key in parameters)
+        seeds += [None] * (len(targets) - len(seeds))
         _thread.differentiates = True
         try:
-            flat = (tf.nest.flatten(given.get(key)) for key in (targets, seeds))
-            return around(next(flat), next(flat), lambda: function(*args, **kwargs))
+            return around(targets, seeds, _handles(sources), lambda: function(*args, **kwargs))
         finally:
             _thread.differentiates = False
 
     return watched
+
+
+def _handles(sources: Sequence[Any]) -> list[Any]:
+    tensors = (getattr(source, "handle", getattr(source, "_variable", source)) for source in sources)
+    return [tensor for tensor in tensors if isinstance(tensor, tf.Tensor) and tf_compat.is_handle(tensor)]

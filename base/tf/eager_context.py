@@ -6,25 +6,18 @@ import contextlib
 import gc
 import threading
 import types
-from typing import Any, Callable, Iterator
+import weakref
+from typing import Any, Callable, ClassVar, Iterator
 
+import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
 
 from castwise.base.tf import private_api
 
 Listener = Callable[[str, Any, Any, bool], None]
-
-
-class _Watching(threading.local):
-    def __init__(self) -> None:
-        self.listeners: list[Listener] = []
-        self.remove_callback: Callable[[Any], None] | None = None
-
-
-_thread = _Watching()
 
 
 def config() -> ConfigProto:
@@ -115,34 +108,99 @@ def join(cluster: Any, job: str, index: int, leader: str, own_task: str) -> None
     )
 
 
-@private_api("watch eager ops")
 def watch_ops(listener: Listener) -> Callable[[], None]:
     """Calls `listener(type, inputs, outputs, is_eager)` for this thread's ops; returns what stops that."""
-    listeners, owner = _thread.listeners, threading.current_thread()
-    # One callback serves all listeners, because a second would get the first one's result as outputs.
-    if not _thread.remove_callback:
-        _thread.remove_callback = _add_callback()
-    listeners.append(listener)
-
-    def stop() -> None:
-        listeners.remove(listener)
-        if not listeners and threading.current_thread() is owner and _thread.remove_callback:
-            _thread.remove_callback(_callback)
-            _thread.remove_callback = None
-
-    return stop
+    owner = threading.current_thread()
+    return _callback().add(lambda *event: listener(*event) if threading.current_thread() is owner else None)
 
 
-def _add_callback() -> Callable[[Any], None]:
-    if hasattr(op_callbacks, "add_op_callback"):
-        op_callbacks.add_op_callback(_callback)
-        return op_callbacks.remove_op_callback
-    op_callbacks.op_callback(_callback).__enter__()
-    return op_callbacks._state.callback_stack.remove
+class Watch:
+    """Calls `listener(type, inputs, outputs)` after eager ops, for as long as a result of `hold` is alive."""
+
+    def __init__(self, listener: Callable[[str, Any, Any], None]) -> None:
+        self._listener = listener
+        self._hold: Callable[[], Any] = lambda: None
+        self._thread = threading.local()
+
+    @property
+    def is_held(self) -> bool:
+        return self._hold() is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return getattr(self._thread, "is_paused", False)
+
+    def hold(self) -> object:
+        """It covers each thread that has asked, and the replicas that the thread starts."""
+        hold, callback = self._hold() or _Hold(), _callback()
+        self._hold = weakref.ref(hold)
+        if callback not in hold.callbacks:
+            hold.callbacks.add(callback)
+            weakref.finalize(hold, callback.add(self._notify)).atexit = False
+        return hold
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._thread.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self._thread.is_paused = before
+
+    def _notify(self, op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
+        if is_eager and not self.is_paused:
+            self._listener(op_type, inputs, outputs)
 
 
-def _callback(
-    op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-) -> None:
-    for listener in _thread.listeners:
-        listener(op_type.decode() if isinstance(op_type, bytes) else op_type, inputs, outputs, graph is None)
+class _Hold:
+    def __init__(self) -> None:
+        self.callbacks: set[_Callback] = set()
+
+
+class _Callback:
+    """It serves all listeners, because a second callback would get the first one's result as outputs."""
+
+    installed: ClassVar[weakref.WeakSet[_Callback]] = weakref.WeakSet()
+
+    def __init__(self, registries: list[list[Any]]) -> None:
+        self._registries = registries
+        self._listeners: list[Listener] = []
+        for registry in registries:
+            registry.append(self)
+        self.installed.add(self)
+        execute.execute = execute.execute_with_callbacks
+
+    def __call__(
+        self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
+        for listener in tuple(self._listeners):
+            listener(tf.compat.as_str(op_type), inputs, outputs, graph is None)
+
+    def add(self, listener: Listener) -> Callable[[], None]:
+        """Returns what removes the listener, in any thread, and the callback with its last one."""
+        self._listeners.append(listener)
+        return lambda: self._remove(listener)
+
+    def _remove(self, listener: Listener) -> None:
+        self._listeners.remove(listener)
+        if self._listeners:
+            return
+        for registry in self._registries:
+            registry[:] = [callback for callback in registry if callback is not self]
+        self.installed.discard(self)
+        if not self.installed and not self._registries[0]:
+            execute.execute = execute.quick_execute
+
+
+@private_api("watch eager ops")
+def _callback() -> _Callback:
+    """This thread's. From TensorFlow 2 on, the threads of replicas share that of their caller."""
+    runtime = context.context()
+    if hasattr(runtime, "op_callbacks"):
+        registries = [runtime.op_callbacks]
+    else:
+        state = vars(op_callbacks._state)
+        state.setdefault("invoking_callbacks", False)
+        registries = [runtime.post_execution_callbacks, state.setdefault("callback_stack", [])]
+    found = (callback for callback in registries[0] if isinstance(callback, _Callback))
+    return next(found, None) or _Callback(registries)

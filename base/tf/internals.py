@@ -111,5 +111,13 @@ def viewed(tensor: Any) -> Any:
     return tensor._numpy()
 
 
+def is_zero(tensor: Any) -> bool:
+    """Whether an eager tensor, or the variable behind an eager handle, holds nothing but zeros."""
+    held = getattr(getattr(tensor, "_handle_data", None), "shape_and_type", None)
+    if tensor.dtype == tf.resource and held:
+        tensor = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=held[0].dtype)
+    return tensor.dtype.is_floating and not viewed(tensor).any()
+
+
 def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
     op._set_attr(name, value)

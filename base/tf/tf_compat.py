@@ -46,6 +46,11 @@ def is_reference(variable: Any) -> bool:
     return variable.dtype != variable.dtype.base_dtype
 
 
+def is_handle(tensor: Any) -> bool:
+    """Whether the tensor stands for a variable of either kind."""
+    return tensor.dtype == tf.resource or is_reference(tensor)
+
+
 def whole(variable: Any) -> Any:
     """The distributed variable of which `variable` is one replica's copy, or else `variable`."""
     for holder in (variable, vars(variable).get("_handle", variable)):

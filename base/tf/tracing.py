@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
+from tensorflow.python.framework import func_graph
 from tensorflow.python.framework import ops as framework_ops
 from tensorflow.python.ops import control_flow_util
 
@@ -65,6 +67,19 @@ def forbid_export(reason: str) -> None:
 def forbid_export_of(graph: tf.Graph, reason: str) -> None:
     if hasattr(graph, "mark_as_unsaveable"):
         graph.mark_as_unsaveable(reason)
+
+
+def keep(graph: Any) -> None:
+    """Keeps a function's graph for its callers. TensorFlow would empty it when its tf.function is gone."""
+    _spare_kept_graphs()
+    if graph is not None:
+        graph.castwise_is_kept = True
+
+
+@functools.lru_cache(maxsize=None)
+def _spare_kept_graphs() -> None:
+    dismantle = func_graph.dismantle_func_graph
+    func_graph.dismantle_func_graph = lambda graph: hasattr(graph, "castwise_is_kept") or dismantle(graph)
 
 
 def enclosing_graphs() -> Iterator[tf.Graph]:

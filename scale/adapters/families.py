@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from castwise.base.keras import keras_compat
 from castwise.scale import fused
+from castwise.scale.adapters import guards
 from castwise.scale.adapters.keras_adapters import (
     Keras2Adapter,
     Keras3Adapter,
@@ -21,6 +22,7 @@ from castwise.scale.optimizer import LossScaleOptimizer, concrete_class
 
 def bases_for(candidates: Sequence[Any]) -> tuple[type, ...]:
     """The base classes of a wrapper for the first optimizer among `candidates`."""
+    guards.install()
     for candidate in candidates:
         if isinstance(candidate, tf.compat.v1.train.Optimizer):
             return SessionAdapter, tf.compat.v1.train.Optimizer

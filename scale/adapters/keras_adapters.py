@@ -115,9 +115,15 @@ class LegacyAdapter(KerasAdapter):
 
     @tf_compat.untranslated
     def minimize(
-        self, loss: Any, var_list: Any, grad_loss: Any = None, name: str | None = None, tape: Any = None
+        self,
+        loss: Any,
+        var_list: Any,
+        grad_loss: Any = None,
+        name: str | None = None,
+        tape: Any = None,
+        **kwargs: Any,
     ) -> Any:
-        return self.apply_gradients(self._scaled_gradients(loss, var_list, tape, grad_loss), name)
+        return self.apply_gradients(self._scaled_gradients(loss, var_list, tape, grad_loss), name, **kwargs)
 
     def _compute_gradients(self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None) -> Any:
         return self._unscaled(self._scaled_gradients(loss, var_list, tape, grad_loss))
@@ -130,7 +136,8 @@ class LegacyAdapter(KerasAdapter):
     @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs, name: str | None = None, **kwargs: Any) -> Any:
         def apply(each: Sequence[Any]) -> Any:
-            return self._inner.apply_gradients([(self._clip(g), v) for g, v in each], name=name, **kwargs)
+            clipped = [(self._clip(grad), variable) for grad, variable in each]
+            return self._inner.apply_gradients(clipped, name=name, **self._for_inner(kwargs))
 
         pairs = list(grads_and_vars)
         self._create_all_weights([variable for _, variable in pairs])
@@ -196,7 +203,7 @@ class ModernAdapter(KerasAdapter):
 
     def _apply(self, pairs: Sequence[Any], **kwargs: Any) -> None:
         def apply(each: Sequence[Any]) -> None:
-            self._inner.apply_gradients(each, **kwargs)
+            self._inner.apply_gradients(each, **self._for_inner(kwargs))
 
         if pairs:
             self.build([variable for _, variable in pairs])
@@ -216,11 +223,9 @@ class ModernAdapter(KerasAdapter):
 
     def __dir__(self) -> Iterable[str]:
         # Keras saves every optimizer that it finds among the attributes, and this one is saved already.
-        return [
-            name
-            for name in super().__dir__()
-            if name not in ("_inner", "inner_optimizer", "_model_variables", "_known", "_stand_ins")
-        ]
+        hidden = ("_inner", "inner_optimizer", "_model_variables", "_known", "_stand_ins")
+        # Once `dynamic_scale` has been handed out, eager ops are watched for reads of it.
+        return [name for name in super().__dir__() if name not in (*hidden, "dynamic_scale")]
 
 
 class Keras2Adapter(ModernAdapter):
@@ -232,8 +237,8 @@ class Keras2Adapter(ModernAdapter):
         return self._unscaled(self._scaled_gradients(loss, var_list, tape))
 
     @tf_compat.untranslated
-    def minimize(self, loss: Any, var_list: Any, tape: Any = None) -> None:
-        self.apply_gradients(self._scaled_gradients(loss, var_list, tape))
+    def minimize(self, loss: Any, var_list: Any, tape: Any = None, **kwargs: Any) -> None:
+        self.apply_gradients(self._scaled_gradients(loss, var_list, tape), **kwargs)
 
     @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs, name: str | None = None, **kwargs: Any) -> Any:

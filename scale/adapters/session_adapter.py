@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, Iterable
 
 import tensorflow as tf
@@ -23,6 +24,19 @@ class SessionAdapter(LossScaleOptimizer):
 
     def _adopt(self) -> None:
         tf_compat.complete(self._inner)
+
+    def build(self, var_list: Iterable[Any]) -> None:
+        """Names the variables ahead of the steps that train them, which accumulation needs."""
+        self._prepare(list(var_list))
+
+    @tf_compat.untranslated
+    def minimize(self, *args: Any, **kwargs: Any) -> tf.Operation | None:
+        """Keywords that the base class lacks, such as `decay_var_list`, go to `apply_gradients`."""
+        signature = inspect.signature(v1.train.Optimizer.minimize)
+        own = {name: kwargs.pop(name) for name in list(kwargs) if name not in signature.parameters}
+        given = dict(signature.bind(self, *args, **kwargs).arguments)
+        _, loss, step, name = (given.pop(key, None) for key in ("self", "loss", "global_step", "name"))
+        return self.apply_gradients(self.compute_gradients(loss, **given), step, name, **own)
 
     @tf_compat.untranslated
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
@@ -47,7 +61,7 @@ class SessionAdapter(LossScaleOptimizer):
         train_ops = v1.get_collection_ref(v1.GraphKeys.TRAIN_OP) if not tf.executing_eagerly() else []
         earlier = list(train_ops)
         done, finite = self._step(
-            pairs, lambda each: self._inner.apply_gradients(each, global_step, **kwargs)
+            pairs, lambda each: self._inner.apply_gradients(each, global_step, **self._for_inner(kwargs))
         )
         vars(self)["grads_finite"] = finite
         train_op = tf_compat.group(done, name=name or "loss_scaled_update")

@@ -48,7 +48,14 @@ def test_every_style_of_loop_makes_the_right_updates(eager, mode, style, caplog)
     for _ in range(5):
         train()
     assert list(w.numpy()) == [-1.5, -4] and float(optimizer.loss_scale) == 2048
-    assert ("did not scale the loss" in caplog.text) == (style == "forgetful")
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.float32])
+def test_a_loss_that_is_never_scaled_gets_a_warning_only_for_float16_variables(eager, dtype, caplog):
+    w = weight(dtype)
+    eager.wrap().apply_gradients(zip(gradient(w), [w]))
+    assert list(w.numpy()) == [0.5, 0] and ("did not scale the loss" in caplog.text) == (dtype == tf.float16)
 
 
 def test_gradients_from_one_function_applied_outside_it(eager):
@@ -66,7 +73,7 @@ def test_misuse_that_would_shrink_updates_is_an_error(eager):
         optimizer.get_unscaled_gradients(gradient(w))
     step(optimizer, w)
     with pytest.raises(RuntimeError, match="on every step"):
-        optimizer.apply_gradients(zip(gradient(w), [w]))
+        optimizer.apply_gradients([(tf.constant(X), w)])
     grads = optimizer.get_unscaled_gradients(gradient(w, optimizer.scale_loss))
     with pytest.raises(RuntimeError, match="already unscaled"):
         optimizer.get_unscaled_gradients(grads)

@@ -223,10 +223,9 @@ def test_none_and_sparse_gradients_in_a_zip():
         assert list(sess.run(table).ravel()) == [1, 0, 1, 0.5] and sess.run(unused) == 1
 
 
-def test_plain_gradients_are_applied_as_they_are(caplog):
+def test_plain_gradients_are_applied_as_they_are():
     x, w, loss = problem()
     train = sgd().apply_gradients(zip(tf.gradients(loss, [w]), [w]))
-    assert "did not scale the loss" in caplog.text
     with started() as sess:
         sess.run(train, {x: BAD})
         sess.run(train)

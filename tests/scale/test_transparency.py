@@ -162,16 +162,49 @@ def test_accumulation_updates_every_variable_that_had_a_gradient_in_the_round(mo
     assert [variable.numpy() for variable in variables] == [-0.5, -1.5, 1]
 
 
-def test_session_steps_for_two_heads_share_a_round(caplog):
+def test_session_steps_for_two_heads_share_a_round_if_both_are_named_first():
     with tf.Graph().as_default(), v1.Session() as session:
-        heads = [v1.Variable(0.0, name=name) for name in ("first", "second")]
+        *heads, late = [v1.Variable(0.0, name=name) for name in ("first", "second", "late")]
         inner = v1.train.GradientDescentOptimizer(1.0)
         optimizer = LossScaleOptimizer(inner, FixedLossScaleManager(8), accumulation_steps=2)
+        optimizer.build(heads)
         steps = [optimizer.minimize(head * 2) for head in heads]
+        with pytest.raises(ValueError, match="accumulation, late:0 comes too late"):
+            optimizer.minimize(late * 2)
         session.run(v1.global_variables_initializer())
-        for step in steps * 2:
+        for step in steps + steps[::-1]:
             session.run(step)
-        assert session.run(heads) == [-2, -2] and "does not know second" in caplog.text
+        assert session.run(heads) == [-2, -2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["eager", "named first", "earlier step dropped", "late", "late and eager"])
+def test_with_accumulation_a_late_variable_is_trained_or_refused(eager, case):
+    variables = trunk, first, second = [tf.Variable(0.0) for _ in range(3)]
+    optimizer = eager.wrap(v1.train.GradientDescentOptimizer(1.0), accumulation_steps=2)
+
+    def stepper(head, is_traced):
+        def step():
+            with tf.GradientTape() as tape:
+                loss = optimizer.scale_loss(trunk + head)
+            optimizer.apply_gradients(zip(tape.gradient(loss, [trunk, head]), [trunk, head]))
+
+        return tf.function(step, autograph=False) if is_traced else step
+
+    if case == "named first":
+        optimizer.build(variables)
+    early, late = stepper(first, case != "eager"), stepper(second, "eager" not in case)
+    early(), early()
+    if case.startswith("late"):
+        with pytest.raises(ValueError, match="accumulation"):
+            late()
+        early(), early()
+        assert [variable.numpy() for variable in variables] == [-2, -2, 0]
+        return
+    if case == "earlier step dropped":
+        early = stepper(first, True)
+    late(), early()
+    assert [variable.numpy() for variable in variables] == [-2, -1.5, -0.5]
 
 
 @pytest.mark.slow
@@ -240,18 +273,39 @@ def test_the_logger_reports_each_optimizer_whether_or_not_it_scales(family):
         assert [history[key] for key in keys] == [[4], [4], [8], [0]]
 
 
-def test_the_session_wrapper_hands_on_its_optimizers_own_keywords():
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float16])
+@pytest.mark.parametrize("minimizes", [False, True])
+def test_the_session_wrapper_hands_on_its_optimizers_own_keywords(minimizes, dtype):
     class Halving(v1.train.GradientDescentOptimizer):
         def apply_gradients(self, pairs, global_step=None, name=None, decay_var_list=()):
             with tf.control_dependencies([variable.assign(variable / 2) for variable in decay_var_list]):
                 return super().apply_gradients(pairs, global_step, name)
 
     with tf.Graph().as_default(), v1.Session() as session:
-        variables = [v1.Variable(8.0, use_resource=True) for _ in range(2)]
-        optimizer = LossScaleOptimizer(Halving(1.0))
-        step = optimizer.apply_gradients(
-            optimizer.compute_gradients(sum(variables)), decay_var_list=variables[:1]
-        )
+        variables = [v1.Variable(8.0, dtype=dtype, use_resource=True) for _ in range(3)]
+        optimizer, loss = LossScaleOptimizer(Halving(1.0)), sum(variables)
+        count, own = v1.train.get_or_create_global_step(), {"decay_var_list": variables[:1]}
+        if minimizes:
+            step = optimizer.minimize(loss, count, variables[:2], name="train", **own)
+        else:
+            pairs = optimizer.compute_gradients(loss, variables[:2])
+            step = optimizer.apply_gradients(pairs, count, "train", **own)
         session.run(v1.global_variables_initializer())
         session.run(step)
-        assert session.run(variables) == [3, 7]
+        assert session.run([*variables, count]) == [3, 7, 8, 1] and step.name == "train"
+
+
+@pytest.mark.every_family
+def test_so_does_the_minimize_of_keras_2(eager):
+    if not hasattr(eager.optimizers.SGD, "minimize"):
+        pytest.skip("Keras 3 has no minimize")
+
+    class Halving(eager.optimizers.SGD):
+        def apply_gradients(self, pairs, name=None, decay_var_list=()):
+            for variable in decay_var_list:
+                variable.assign(variable / 2)
+            return super().apply_gradients(pairs)
+
+    variables = [tf.Variable(8.0) for _ in range(2)]
+    eager.wrap(Halving(1.0)).minimize(lambda: sum(variables), variables, decay_var_list=variables[:1])
+    assert [variable.numpy() for variable in variables] == [3, 7]

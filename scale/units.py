@@ -1,0 +1,188 @@
+"""The power of the loss scale that a value carries, and what each op makes of it.
+
+It works as units do in physics. A scaled gradient `g` has power 1, `g * g` has 2, and `g / norm(g)` has 0.
+`g + weight` has no power at all, so no division gives its true size.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import re
+from typing import Any, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from castwise.base.tf import differentiation
+
+# ZERO, which includes inf and NaN, fits any power. UNKNOWN is a variable or an argument that may be zero.
+# GUARD is the test `norm > 0`. WEIGHT is a variable that has been differentiated, and SCALE the manager's.
+Kind = enum.Enum("Kind", "VALUE ZERO UNKNOWN GUARD WEIGHT SCALE")
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    power: float = 0
+    # Which scale: the number itself, or in a graph its manager and how many updates came before.
+    reading: Any = None
+    # Whether it comes from `scale_loss` or a gradient. Any other value may have been scaled in NumPy.
+    is_followed: bool = False
+    kind: Kind = Kind.VALUE
+    # Why it has no power. That is raised only if the value is trained with, since it may be for a log.
+    error: str = ""
+    manager: Any = dataclasses.field(default=None, compare=False)
+    # The graph's tensor that holds the reading.
+    scale: Any = dataclasses.field(default=None, compare=False)
+
+    def but(self, **changes: Any) -> Unit:
+        return dataclasses.replace(self, **changes)
+
+    def checked(self) -> Unit:
+        if self.error:
+            raise RuntimeError(self.error)
+        return self
+
+
+PLAIN, UNSCALED = Unit(), Unit(is_followed=True)
+ZERO, UNKNOWN, GUARD, WEIGHT = (Unit(kind=Kind[name]) for name in ("ZERO", "UNKNOWN", "GUARD", "WEIGHT"))
+
+TOO_LARGE = (
+    "These gradients still carry the loss scale, so this update would be far too large. Apply them with a "
+    "LossScaleOptimizer, or call its get_unscaled_gradients first."
+)
+_ADVICE = (
+    " Call optimizer.scale_loss once, on the loss with all its terms, and call "
+    "optimizer.get_unscaled_gradients on gradients before you clip, compare or add to them."
+)
+# The largest constant that may be added to a norm, as in `g / (norm + 1e-12)`, whatever its power.
+_EPSILON = np.float32(1e-7)
+
+_ZEROS = ("ZerosLike", "EmptyTensorList", "TensorListReserve", "TensorArrayV3")
+_SUMS = ("Add", "AddV2", "AddN", "Sub", "Merge")
+_EXPONENTS = {"Square": 2, "L2Loss": 2, "Sqrt": 0.5, "Rsqrt": -0.5, "Reciprocal": -1, "Inv": -1}
+_PRODUCTS = re.compile(r"Mul(NoNan)?|(Batch)?MatMul(V\d)?|Einsum|Conv\dD|\w+(Grad|Backprop)\w*")
+_COMPARISONS = re.compile("(Less|Greater)(Equal)?|(Not|Approximate)?Equal")
+# Scaling all the operands of one of these scales its result alike.
+_HOMOGENEOUS = re.compile(
+    r"(Add|Sub|AddN|AccumulateN|BiasAdd|Neg|Abs|Relu|Maximum|Minimum|ClipByValue|Select|Cast|Identity|"
+    r"IdentityN|Snapshot|DeepCopy|StopGradient|CheckNumerics|EnsureShape|Print|ReadVariableOp|Sum|Mean|Max|"
+    r"Min|Cumsum|EuclideanNorm|TopK|NthElement|Reshape|Squeeze|ExpandDims|Transpose|Reverse|Roll|Tile|Fill|"
+    r"BroadcastTo|Pad|MirrorPad|Concat|Pack|Unpack|Split|SplitV|Slice|StridedSlice|Gather|GatherNd|OneHot|"
+    r"ResourceGather|ScatterNd|SparseToDense|DynamicStitch|DynamicPartition|Complex|ComplexAbs|Real|Imag|"
+    r"Conj|Enter|Exit|Merge|NextIteration|\w*Segment(Sum|Mean|Max|Min)|Matrix\w*(Diag|Part)|"
+    r"Tensor(List|Array|Scatter)\w+|(Collective|Nccl|Horovod|CrossReplica)\w+)(V\d)?"
+)
+# Their first input is a variable.
+WRITES = re.compile(r"Assign\w*|\w*SliceAssign|(Resource)?(Scatter(?!Nd$)|(Sparse)?Apply)\w+")
+
+
+def of_result(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
+    """The unit of an op's results, given those of its inputs. A constant is its own input."""
+    if op in _ZEROS or (op == "Sub" and inputs[0] is inputs[1]) or (op == "Const" and _fits(inputs[0])):
+        return ZERO
+    if op.startswith("Select") and units[0] == GUARD:
+        # Where a norm is zero, so is all that it measures, and the other branch only avoids a NaN.
+        return units[1]
+    inputs, units = [x for x in inputs if can_carry(x)], [u for x, u in zip(inputs, units) if can_carry(x)]
+    if all(unit == PLAIN for unit in units):
+        return PLAIN
+    if _HOMOGENEOUS.fullmatch(op):
+        return joined(op, units, inputs)
+    if _PRODUCTS.fullmatch(op):
+        is_multiple = UNKNOWN in units and any(_constant(tensor) is not None for tensor in inputs)
+        return UNKNOWN if is_multiple and ZERO not in units else product(op, *units)
+    if op in ("RealDiv", "Div", "DivNoNan", "Xdivy"):
+        return product(op, units[0], _raised(units[1], -1))
+    if _COMPARISONS.fullmatch(op):
+        return _compared(op, inputs, units)
+    if op == "SquaredDifference":
+        return _raised(joined(op, units, inputs), 2)
+    exponent = _constant(inputs[1]) if op == "Pow" else _EXPONENTS.get(op)
+    if exponent is not None and np.size(exponent) == 1:
+        return _raised(units[0], np.real(exponent).item())
+    is_lost = op not in ("Sign", "OnesLike") and any(unit.power for unit in units)
+    return _powerless(units, f"The loss scale cannot be divided out of a scaled value's {op}." * is_lost)
+
+
+def of_variable(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
+    """The unit of a variable after an op that writes to it."""
+    before, value = units[0], units[-1]
+    if (before == WEIGHT or "Apply" in op) and any(unit.checked().power for unit in units):
+        raise RuntimeError(TOO_LARGE)
+    if before.kind in (Kind.WEIGHT, Kind.SCALE) or "Apply" in op:
+        return before
+    # What a checkpoint has put into a sum is taken to be like that which is added to it.
+    if op in ("Assign", "AssignVariableOp") or (before == PLAIN and value.power):
+        return joined(op, [value])
+    return joined("Add", [before, value], [inputs[0], inputs[-1]])
+
+
+def product(op: str, *units: Unit) -> Unit:
+    if ZERO in units:
+        return ZERO
+    scaled = [unit for unit in units if unit.reading]
+    differ = len({unit.reading for unit in scaled}) > 1
+    result = _powerless(units, f"{op} combines values with different scales." * differ)
+    power = round(sum(unit.power for unit in units), 4)
+    if result.error or not power:
+        return result
+    return scaled[0].but(power=power, is_followed=result.is_followed, kind=Kind.VALUE)
+
+
+def joined(op: str, units: Sequence[Unit], inputs: Sequence[Any] = ()) -> Unit:
+    """The one unit that operands must share. Those of `inputs` that are constants may fit by their value."""
+    if all(unit in (ZERO, UNKNOWN) for unit in units):
+        return UNKNOWN if UNKNOWN in units else ZERO
+    power = next((unit.power for unit in units if unit.power), 0)
+    for unit, tensor in zip(units, inputs or [None] * len(units)):
+        if unit.power == power or unit == ZERO or (unit == UNKNOWN and op in _SUMS):
+            continue
+        is_guard = op in ("Add", "AddV2", "Maximum") and all(map(_is_single, inputs))
+        if unit.power or unit.error or not _fits(tensor, _EPSILON * is_guard):
+            return _powerless(units, f"{op} combines both scaled and unscaled values.")
+    common = product(op, *(unit for unit in units if unit != ZERO))
+    return common.but(power=power) if common.power else common
+
+
+def can_carry(tensor: Any) -> bool:
+    """A variant is a list of tensors, and a resource is a variable."""
+    return _is_float(tensor) or getattr(tensor, "dtype", None) in (tf.variant, tf.resource)
+
+
+def _compared(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
+    """It raises at once, since Python may branch on the result. The bare scale may be compared."""
+    common = joined(op, units, inputs)
+    if common.is_followed:
+        common.checked()
+    is_norm = common.power == 2 or (common.power and _is_single(inputs[0]))
+    return GUARD if op == "Greater" and is_norm and not units[1].power else PLAIN
+
+
+def _raised(unit: Unit, exponent: float) -> Unit:
+    return product("Pow", unit.but(power=unit.power * exponent))
+
+
+def _powerless(units: Sequence[Unit], reason: str) -> Unit:
+    """It has its operands' first error, or else `reason` if that is not empty."""
+    error = next((unit.error for unit in units if unit.error), reason and reason + _ADVICE)
+    return Unit(is_followed=any(unit.is_followed for unit in units), error=error)
+
+
+def _fits(tensor: Any, epsilon: float = 0) -> bool:
+    value = _constant(tensor)
+    return value is not None and not np.any(np.isfinite(value) & (np.abs(value) > epsilon))
+
+
+def _constant(tensor: Any) -> Any:
+    """A term that a tape has recorded may be zero and yet have a gradient."""
+    is_constant = _is_float(tensor) and not differentiation.is_recorded(tensor)
+    return tf.get_static_value(tensor) if is_constant else None
+
+
+def _is_float(tensor: Any) -> bool:
+    return isinstance(tensor, tf.Tensor) and (tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _is_single(tensor: Any) -> bool:
+    return bool(tensor.shape.num_elements() == 1)
