@@ -90,10 +90,9 @@ class Accumulators(_Companions):
         self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
     def note_step(self) -> None:
-        graphs = () if tf.executing_eagerly() else tracing.enclosing_graphs()
-        self._graphs.update(
-            graph for graph in graphs if graph.building_function or graph is self._state.graph
-        )
+        if not tf.executing_eagerly():
+            functions = [graph for graph in tracing.enclosing_graphs() if graph.building_function]
+            self._graphs.add(self._state.graph or functions[-1])
 
     def check_in_time(self, variables: Sequence[Any]) -> None:
         late = [variable for variable in variables if not self.key(variable)]

@@ -6,6 +6,8 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
+from castwise.base.tf import tf_compat
+
 
 def map_values(function: Callable[[tf.Tensor], tf.Tensor], grad: Any) -> Any:
     if grad is None:
@@ -17,6 +19,13 @@ def map_values(function: Callable[[tf.Tensor], tf.Tensor], grad: Any) -> Any:
 
 def values_of(grad: Any) -> Any:
     return grad.values if isinstance(grad, tf.IndexedSlices) else grad
+
+
+def local(grad: Any) -> tf.Tensor | None:
+    """Its values, as a tensor of the function that is being traced, if one is."""
+    tensor = None if grad is None else tf.convert_to_tensor(values_of(grad))
+    is_foreign = tensor is not None and tf_compat.in_function() and not tf_compat.is_from_here(tensor)
+    return tf.identity(tensor) if is_foreign else tensor
 
 
 def cast(grad: Any, dtype: tf.DType) -> Any:

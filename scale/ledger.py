@@ -11,7 +11,7 @@ from typing import Any, Sequence
 import tensorflow as tf
 
 from castwise.base.tf import tracing
-from castwise.scale import tracking, units
+from castwise.scale import gradients, tracking, units
 from castwise.scale.interpreter import Interpreter
 from castwise.scale.managers import LossScaleManager
 from castwise.scale.units import PLAIN, UNSCALED, ZERO, Unit
@@ -36,7 +36,6 @@ class Ledger:
         self._manager = manager
         # What a gradient that could not be followed is taken for, and the graph that last decided that.
         self._supposed, self._graph = PLAIN, _graph_id()
-        self._has_true_gradients = False
         if manager.scales:
             tracking.install()
             tracking.ledgers.add(self)
@@ -55,18 +54,20 @@ class Ledger:
         if not self._supposed.is_followed:
             self._supposed, self._graph = tracking.of(scale).but(scale=None), _graph_id()
         scaled = loss * tf.cast(scale, loss.dtype)
-        tracking.mark(scaled, lambda of: units.product("Mul", of(scaled), UNSCALED))
+        tracking.mark(scaled, lambda current: units.product("Mul", current.of(scaled), UNSCALED))
         return scaled
 
     def note_gradients(self, unit: Unit) -> None:
-        if unit.manager is self._manager:
-            self._supposed, self._graph = unit.but(scale=None), _graph_id()
-        self._has_true_gradients |= not unit.power
+        """Once a step has both scaled and true gradients, the order of calls no longer tells them apart."""
+        if unit.manager in (self._manager, None):
+            differs = self._supposed.is_followed and self._supposed.power != unit.power
+            self._supposed = _IN_DOUBT.but(is_followed=True) if differs else unit.but(scale=None)
+            self._graph = _graph_id()
 
     def to_unscale(self, grads: Sequence[Any]) -> list[tf.Tensor | None]:
         """The scale of each gradient, for `get_unscaled_gradients`."""
         scales = self._scales(grads, must_be_scaled=self._manager.scales)
-        self._supposed, self._has_true_gradients = UNSCALED, True
+        self._supposed = UNSCALED
         return scales
 
     def to_apply(self, grads: Sequence[Any]) -> list[tf.Tensor | None]:
@@ -75,7 +76,6 @@ class Ledger:
         # A function that applies its arguments may be traced again.
         if self._graph == _graph_id():
             self._supposed = _IN_DOUBT if self._supposed.power or self._supposed.error else PLAIN
-        self._has_true_gradients = False
         return scales
 
     def before_update(self) -> None:
@@ -87,11 +87,11 @@ class Ledger:
 
         if self._manager.is_dynamic and not tf.executing_eagerly():
             last = tf.identity(self._manager.get_loss_scale())
-            tracking.add_rule(last, count)
+            tracking.mark(last, count)
 
     def _scales(self, grads: Sequence[Any], must_be_scaled: bool) -> list[tf.Tensor | None]:
         """Gradients with one reading share a tensor. Any scale will do for zeros."""
-        tensors = [tracking.local(grad) for grad in grads]
+        tensors = [gradients.local(grad) for grad in grads]
         found = [ZERO if x is None else self._unit(tracking.of(x), must_be_scaled) for x in tensors]
         scaled = {unit.reading: unit for unit in found if unit.power}
         numbers = {reading: _number(unit) for reading, unit in scaled.items()}
@@ -102,7 +102,7 @@ class Ledger:
 
     def _unit(self, unit: Unit, must_be_scaled: bool) -> Unit:
         if not (unit.checked().is_followed or unit.power > 0 or unit == ZERO):
-            supposed = _IN_DOUBT if self._supposed.power and self._has_true_gradients else self._supposed
+            supposed = self._supposed
             if self._graph != _graph_id() and (supposed.power or (must_be_scaled and supposed == UNSCALED)):
                 supposed = tracking.of(self._manager.get_loss_scale())
             unit = units.product("A gradient", unit, supposed).checked()
@@ -125,7 +125,7 @@ def require(tensors: Sequence[Any], scales: Sequence[Any], message: str) -> None
 
     check(tracking.of)
     if tracking.ledgers and not tf.executing_eagerly():
-        tracking.mark(tf.constant(False), check)
+        tracking.mark(tf.constant(False), lambda current: check(current.of))
 
 
 def _number(unit: Unit) -> tf.Tensor:
@@ -138,7 +138,7 @@ def _number(unit: Unit) -> tf.Tensor:
     same = [*updates, unit.manager.get_loss_scale()][unit.reading[1] :][:1]
     for number in (unit.scale, *same):
         if number is not None and tracing.can_read(number):
-            return tracking.local(number)
+            return gradients.local(number)
     raise RuntimeError(_TRACED_FOR.format("newly scaled"))
 
 

@@ -56,7 +56,7 @@ class LossScaleManager(abc.ABC):
     def _read_marked(self) -> tf.Tensor:
         scale = self._read()
         if self.scales:
-            tracking.mark_scale(scale, self)
+            tracking.mark(scale, lambda current: current.scale(self, scale))
         return scale
 
     @abc.abstractmethod

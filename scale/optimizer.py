@@ -10,7 +10,7 @@ import tensorflow as tf
 from castwise import ops
 from castwise.base.keras import keras_compat
 from castwise.base.tf import tf_compat
-from castwise.scale import gradients, managers, replicas, tracking
+from castwise.scale import gradients, managers, replicas, tracking, units
 from castwise.scale.managers import LossScaleManager
 from castwise.scale.scaler import Scaler, Update
 
@@ -118,11 +118,14 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
 
     @property
     def dynamic_scale(self) -> Any:
-        """The variable that holds the scale, or a tensor if that is fixed."""
+        """The variable that holds the scale, or a tensor if that is fixed or belongs to a session."""
         variable = self._latest().variables.get("loss_scale")
-        for copy in () if variable is None or self._for_session else replicas.local(variable):
-            tracking.mark_scale(copy.handle, self._manager)
-        return self.loss_scale if variable is None else variable
+        if variable is None or tf_compat.session_graph() is not None:
+            return self.loss_scale
+        unit = units.Unit(1, self._manager, kind=units.Kind.SCALE, manager=self._manager)
+        for copy in replicas.local(variable):
+            tracking.mark(copy.handle, lambda _: unit)
+        return variable
 
     def check_finite(self, grads: Iterable[Any]) -> tf.Tensor:
         return ops.all_finite(grads)

@@ -158,6 +158,8 @@ class Scaler:
         given = {id(v): replicas.local(total)[0] for v, total in zip(update.variables, totals)}
         summed = [variable for variable in update.variables if sums.key(variable)]
         sums.note_step()
+        # The update is in a branch, where later ops cannot read the scale that it replaces.
+        self._ledger.before_update()
 
         def flush() -> Any:
             # An overflow in any part is still there in the sum. The inner optimizer will add up the replicas.

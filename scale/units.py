@@ -14,11 +14,12 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow as tf
 
-from castwise.base.tf import differentiation
+from castwise.base.tf import internals
 
 # ZERO, which includes inf and NaN, fits any power. UNKNOWN is a variable or an argument that may be zero.
-# GUARD is the test `norm > 0`. WEIGHT is a variable that has been differentiated, and SCALE the manager's.
-Kind = enum.Enum("Kind", "VALUE ZERO UNKNOWN GUARD WEIGHT SCALE")
+# WEIGHT is a variable that has been differentiated, and SCALE the manager's. NONZERO is the test `norm > 0`,
+# and INFINITE the test `is_inf(x)`: a select on either has one branch that only avoids a NaN.
+Kind = enum.Enum("Kind", "VALUE ZERO UNKNOWN WEIGHT SCALE NONZERO INFINITE")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Unit:
 
 
 PLAIN, UNSCALED = Unit(), Unit(is_followed=True)
-ZERO, UNKNOWN, GUARD, WEIGHT = (Unit(kind=Kind[name]) for name in ("ZERO", "UNKNOWN", "GUARD", "WEIGHT"))
+ZERO, UNKNOWN, WEIGHT = Unit(kind=Kind.ZERO), Unit(kind=Kind.UNKNOWN), Unit(kind=Kind.WEIGHT)
+# For each test, the input of a select whose unit the result has.
+TESTS = {Kind.NONZERO: 1, Kind.INFINITE: 2}
 
 TOO_LARGE = (
     "These gradients still carry the loss scale, so this update would be far too large. Apply them with a "
@@ -70,7 +73,7 @@ _HOMOGENEOUS = re.compile(
     r"Min|Cumsum|EuclideanNorm|TopK|NthElement|Reshape|Squeeze|ExpandDims|Transpose|Reverse|Roll|Tile|Fill|"
     r"BroadcastTo|Pad|MirrorPad|Concat|Pack|Unpack|Split|SplitV|Slice|StridedSlice|Gather|GatherNd|OneHot|"
     r"ResourceGather|ScatterNd|SparseToDense|DynamicStitch|DynamicPartition|Complex|ComplexAbs|Real|Imag|"
-    r"Conj|Enter|Exit|Merge|NextIteration|\w*Segment(Sum|Mean|Max|Min)|Matrix\w*(Diag|Part)|"
+    r"Conj|Enter|Exit|\w*Segment(Sum|Mean|Max|Min)|Matrix\w*(Diag|Part)|"
     r"Tensor(List|Array|Scatter)\w+|(Collective|Nccl|Horovod|CrossReplica)\w+)(V\d)?"
 )
 # Their first input is a variable.
@@ -81,11 +84,12 @@ def of_result(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
     """The unit of an op's results, given those of its inputs. A constant is its own input."""
     if op in _ZEROS or (op == "Sub" and inputs[0] is inputs[1]) or (op == "Const" and _fits(inputs[0])):
         return ZERO
-    if op.startswith("Select") and units[0] == GUARD:
-        # Where a norm is zero, so is all that it measures, and the other branch only avoids a NaN.
-        return units[1]
+    if op.startswith("Select") and units[0].kind in TESTS:
+        return units[TESTS[units[0].kind]]
+    if op == "IsInf" and units[0].power:
+        return Unit(kind=Kind.INFINITE)
     inputs, units = [x for x in inputs if can_carry(x)], [u for x, u in zip(inputs, units) if can_carry(x)]
-    if all(unit == PLAIN for unit in units):
+    if all(unit is PLAIN for unit in units):
         return PLAIN
     if _HOMOGENEOUS.fullmatch(op):
         return joined(op, units, inputs)
@@ -96,11 +100,9 @@ def of_result(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
         return product(op, units[0], _raised(units[1], -1))
     if _COMPARISONS.fullmatch(op):
         return _compared(op, inputs, units)
-    if op == "SquaredDifference":
-        return _raised(joined(op, units, inputs), 2)
     exponent = _constant(inputs[1]) if op == "Pow" else _EXPONENTS.get(op)
     if exponent is not None and np.size(exponent) == 1:
-        return _raised(units[0], np.real(exponent).item())
+        return _raised(units[0], float(np.ravel(exponent)[0].real))
     is_lost = op not in ("Sign", "OnesLike") and any(unit.power for unit in units)
     return _powerless(units, f"The loss scale cannot be divided out of a scaled value's {op}." * is_lost)
 
@@ -156,7 +158,7 @@ def _compared(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
     if common.is_followed:
         common.checked()
     is_norm = common.power == 2 or (common.power and _is_single(inputs[0]))
-    return GUARD if op == "Greater" and is_norm and not units[1].power else PLAIN
+    return Unit(kind=Kind.NONZERO) if op == "Greater" and is_norm and not units[1].power else PLAIN
 
 
 def _raised(unit: Unit, exponent: float) -> Unit:
@@ -176,8 +178,7 @@ def _fits(tensor: Any, epsilon: float = 0) -> bool:
 
 def _constant(tensor: Any) -> Any:
     """A term that a tape has recorded may be zero and yet have a gradient."""
-    is_constant = _is_float(tensor) and not differentiation.is_recorded(tensor)
-    return tf.get_static_value(tensor) if is_constant else None
+    return tf.get_static_value(tensor) if _is_float(tensor) and not internals.is_recorded(tensor) else None
 
 
 def _is_float(tensor: Any) -> bool:

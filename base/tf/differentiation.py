@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import threading
 from typing import Any, Callable, List, Sequence
@@ -12,10 +11,7 @@ import tensorflow as tf
 from tensorflow.python.eager import imperative_grad
 from tensorflow.python.ops import gradients_util
 
-from castwise.base.tf import VERSION, private_api, tf_compat
-
-_tape = importlib.import_module(f"tensorflow.python.eager.{'record' if VERSION >= (2, 13) else 'tape'}")
-_should_record = getattr(_tape, "should_record_backprop", None) or _tape.should_record
+from castwise.base.tf import private_api, tf_compat
 
 # Takes the targets, the gradients that they start with, the handles of the variables among the sources, and
 # what computes the result, which it must return.
@@ -35,11 +31,6 @@ def on_gradients(around: Around) -> None:
         setattr(module, name, _watched(getattr(module, name), parameters, around))
 
 
-def is_recorded(tensor: tf.Tensor) -> bool:
-    """Whether an active tape can differentiate it."""
-    return bool(_should_record([tensor]))
-
-
 def _watched(function: Callable[..., Any], parameters: Sequence[str], around: Around) -> Callable[..., Any]:
     signature = inspect.signature(function)
 
@@ -51,15 +42,11 @@ def _watched(function: Callable[..., Any], parameters: Sequence[str], around: Ar
             return function(*args, **kwargs)
         targets, seeds, sources = (tf.nest.flatten(given.get(key)) for key in parameters)
         seeds += [None] * (len(targets) - len(seeds))
+        handles = list(filter(tf_compat.is_handle, map(tf_compat.handle_of, sources)))
         _thread.differentiates = True
         try:
-            return around(targets, seeds, _handles(sources), lambda: function(*args, **kwargs))
+            return around(targets, seeds, handles, lambda: function(*args, **kwargs))
         finally:
             _thread.differentiates = False
 
     return watched
-
-
-def _handles(sources: Sequence[Any]) -> list[Any]:
-    tensors = (getattr(source, "handle", getattr(source, "_variable", source)) for source in sources)
-    return [tensor for tensor in tensors if isinstance(tensor, tf.Tensor) and tf_compat.is_handle(tensor)]

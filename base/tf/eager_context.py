@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import threading
 import types
 import weakref
@@ -14,8 +15,14 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from castwise.base.tf import private_api
+from castwise.base.tf import VERSION, private_api
+
+_runtime: Any = importlib.import_module(
+    f"tensorflow.python.pywrap_{'tfe' if VERSION >= (2, 2) else 'tensorflow'}"
+)
+_execute = _runtime.TFE_Py_FastPathExecute
 
 Listener = Callable[[str, Any, Any, bool], None]
 
@@ -149,12 +156,28 @@ class Watch:
 
     def _notify(self, op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
         if is_eager and not self.is_paused:
-            self._listener(op_type, inputs, outputs)
+            self._listener(op_type, inputs, outputs or ())
 
 
 class _Hold:
+    """While it lives, variables are read in Python. The C++ fast path hides its own reads from callbacks."""
+
     def __init__(self) -> None:
         self.callbacks: set[_Callback] = set()
+        _runtime.TFE_Py_FastPathExecute = _execute_with_reads
+
+    def __del__(self) -> None:
+        _runtime.TFE_Py_FastPathExecute = _execute
+
+
+def _execute_with_reads(*arguments: Any) -> Any:
+    return _execute(*map(_read, arguments))
+
+
+def _read(argument: Any) -> Any:
+    if type(argument) in (list, tuple) and any(isinstance(item, BaseResourceVariable) for item in argument):
+        return [_read(item) for item in argument]
+    return tf.convert_to_tensor(argument) if isinstance(argument, BaseResourceVariable) else argument
 
 
 class _Callback:

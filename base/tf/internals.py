@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 from typing import Any, Sequence
 
@@ -12,8 +13,10 @@ from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow.python.framework import config, kernels, smart_cond
 from tensorflow.python.ops import resource_variable_ops
 
-from castwise.base.tf import Shape
+from castwise.base.tf import VERSION, Shape
 
+_tape = importlib.import_module(f"tensorflow.python.eager.{'record' if VERSION >= (2, 13) else 'tape'}")
+_should_record = getattr(_tape, "should_record_backprop", None) or _tape.should_record
 _op_defs: dict[str, op_def_pb2.OpDef] = {}
 
 
@@ -109,6 +112,11 @@ def is_eager(tensor: Any) -> bool:
 def viewed(tensor: Any) -> Any:
     """An eager tensor's values, on a CPU without a copy. They must not be written to."""
     return tensor._numpy()
+
+
+def is_recorded(tensor: tf.Tensor) -> bool:
+    """Whether an active tape can differentiate it."""
+    return bool(_should_record([tensor]))
 
 
 def is_zero(tensor: Any) -> bool:

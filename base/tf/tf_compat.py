@@ -48,7 +48,12 @@ def is_reference(variable: Any) -> bool:
 
 def is_handle(tensor: Any) -> bool:
     """Whether the tensor stands for a variable of either kind."""
-    return tensor.dtype == tf.resource or is_reference(tensor)
+    return isinstance(tensor, tf.Tensor) and (tensor.dtype == tf.resource or is_reference(tensor))
+
+
+def handle_of(value: Any) -> Any:
+    """The tensor that stands for a variable of either kind. Anything else is given back."""
+    return getattr(value, "handle", getattr(value, "_variable", value))
 
 
 def whole(variable: Any) -> Any:

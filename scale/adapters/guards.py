@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops, gen_state_ops
 
 from castwise.base.keras import keras_compat
-from castwise.base.tf import tracing
-from castwise.scale import ledger, tracking, units
+from castwise.base.tf import tf_compat, tracing
+from castwise.scale import gradients, ledger, tracking, units
 
 _WRITES = re.compile(r"(assign|resource_scatter|scatter_(?!nd$)|\w*slice_assign)\w*(?<!fallback)")
 
@@ -30,8 +30,9 @@ def _guarded_write(write: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(write)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if tracking.watch.is_held or (tracking.ledgers and tracing.is_for_session()):
-            given = [tracking.of(argument) for argument in (*args, *kwargs.values())]
+        is_checked = tracking.watch.is_held if tf.executing_eagerly() else tracing.is_for_session()
+        if is_checked and tracking.ledgers:
+            given = [tracking.of(tf_compat.handle_of(argument)) for argument in (*args, *kwargs.values())]
             if units.WEIGHT in given:
                 units.of_variable("Assign", args, [units.WEIGHT, *given])
         return write(*args, **kwargs)
@@ -55,7 +56,7 @@ def _guard(base: Any) -> None:
         if not tracking.ledgers or not (args or keyword in kwargs):
             return apply(self, *args, **kwargs)
         given = list(args[0] if args else kwargs.pop(keyword))
-        grads = [tracking.local(item[0] if takes_pairs else item) for item in given]
+        grads = [gradients.local(item[0] if takes_pairs else item) for item in given]
         ledger.require(grads, [None] * len(grads), units.TOO_LARGE)
         return apply(self, given, *args[1:], **kwargs)
 

@@ -317,6 +317,8 @@ def test_a_sum_in_a_variable_keeps_its_scale_between_functions(eager, traced):
             call()
         with pytest.raises(RuntimeError, match=MIXED):
             wrapped("flush", lambda: p.apply(tf.clip_by_norm(p.sum, 1.0)))()
+        with pytest.raises(RuntimeError, match=MIXED):
+            wrapped("flush", lambda: p.apply(tf.minimum(p.sum, 1.0)))()
         with pytest.raises(RuntimeError, match=TOO_LARGE):
             wrapped("flush", lambda: p.by_hand(p.sum))()
         np.testing.assert_equal(p.w.numpy(), -4 * X)
