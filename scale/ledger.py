@@ -20,9 +20,9 @@ _NOT_SCALED = (
     "get_unscaled_gradients would shrink these gradients: they are already unscaled, or their loss was not "
     "scaled. Differentiate optimizer.get_scaled_loss(loss) on every step, and unscale in one call."
 )
-_IN_DOUBT = Unit(
-    error="Whether these gradients carry the loss scale is in doubt. Call optimizer.scale_loss(loss) on "
-    "every step, and get_unscaled_gradients before gradients go through NumPy."
+_IN_DOUBT = (
+    "Whether these gradients carry the loss scale is in doubt. Call optimizer.scale_loss(loss) on every "
+    "step, and get_unscaled_gradients before gradients go through NumPy."
 )
 _WRONG_POWER = "These gradients have been multiplied or divided by the loss scale twice: leave one out."
 _TRACED_FOR = (
@@ -60,9 +60,9 @@ class Ledger:
     def note_gradients(self, unit: Unit) -> None:
         """Once a step has both scaled and true gradients, the order of calls no longer tells them apart."""
         if unit.manager in (self._manager, None):
-            differs = self._supposed.is_followed and self._supposed.power != unit.power
-            self._supposed = _IN_DOUBT.but(is_followed=True) if differs else unit.but(scale=None)
-            self._graph = _graph_id()
+            earlier = self._supposed
+            differs = earlier.is_followed and (earlier.power != unit.power or bool(earlier.error))
+            self._supposed, self._graph = unit.but(scale=None, error=_IN_DOUBT * differs), _graph_id()
 
     def to_unscale(self, grads: Sequence[Any]) -> list[tf.Tensor | None]:
         """The scale of each gradient, for `get_unscaled_gradients`."""
@@ -75,7 +75,7 @@ class Ledger:
         scales = self._scales(grads, must_be_scaled=False)
         # A function that applies its arguments may be traced again.
         if self._graph == _graph_id():
-            self._supposed = _IN_DOUBT if self._supposed.power or self._supposed.error else PLAIN
+            self._supposed = Unit(error=_IN_DOUBT) if self._supposed.power or self._supposed.error else PLAIN
         return scales
 
     def before_update(self) -> None:
@@ -102,8 +102,9 @@ class Ledger:
 
     def _unit(self, unit: Unit, must_be_scaled: bool) -> Unit:
         if not (unit.checked().is_followed or unit.power > 0 or unit == ZERO):
-            supposed = self._supposed
-            if self._graph != _graph_id() and (supposed.power or (must_be_scaled and supposed == UNSCALED)):
+            supposed, unscales_again = self._supposed, must_be_scaled and self._supposed == UNSCALED
+            # A function's arguments come from other code, and each call checks what is supposed of them.
+            if self._graph != _graph_id() and (supposed.power or (unscales_again and _graph_id())):
                 supposed = tracking.of(self._manager.get_loss_scale())
             unit = units.product("A gradient", unit, supposed).checked()
         if unit.power not in (0, 1):
@@ -135,8 +136,8 @@ def _number(unit: Unit) -> tf.Tensor:
         tracking.mark(number, lambda _: unit.but(is_followed=False))
         return number
     updates = tracking.interpreted(tf.compat.v1.get_default_graph()).updates.get(unit.manager, ())
-    same = [*updates, unit.manager.get_loss_scale()][unit.reading[1] :][:1]
-    for number in (unit.scale, *same):
+    same = updates[unit.reading[1]] if unit.reading[1] < len(updates) else unit.manager.get_loss_scale()
+    for number in (unit.scale, same):
         if number is not None and tracing.can_read(number):
             return gradients.local(number)
     raise RuntimeError(_TRACED_FOR.format("newly scaled"))

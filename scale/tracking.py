@@ -11,7 +11,8 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from castwise.base.tf import definitions, differentiation, eager_context, internals, tracing
+from castwise.base.tf import definitions, differentiation, eager_context, tracing
+from castwise.base.tf.internals import is_eager, is_zero
 from castwise.base.tf.tf_compat import in_function, is_handle, v1
 from castwise.base.tf.traced_functions import captures_of
 from castwise.scale import gradients, interpreter, units
@@ -32,7 +33,7 @@ class _Eager(Interpreter):
 
     def put(self, tensor: Any, unit: Unit) -> None:
         is_variable = tensor.dtype == tf.resource
-        if is_variable and (unit == ZERO or (unit.power and _is_empty(tensor, unit))):
+        if is_variable and (unit == ZERO or (unit.power and unit.kind is Kind.VALUE and is_zero(tensor))):
             unit = PLAIN
         # While scaled gradients are unaccounted for, a true one that is not followed would be taken for them.
         is_rival = unit.is_followed and not is_variable and any(ledger.is_waiting for ledger in ledgers)
@@ -55,7 +56,7 @@ def install() -> None:
 
 
 def of(tensor: Any) -> Unit:
-    is_symbolic = isinstance(tensor, tf.Tensor) and not internals.is_eager(tensor)
+    is_symbolic = isinstance(tensor, tf.Tensor) and not is_eager(tensor)
     return (interpreted(tensor.graph) if is_symbolic else _eager).of(tensor)
 
 
@@ -73,7 +74,7 @@ def interpreted(graph: Any) -> Interpreter:
 
 def mark(tensor: Any, rule: Callable[[Interpreter], Unit]) -> None:
     """`rule` gives the tensor's unit from those of earlier tensors. In a function it runs for each call."""
-    if internals.is_eager(tensor):
+    if is_eager(tensor):
         _eager.put(tensor, rule(_eager))
         return
     setattr(tensor, interpreter.RULE, rule)
@@ -82,11 +83,11 @@ def mark(tensor: Any, rule: Callable[[Interpreter], Unit]) -> None:
 
 
 def _differentiate(targets: Any, seeds: Any, variables: Any, compute: Callable[[], list[Any]]) -> list[Any]:
-    if not ledgers:
+    if not ledgers or watch.is_paused:
         return compute()
     for handle in variables:
         mark(handle, lambda _: WEIGHT)
-        if not internals.is_eager(handle):
+        if not is_eager(handle):
             setattr(handle.graph, _INTERPRETER, None)
     terms = list(zip(map(gradients.local, targets), map(gradients.local, seeds)))
 
@@ -137,7 +138,8 @@ def _checked(graph: Any, arguments: list[Any], call: Callable[[Sequence[Any]], A
         given[position] = _on_entry(unit) if ratio == 1 else unit
     error, results, after, updates = _outcome(graph, given)
     if error or any(unit.error for unit in (*results, *after)):
-        given = [ZERO if _is_empty(argument, unit) else unit for argument, unit in zip(arguments, given)]
+        # An argument or a variable may be a sum that is still empty.
+        given = [ZERO if u.kind is Kind.VALUE and is_zero(x) else u for x, u in zip(arguments, given)]
         error, results, after, updates = _outcome(graph, given)
     if error:
         raise RuntimeError(error)
@@ -175,8 +177,3 @@ def _on_entry(unit: Unit) -> Unit:
     """The unit of an eager value, for a function that is called while its scale is current."""
     is_relative = isinstance(unit.reading, float) and unit.manager.is_dynamic
     return unit.but(reading=(unit.manager, 0)) if is_relative else unit
-
-
-def _is_empty(tensor: Any, unit: Unit) -> bool:
-    with watch.paused():
-        return unit.kind is Kind.VALUE and internals.is_zero(tensor)

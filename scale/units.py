@@ -102,7 +102,7 @@ def of_result(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
         return _compared(op, inputs, units)
     exponent = _constant(inputs[1]) if op == "Pow" else _EXPONENTS.get(op)
     if exponent is not None and np.size(exponent) == 1:
-        return _raised(units[0], float(np.ravel(exponent)[0].real))
+        return _raised(units[0], float(np.ravel(exponent)[0]))
     is_lost = op not in ("Sign", "OnesLike") and any(unit.power for unit in units)
     return _powerless(units, f"The loss scale cannot be divided out of a scaled value's {op}." * is_lost)
 
@@ -149,7 +149,8 @@ def joined(op: str, units: Sequence[Unit], inputs: Sequence[Any] = ()) -> Unit:
 
 def can_carry(tensor: Any) -> bool:
     """A variant is a list of tensors, and a resource is a variable."""
-    return _is_float(tensor) or getattr(tensor, "dtype", None) in (tf.variant, tf.resource)
+    dtype = tensor.dtype if isinstance(tensor, tf.Tensor) else tf.bool
+    return dtype.is_floating or dtype.is_complex or dtype in (tf.variant, tf.resource)
 
 
 def _compared(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
@@ -178,11 +179,8 @@ def _fits(tensor: Any, epsilon: float = 0) -> bool:
 
 def _constant(tensor: Any) -> Any:
     """A term that a tape has recorded may be zero and yet have a gradient."""
-    return tf.get_static_value(tensor) if _is_float(tensor) and not internals.is_recorded(tensor) else None
-
-
-def _is_float(tensor: Any) -> bool:
-    return isinstance(tensor, tf.Tensor) and (tensor.dtype.is_floating or tensor.dtype.is_complex)
+    is_float = tensor is not None and tensor.dtype.is_floating
+    return tf.get_static_value(tensor) if is_float and not internals.is_recorded(tensor) else None
 
 
 def _is_single(tensor: Any) -> bool:

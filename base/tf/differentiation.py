@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from typing import Any, Callable, List, Sequence
 
 import tensorflow as tf
@@ -18,12 +17,9 @@ from castwise.base.tf import private_api, tf_compat
 Around = Callable[[List[Any], List[Any], List[Any], Callable[[], List[Any]]], List[Any]]
 
 
-_thread = threading.local()
-
-
 @private_api("follow the loss scale through gradients")
 def on_gradients(around: Around) -> None:
-    """From now on, `around` sees each backward pass that is not part of another."""
+    """From now on, `around` sees each backward pass."""
     for module, name, parameters in (
         (imperative_grad, "imperative_grad", ("target", "output_gradients", "sources")),
         (gradients_util, "_GradientsHelper", ("ys", "grad_ys", "xs")),
@@ -38,15 +34,11 @@ def _watched(function: Callable[..., Any], parameters: Sequence[str], around: Ar
     def watched(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         # With a source graph, it derives the backward function of a whole function.
-        if getattr(_thread, "differentiates", False) or given.get("src_graph") is not None:
+        if given.get("src_graph") is not None:
             return function(*args, **kwargs)
         targets, seeds, sources = (tf.nest.flatten(given.get(key)) for key in parameters)
         seeds += [None] * (len(targets) - len(seeds))
         handles = list(filter(tf_compat.is_handle, map(tf_compat.handle_of, sources)))
-        _thread.differentiates = True
-        try:
-            return around(targets, seeds, handles, lambda: function(*args, **kwargs))
-        finally:
-            _thread.differentiates = False
+        return around(targets, seeds, handles, lambda: function(*args, **kwargs))
 
     return watched
