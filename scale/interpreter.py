@@ -72,6 +72,9 @@ class Interpreter:
         return self
 
     def _place(self, tensor: Any) -> int:
+        # A session's branch or loop takes in a tensor through an op that may be built after its consumer.
+        while tensor is not None and tensor.op.type.endswith(("Switch", "Enter")):
+            tensor = tensor.op.inputs[0]
         return self._aliases.get(id(tensor), id(tensor))
 
     def _visit(self, op: tf.Operation, inputs: list[Any], outputs: list[Any]) -> None:
@@ -88,10 +91,9 @@ class Interpreter:
         elif kind == "NextIteration":
             for head in (merge.outputs[0] for merge in outputs[0].consumers()):
                 self.put(head, _either([self.of(head), self.of(inputs[0])]))
-        else:
+        elif not kind.endswith(("Switch", "Enter")):
             self.follow(kind, inputs or outputs, outputs)
-            forwards = kind.endswith(("Identity", "Enter")) or kind.startswith("Assign")
-            if kind.endswith("Switch") or (forwards and is_handle(inputs[0])):
+            if (kind.endswith("Identity") or kind.startswith("Assign")) and is_handle(inputs[0]):
                 self._aliases.update((id(output), self._place(inputs[0])) for output in outputs)
 
     def _call(self, callees: Sequence[Any], inputs: Sequence[Any], repeats: bool) -> list[Unit]:

@@ -60,8 +60,7 @@ class Ledger:
     def note_gradients(self, unit: Unit) -> None:
         """Once a step has both scaled and true gradients, the order of calls no longer tells them apart."""
         if unit.manager in (self._manager, None):
-            earlier = self._supposed
-            differs = earlier.is_followed and (earlier.power != unit.power or bool(earlier.error))
+            differs = self._supposed.is_followed and self._supposed.but(reading=unit.reading) != unit
             self._supposed, self._graph = unit.but(scale=None, error=_IN_DOUBT * differs), _graph_id()
 
     def to_unscale(self, grads: Sequence[Any]) -> list[tf.Tensor | None]:

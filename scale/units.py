@@ -59,7 +59,7 @@ _ADVICE = (
     "optimizer.get_unscaled_gradients on gradients before you clip, compare or add to them."
 )
 # The largest constant that may be added to a norm, as in `g / (norm + 1e-12)`, whatever its power.
-_EPSILON = np.float32(1e-7)
+_EPSILON = float(np.float32(1e-7))
 
 _ZEROS = ("ZerosLike", "EmptyTensorList", "TensorListReserve", "TensorArrayV3")
 _SUMS = ("Add", "AddV2", "AddN", "Sub", "Merge")
@@ -73,7 +73,7 @@ _HOMOGENEOUS = re.compile(
     r"Min|Cumsum|EuclideanNorm|TopK|NthElement|Reshape|Squeeze|ExpandDims|Transpose|Reverse|Roll|Tile|Fill|"
     r"BroadcastTo|Pad|MirrorPad|Concat|Pack|Unpack|Split|SplitV|Slice|StridedSlice|Gather|GatherNd|OneHot|"
     r"ResourceGather|ScatterNd|SparseToDense|DynamicStitch|DynamicPartition|Complex|ComplexAbs|Real|Imag|"
-    r"Conj|Enter|Exit|\w*Segment(Sum|Mean|Max|Min)|Matrix\w*(Diag|Part)|"
+    r"Conj|Exit|\w*Segment(Sum|Mean|Max|Min)|Matrix\w*(Diag|Part)|"
     r"Tensor(List|Array|Scatter)\w+|(Collective|Nccl|Horovod|CrossReplica)\w+)(V\d)?"
 )
 # Their first input is a variable.

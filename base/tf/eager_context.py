@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import threading
 import types
 import weakref
@@ -15,13 +14,13 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops import gen_math_ops
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from castwise.base.tf import VERSION, private_api
+from castwise.base.tf import private_api
 
-_runtime: Any = importlib.import_module(
-    f"tensorflow.python.pywrap_{'tfe' if VERSION >= (2, 2) else 'tensorflow'}"
-)
+# The module through which generated ops reach the fast path.
+_runtime = getattr(gen_math_ops, "pywrap_tfe", None) or gen_math_ops._pywrap_tensorflow
 _execute = _runtime.TFE_Py_FastPathExecute
 
 Listener = Callable[[str, Any, Any, bool], None]

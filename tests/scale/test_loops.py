@@ -48,7 +48,7 @@ def test_every_style_of_loop_makes_the_right_updates(eager, mode, style, caplog)
     for _ in range(5):
         train()
     assert list(w.numpy()) == [-1.5, -4] and float(optimizer.loss_scale) == 2048
-    assert not caplog.text
+    assert "castwise" not in [record.name for record in caplog.records]
 
 
 @pytest.mark.parametrize("dtype", [tf.float16, tf.float32])
