@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import gc
-import weakref
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from castwise.base.tf import tf_compat, tracing
+from castwise.base.tf import tf_compat
 from castwise.scale import gradients, replicas
 from castwise.scale.state import State
 
@@ -83,23 +81,15 @@ class Accumulators(_Companions):
     """Sums of the unscaled gradients since the last update, over all replicas."""
 
     kind = "accumulator"
-
-    def __init__(self, state: State) -> None:
-        super().__init__(state)
-        # Those that hold a step, which can apply only the sums that there were when it was built.
-        self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+    # Whether a step has been built as a graph, which can apply only the sums that there were by then.
+    _is_closed = False
 
     def note_step(self) -> None:
-        if not tf.executing_eagerly():
-            functions = [graph for graph in tracing.enclosing_graphs() if graph.building_function]
-            self._graphs.add(self._state.graph or functions[-1])
+        self._is_closed = self._is_closed or not tf.executing_eagerly()
 
     def check_in_time(self, variables: Sequence[Any]) -> None:
         late = [variable for variable in variables if not self.key(variable)]
-        if late and self._graphs:
-            # A step that has been dropped, as by compiling a model again, cannot end a round.
-            gc.collect()
-        if late and self._graphs:
+        if late and self._is_closed:
             raise ValueError(
                 f"With gradient accumulation, {late[0].name} comes too late: an earlier step would not "
                 "train it. Before the first step, call optimizer.build(variables) with all that any step "

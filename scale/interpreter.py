@@ -82,8 +82,8 @@ class Interpreter:
         functions = [op.get_attr(attribute) for attribute in _CALLS.get(kind, "").split()]
         callees = [graphs.get(function.name) for function in tf.nest.flatten(functions)]
         if callees and all(hasattr(callee, "inputs") for callee in callees):
-            arguments = inputs[1:] if kind in ("If", "Case") else inputs
-            self._units.update(zip(map(id, outputs), self._call(callees, arguments, kind == "While")))
+            results = self._call(callees, inputs[1:] if kind in ("If", "Case") else inputs, kind == "While")
+            self._units.update(zip(map(id, outputs), results))
         elif kind == "Merge":
             # At the head of a session's loop, the other input is yet to come, and may change a zero.
             unit = _either([self.of(x) for x in inputs if x.op.type != "NextIteration"])

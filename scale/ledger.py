@@ -24,7 +24,6 @@ _IN_DOUBT = (
     "Whether these gradients carry the loss scale is in doubt. Call optimizer.scale_loss(loss) on every "
     "step, and get_unscaled_gradients before gradients go through NumPy."
 )
-_WRONG_POWER = "These gradients have been multiplied or divided by the loss scale twice: leave one out."
 _TRACED_FOR = (
     "This function was traced for {} gradients, and these are not, or carry another scale. Compute and "
     "apply the gradients in one tf.function, or apply them outside any."
@@ -42,8 +41,8 @@ class Ledger:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether there are scaled gradients that it has neither unscaled nor applied."""
-        return self._supposed.is_followed and self._supposed != UNSCALED
+        """Whether eager code has scaled gradients that it has neither unscaled nor applied."""
+        return self._graph is None and self._supposed.is_followed and self._supposed != UNSCALED
 
     def scaled(self, loss: tf.Tensor) -> tf.Tensor:
         if not self._manager.scales:
@@ -107,7 +106,7 @@ class Ledger:
                 supposed = tracking.of(self._manager.get_loss_scale())
             unit = units.product("A gradient", unit, supposed).checked()
         if unit.power not in (0, 1):
-            raise RuntimeError(_WRONG_POWER)
+            raise RuntimeError("The loss scale is in these gradients twice, or was divided out twice.")
         if must_be_scaled and not unit.power and unit != ZERO:
             raise RuntimeError(_NOT_SCALED)
         return unit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
@@ -125,6 +126,8 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
         unit = units.Unit(1, self._manager, kind=units.Kind.SCALE, manager=self._manager)
         for copy in replicas.local(variable):
             tracking.mark(copy.handle, lambda _: unit)
+            # The unit keeps the variable alive, and so would have eager ops watched for ever.
+            weakref.finalize(self, tracking.mark, copy.handle, lambda _: units.PLAIN).atexit = False
         return variable
 
     def check_finite(self, grads: Iterable[Any]) -> tf.Tensor:

@@ -19,9 +19,9 @@ from castwise.scale import gradients, interpreter, units
 from castwise.scale.interpreter import Interpreter
 from castwise.scale.units import PLAIN, UNKNOWN, WEIGHT, ZERO, Kind, Unit
 
-# An eager tensor's attribute: its unit, and a hold on the watch if the tensor needs that.
-_MARK = "_castwise_unit"
-# A graph's attributes.
+# By the id of a live eager tensor: its unit, its hold on the watch, and what removes the entry. In some
+# releases, an attribute of the tensor would never be freed.
+_marks: dict[int, tuple[Unit, Any, Any]] = {}
 _INTERPRETER, _HAS_RULES, _OUTCOMES = "_castwise_interpreter", "_castwise_has_rules", "_castwise_outcomes"
 # Units are kept while one of these lives.
 ledgers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -29,7 +29,7 @@ ledgers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 class _Eager(Interpreter):
     def of(self, tensor: Any) -> Unit:
-        return getattr(tensor, _MARK, (PLAIN,))[0]
+        return _marks.get(id(tensor), (PLAIN,))[0]
 
     def put(self, tensor: Any, unit: Unit) -> None:
         is_variable = tensor.dtype == tf.resource
@@ -37,7 +37,8 @@ class _Eager(Interpreter):
             unit = PLAIN
         # While scaled gradients are unaccounted for, a true one that is not followed would be taken for them.
         is_rival = unit.is_followed and not is_variable and any(ledger.is_waiting for ledger in ledgers)
-        setattr(tensor, _MARK, (unit, ledgers and (unit.power or unit.error or is_rival) and watch.hold()))
+        hold = watch.hold() if ledgers and (unit.power or unit.error or is_rival) else None
+        _marks[id(tensor)] = unit, hold, weakref.ref(tensor, functools.partial(_marks.pop, id(tensor)))
 
     def scale(self, manager: Any, tensor: Any) -> Unit:
         return Unit(1, float(tensor), manager=manager)

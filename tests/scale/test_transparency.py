@@ -178,14 +178,10 @@ def test_session_steps_for_two_heads_share_a_round_if_both_are_named_first():
 
 
 @pytest.mark.slow
-@pytest.mark.every_family
-@pytest.mark.parametrize("case", ["eager", "named first", "earlier step dropped", "late", "late and eager"])
+@pytest.mark.parametrize("case", ["eager", "named first", "late", "late and eager"])
 def test_with_accumulation_a_late_variable_is_trained_or_refused(eager, case):
     variables = trunk, first, second = [tf.Variable(0.0) for _ in range(3)]
-    is_dropped = case == "earlier step dropped"
-    if is_dropped and eager.modern:
-        pytest.skip("only a legacy Keras optimizer takes new variables and lets go of its steps")
-    inner = eager.optimizers.SGD(1.0) if is_dropped else v1.train.GradientDescentOptimizer(1.0)
+    inner = v1.train.GradientDescentOptimizer(1.0)
     optimizer = eager.wrap(inner, accumulation_steps=2)
 
     def stepper(head, is_traced):
@@ -206,8 +202,6 @@ def test_with_accumulation_a_late_variable_is_trained_or_refused(eager, case):
         early(), early()
         assert [variable.numpy() for variable in variables] == [-2, -2, 0]
         return
-    if is_dropped:
-        early = stepper(first, True)
     late(), early()
     assert [variable.numpy() for variable in variables] == [-2, -1.5, -0.5]
 
