@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import collections
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
@@ -26,6 +27,12 @@ def local(grad: Any) -> tf.Tensor | None:
     tensor = None if grad is None else tf.convert_to_tensor(values_of(grad))
     is_foreign = tensor is not None and tf_compat.in_function() and not tf_compat.is_from_here(tensor)
     return tf.identity(tensor) if is_foreign else tensor
+
+
+def distinct(grads: Sequence[Any]) -> list[Any]:
+    """With copies in place of an eager gradient that several sources share, since a tape never frees that."""
+    counts = collections.Counter(map(id, grads)) if tf.executing_eagerly() else collections.Counter()
+    return [map_values(tf.identity, grad) if counts[id(grad)] > 1 else grad for grad in grads]
 
 
 def cast(grad: Any, dtype: tf.DType) -> Any:

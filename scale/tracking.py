@@ -98,7 +98,7 @@ def _differentiate(targets: Any, seeds: Any, variables: Any, compute: Callable[[
 
     unit = of_gradient(of)
     with watch.paused():
-        grads = compute()
+        grads = gradients.distinct(compute())
     for ledger in ledgers if unit.power or variables else ():
         ledger.note_gradients(unit)
     for values in filter(units.can_carry, map(gradients.values_of, grads)):

@@ -384,6 +384,10 @@ def test_eager_ops_are_watched_only_while_a_scaled_value_is_alive(eager):
     p.apply(p.sum)
     p.sum.assign(tf.zeros(2))
     tf.function(lambda: p.apply(p.scaled()))()
+    with tf.GradientTape() as tape:
+        loss = p.first.scale_loss(p.w + p.sum)
+    tape.gradient(loss, [p.w, p.sum])
+    del loss
     assert not is_watched()
     np.testing.assert_equal(p.w.numpy(), -3 * X)
 
