@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import collections
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
+
+from castwise.base.tf import tf_compat
 
 
 def map_values(function: Callable[[tf.Tensor], tf.Tensor], grad: Any) -> Any:
@@ -13,6 +16,23 @@ def map_values(function: Callable[[tf.Tensor], tf.Tensor], grad: Any) -> Any:
     if isinstance(grad, tf.IndexedSlices):
         return tf.IndexedSlices(function(grad.values), grad.indices, grad.dense_shape)
     return function(tf.convert_to_tensor(grad))
+
+
+def values_of(grad: Any) -> Any:
+    return grad.values if isinstance(grad, tf.IndexedSlices) else grad
+
+
+def local(grad: Any) -> tf.Tensor | None:
+    """Its values, as a tensor of the function that is being traced, if one is."""
+    tensor = None if grad is None else tf.convert_to_tensor(values_of(grad))
+    is_foreign = tensor is not None and tf_compat.in_function() and not tf_compat.is_from_here(tensor)
+    return tf.identity(tensor) if is_foreign else tensor
+
+
+def distinct(grads: Sequence[Any]) -> list[Any]:
+    """With copies in place of an eager gradient that several sources share, since a tape never frees that."""
+    counts = collections.Counter(map(id, grads)) if tf.executing_eagerly() else collections.Counter()
+    return [map_values(tf.identity, grad) if counts[id(grad)] > 1 else grad for grad in grads]
 
 
 def cast(grad: Any, dtype: tf.DType) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 from typing import Any, Callable, Sequence
 
@@ -12,11 +13,13 @@ from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow.python.framework import config, kernels, smart_cond
 from tensorflow.python.ops import resource_variable_ops
 
-from castwise.base.tf import Shape
+from castwise.base.tf import VERSION, Shape
 
 # The attribute of the ops that read a loss scale of castwise's.
 LOSS_SCALE = "_castwise_loss_scale"
 
+_tape = importlib.import_module(f"tensorflow.python.eager.{'record' if VERSION >= (2, 13) else 'tape'}")
+_should_record = getattr(_tape, "should_record_backprop", None) or _tape.should_record
 _op_defs: dict[str, op_def_pb2.OpDef] = {}
 
 
@@ -114,11 +117,26 @@ def viewed(tensor: Any) -> Any:
     return tensor._numpy()
 
 
+def is_recorded(tensor: tf.Tensor) -> bool:
+    """Whether an active tape can differentiate it."""
+    return bool(_should_record([tensor]))
+
+
+def is_zero(tensor: Any) -> bool:
+    """Whether an eager tensor, or the variable behind an eager handle, holds nothing but zeros."""
+    held = getattr(getattr(tensor, "_handle_data", None), "shape_and_type", None)
+    if tensor.dtype == tf.resource and held:
+        tensor = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=held[0].dtype)
+    return tensor.dtype.is_floating and not viewed(tensor).any()
+
+
 def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
     op._set_attr(name, value)
 
 
 def as_loss_scale(read: Callable[[], tf.Tensor]) -> tf.Tensor:
     """Marks the ops that `read` builds, so that the pass leaves the scaling of what they multiply to them."""
+    if tf.executing_eagerly():
+        return read()
     with tf.compat.v1.get_default_graph()._attr_scope({LOSS_SCALE: attr_value_pb2.AttrValue(b=True)}):
         return read()

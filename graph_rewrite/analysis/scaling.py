@@ -48,7 +48,7 @@ class Unscaled:
         if _is_gradient_op(node):
             return list(filter(is_real, node.outputs))
         # A gradient's scope also moves the forward pass's values.
-        moves = node.op in _MOVES or node.op in lists.IGNORE_VALUES or not node.inputs
+        moves = node.op in _MOVES or node.op in lists.IGNORE_VALUES or not any(map(is_real, node.inputs))
         if moves or not (node in self._backward.ops or is_named_as_gradient(node)):
             return []
         return [tensor for tensor in node.outputs if is_real(tensor) and self._flow.origin(tensor) is tensor]

@@ -63,13 +63,17 @@ class _Writer:
             form = len(edit.operands), edit.per_example
             self._rewire(node, {index: scaled[(node.inputs[index], *form)] for index in edit.operands})
 
-    def _scaled(self, gradient: Tensor, gradients_per_product: int, per_example: bool, products: Sequence[Node]) -> _Scaled:
+    def _scaled(
+        self, gradient: Tensor, gradients_per_product: int, per_example: bool, products: Sequence[Node]
+    ) -> _Scaled:
         others = dict.fromkeys(t for node in products for t in node.data() if t is not gradient)
         norms = [self._forward_norm(t, products[0]) for t in others if gradients_per_product == 1]
         self._begin(products[0], next(iter(others)) if norms else gradient)
         values, rank = self._unscaled.get(gradient, gradient.name), self._ranks[gradient]
         sizes = self._op("Abs", values)
-        norm = self._op("Minimum", *(self._norm_bound(sizes, factor, rank, per_example) for factor in _FACTORS))
+        norm = self._op(
+            "Minimum", *(self._norm_bound(sizes, factor, rank, per_example) for factor in _FACTORS)
+        )
         # Two gradients share the range equally.
         partner: Any = 1.0 if gradients_per_product == 1 else math.sqrt(_LARGEST)
         for other in norms:
