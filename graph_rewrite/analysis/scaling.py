@@ -54,7 +54,7 @@ class Unscaled:
         return [tensor for tensor in node.outputs if is_real(tensor) and self._flow.origin(tensor) is tensor]
 
     def _before_updates(self, products: list[Node], seeds: set[Tensor]) -> set[Tensor]:
-        """What may be a gradient without a gradient's name: one written by hand, or that of a tape in 1.15."""
+        """What may be a gradient without the name: one written by hand, or that of a tape in 1.15."""
         flow = self._flow
         ends = [tensor for node in flow.body for tensor in _steps_taken_by(node)]
         ends += [
