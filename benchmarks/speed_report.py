@@ -198,6 +198,12 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool, family: str) -> I
             "at most 1.02",
             lambda mean, each: mean <= 1.02,
         ),
+        row(
+            "float16 step time with the pass's scale over the wrapper's",
+            lambda model: speedup(model, "training", "f16-loss-scaled", over="f16"),
+            "at most 1.02",
+            lambda mean, each: mean <= 1.02,
+        ),
     ]
     for task in reversed(TASKS):
         for variant in ("auto", "bf16"):

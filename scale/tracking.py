@@ -131,24 +131,24 @@ def _call(name: str, arguments: Sequence[Any], call: Callable[[Sequence[Any]], A
 def _checked(graph: Any, arguments: list[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
     scale_of = functools.lru_cache(maxsize=None)(lambda manager: float(manager.get_loss_scale()))
     given = [_eager.of(argument) for argument in arguments]
-    for position, unit in enumerate(given):
+    for position, unit in [pair for pair in enumerate(given) if pair[1].reading]:
         # The function knows only the present scale.
         ratio = isinstance(unit.reading, float) and scale_of(unit.manager) / unit.reading
         if ratio and ratio != 1 and arguments[position].dtype.is_floating:
             arguments[position], ratio = arguments[position] * ratio**unit.power, 1
         given[position] = _on_entry(unit) if ratio == 1 else unit
     error, results, after, updates = _outcome(graph, given)
-    if error or any(unit.error for unit in (*results, *after)):
+    if error or any(unit.error for unit in (*results, *after.values())):
         # An argument or a variable may be a sum that is still empty.
         given = [ZERO if u.kind is Kind.VALUE and is_zero(x) else u for x, u in zip(arguments, given)]
         error, results, after, updates = _outcome(graph, given)
     if error:
         raise RuntimeError(error)
     # The function may change the scale, so that is read first.
-    on_entry = {unit.manager: scale_of(unit.manager) for unit in (*results, *after) if unit.power}
+    on_entry = {unit.manager: scale_of(unit.manager) for unit in (*results, *after.values()) if unit.power}
     with watch.paused():
         outputs = call(arguments)
-    written = [(x, unit) for x, unit in zip(arguments, after) if unit != _eager.of(x) and is_handle(x)]
+    written = [(arguments[at], unit) for at, unit in after.items() if is_handle(arguments[at])]
     for tensor, unit in (*zip(outputs or (), results), *written):
         if isinstance(unit.reading, tuple):
             # Updates in a branch or a loop are not counted, so a sum that outlasts them has the latest scale.
@@ -162,16 +162,20 @@ def _checked(graph: Any, arguments: list[Any], call: Callable[[Sequence[Any]], A
 
 
 def _outcome(graph: Any, given: Sequence[Unit]) -> tuple[str, Any, Any, Any]:
-    """A call's error, or else the units of its results and of its arguments afterwards, and its updates."""
+    """A call's error, or else the units of its results and of the arguments that change, and its updates."""
     known, key = getattr(graph, _OUTCOMES, {}), (len(graph.outputs), *given)
     setattr(graph, _OUTCOMES, known)
-    if key not in known:
-        try:
-            run = Interpreter(graph, {}).advance(given)
-            known[key] = "", [*map(run.of, graph.outputs)], [*map(run.of, graph.inputs)], run.updates
-        except RuntimeError as error:
-            known[key] = str(error), (), (), {}
-    return known[key]
+    return known.get(key) or known.setdefault(key, _interpret_call(graph, given))
+
+
+def _interpret_call(graph: Any, given: Sequence[Unit]) -> tuple[str, Any, Any, Any]:
+    try:
+        run = Interpreter(graph, {}).advance(given)
+    except RuntimeError as error:
+        return str(error), (), {}, {}
+    after = enumerate(map(run.of, graph.inputs))
+    changed = {at: unit for at, unit in after if unit != given[at] or unit.reading or unit == ZERO}
+    return "", [*map(run.of, graph.outputs)], changed, run.updates
 
 
 def _on_entry(unit: Unit) -> Unit:
