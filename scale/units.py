@@ -180,7 +180,7 @@ def _fits(tensor: Any, epsilon: float = 0) -> bool:
 def _constant(tensor: Any) -> Any:
     """A term that a tape has recorded may be zero and yet have a gradient."""
     is_float = tensor is not None and tensor.dtype.is_floating
-    return tf.get_static_value(tensor) if is_float and not internals.is_recorded(tensor) else None
+    return internals.static_value(tensor) if is_float and not internals.is_recorded(tensor) else None
 
 
 def _is_single(tensor: Any) -> bool:

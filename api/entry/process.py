@@ -70,8 +70,8 @@ def disable() -> None:
         return
     _stop_watching()
     atexit.unregister(_warn_if_unused)
-    _switch(None)
     _stop_watching = None
+    _switch(None)
 
 
 def _switch(options: Options | None) -> None:

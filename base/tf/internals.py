@@ -69,6 +69,16 @@ def constant_value(tensor: tf.Tensor) -> Any:
     return smart_cond.smart_constant_value(tensor)
 
 
+def static_value(tensor: tf.Tensor) -> Any:
+    """`tf.get_static_value`, without its ban on feeding the tensors that it has read."""
+    members = {} if is_eager(tensor) else vars(tensor.graph)
+    members["prevent_feeding"] = lambda tensor: None
+    try:
+        return tf.get_static_value(tensor)
+    finally:
+        members.pop("prevent_feeding", None)
+
+
 def infer_shapes(graph_def: graph_pb2.GraphDef) -> dict[str, list[Shape]]:
     """Grappler's static shapes for each node's outputs; nothing if it rejects the graph."""
     from tensorflow.python.grappler import item

@@ -354,3 +354,12 @@ def test_bad_arguments_are_named():
         LossScaleOptimizer(sgd())
     with pytest.raises(ValueError, match="No gradients"):
         sgd().apply_gradients([(None, v1.Variable(1.0))])
+
+
+def test_the_constants_of_a_scaled_step_can_still_be_fed():
+    with tf.Graph().as_default(), v1.Session() as session:
+        w, x = v1.Variable(1.0), tf.constant(2.0)
+        step = LossScaleOptimizer(v1.train.GradientDescentOptimizer(1.0)).minimize(w * x)
+        w.load(5.0, session)
+        session.run(step, {x: 3.0})
+        assert session.run(w) == 2

@@ -53,7 +53,7 @@ def run_mixed(fetches, feeds=None, dtype="float16", steps=1, **options):
 
 def loss_scale():
     """1, as a loss scale of castwise's. The pass adds no scale to a gradient that this multiplies."""
-    return internals.as_loss_scale(lambda: tf.random.uniform([], 1, 1))
+    return internals.as_loss_scale(lambda: tf.maximum(tf.random.uniform([]), 1))
 
 
 def run_graph_def(graph_def, fetches, feeds=None):

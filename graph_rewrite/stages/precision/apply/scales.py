@@ -24,6 +24,7 @@ _LARGEST = 2.0**15
 _TINY, _HUGE = 2.0**-120, 2.0**120
 # Squares span only half of float32's range, so a gradient is measured at two magnifications, in one pass.
 _FACTORS, _SMALLEST_ROOT = (2.0**40, 2.0**-64), 2.0**-63
+_LARGEST_SMALL = 2.0**23
 
 
 class _Scaled(NamedTuple):
@@ -71,9 +72,8 @@ class _Writer:
         self._begin(products[0], next(iter(others)) if norms else gradient)
         values, rank = self._unscaled.get(gradient, gradient.name), self._ranks[gradient]
         sizes = self._op("Abs", values)
-        norm = self._op(
-            "Minimum", *(self._norm_bound(sizes, factor, rank, per_example) for factor in _FACTORS)
-        )
+        small, large = (self._norm_bound(sizes, factor, rank, per_example) for factor in _FACTORS)
+        norm = self._op("SelectV2", self._op("Less", small, _LARGEST_SMALL), small, large)
         # Two gradients share the range equally.
         partner: Any = 1.0 if gradients_per_product == 1 else math.sqrt(_LARGEST)
         for other in norms:
@@ -104,7 +104,7 @@ class _Writer:
         return self._norms[tensor]
 
     def _norm_bound(self, sizes: str, factor: float, rank: int, per_example: bool) -> str:
-        """The norm, if the squares of `sizes * factor` fit float32, and otherwise something larger."""
+        """The norm, if the squares of `sizes * factor` fit float32, and otherwise more or NaN."""
         moved = self._op("Maximum", self._op("Mul", sizes, factor), _SMALLEST_ROOT)
         return self._op("Mul", self._norm(moved, rank, per_example), 1 / factor)
 

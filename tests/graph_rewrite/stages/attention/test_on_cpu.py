@@ -69,7 +69,7 @@ def test_long_ragged_cross_attention(monkeypatch, isa, dtype):
 def test_float16_gradients_without_a_loss_scale_are_not_fused():
     fetches, feeds = build(attention.FORMS["added"][0], attention.given(), scale=lambda dy: dy * 1e-9)
     ran = graphs.run_mixed(fetches, feeds)
-    assert own_ops(ran) == ["Softmax"] and "LossScaleOptimizer" in str(castwise.plans()[-1])
+    assert "CastwiseAttention" not in own_ops(ran) and "LossScaleOptimizer" in str(castwise.plans()[-1])
     assert_near(ran.values, graphs.run(fetches, feeds).values)
 
 
