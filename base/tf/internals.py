@@ -71,12 +71,15 @@ def constant_value(tensor: tf.Tensor) -> Any:
 
 def static_value(tensor: tf.Tensor) -> Any:
     """`tf.get_static_value`, without its ban on feeding the tensors that it has read."""
-    members = {} if is_eager(tensor) else vars(tensor.graph)
-    members["prevent_feeding"] = lambda tensor: None
+    if is_eager(tensor):
+        return tf.get_static_value(tensor)
+    graph = tensor.graph
+    banned = graph._unfeedable_tensors
+    graph._unfeedable_tensors = type(banned)()
     try:
         return tf.get_static_value(tensor)
     finally:
-        members.pop("prevent_feeding", None)
+        graph._unfeedable_tensors = banned
 
 
 def infer_shapes(graph_def: graph_pb2.GraphDef) -> dict[str, list[Shape]]:
