@@ -185,12 +185,12 @@ class _Callback:
     installed: ClassVar[weakref.WeakSet[_Callback]] = weakref.WeakSet()
 
     def __init__(self, registries: list[list[Any]]) -> None:
+        execute.execute = execute.execute_with_callbacks
         self._registries = registries
         self._listeners: list[Listener] = []
         for registry in registries:
             registry.append(self)
         self.installed.add(self)
-        execute.execute = execute.execute_with_callbacks
 
     def __call__(
         self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None

@@ -49,10 +49,10 @@ def test_every_public_name_loads_and_is_listed():
 def test_a_changed_private_api_spoils_only_what_needs_it():
     script = """
         import tensorflow as tf
-        from tensorflow.python.framework import convert_to_constants, op_callbacks
+        from tensorflow.python.eager import execute
+        from tensorflow.python.framework import convert_to_constants
         del convert_to_constants._construct_concrete_function
-        for name in ("add_op_callback", "op_callback"):
-            vars(op_callbacks).pop(name, None)
+        del execute.execute_with_callbacks
         import castwise
         tf.compat.v1.enable_eager_execution()
         for _ in range(2):
