@@ -37,7 +37,7 @@ class Late(keras.Model):
 
 def weight_after_fit(model, **options):
     # In the second step only rank 1 overflows float16.
-    data = np.float32([[3], [100], [3]] if rank else [[1], [1], [1]])
+    data = np.float32([[3], [1e5], [3]] if rank else [[1], [1], [1]])
     model.fit(data, data, batch_size=1, shuffle=False, verbose=0, **options)
     return model.get_weights()[0].item()
 
