@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import LARGEST
 from castwise.graph_rewrite.plan import Plan
@@ -18,7 +18,7 @@ def ranges(peaks: Peaks, plan: Plan | None = None) -> dict[str, Range]:
     lowered = {(each.function, each.name) for each in plan.lowered} if plan else set()
     seen: dict[str, list[float]] = {}
     for site, each in peaks.of.items():
-        if (site.key in lowered if plan else site.op in lists.ALLOW) and not GRADIENT.match(site.name):
+        if (site.key in lowered if plan else site.op in opinfo.ALLOW) and not GRADIENT.match(site.name):
             seen.setdefault(site.name, []).extend(float(f"{peak:.3g}") for peak in each if peak)
     found = {name: Range(min(each), max(each)) for name, each in sorted(seen.items()) if each}
     return {

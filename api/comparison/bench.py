@@ -8,7 +8,7 @@ from typing import Any, Iterable, NamedTuple
 import numpy as np
 
 from castwise.base.tf import gpus
-from castwise.graph_rewrite.graph import graph_state, lists, precision
+from castwise.graph_rewrite.graph import graph_state, opinfo, precision
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.options.checked import Options
@@ -128,7 +128,7 @@ class Bench:
             for site, peaks in self.peaks().of.items()
             if site.key in lowered and max(peaks) > precision.LARGEST[lowered[site.key]]
         ]
-        return [site for site in sites if site.op in lists.ALLOW] or sites
+        return [site for site in sites if site.op in opinfo.ALLOW] or sites
 
     def diagnose(self, trial: Trial) -> Diagnosis:
         """Finds the first op whose error is too large, or else the one with the largest."""
@@ -189,7 +189,7 @@ class Bench:
                 box.run(batch, scale)
 
     def _is_watched(self, site: Site) -> bool:
-        return self._probes_all or site.op not in lists.EXACT
+        return self._probes_all or site.op not in opinfo.EXACT
 
     def _trace(self, batch: int) -> Trace:
         """Of float32. The first batch's is kept, and the latest other one."""

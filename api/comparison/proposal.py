@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Container, Iterable, Iterator
 
-from castwise.graph_rewrite.graph import lists, naming
+from castwise.graph_rewrite.graph import naming, opinfo
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.options.checked import Options
@@ -49,7 +49,7 @@ def search(
         if not more:
             suspects = (diagnosis if trial is first and diagnosis else bench.diagnose(trial)).suspects
             # An op's followers stay in float32 along with it.
-            sites = sorted(suspects, key=lambda site: site.op in lists.FOLLOW)
+            sites = sorted(suspects, key=lambda site: site.op in opinfo.FOLLOW)
             more = _new_names(sites, forward, kept) or [
                 s.name for s in sites if s.name in free and s.name not in kept
             ]

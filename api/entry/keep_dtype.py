@@ -14,7 +14,7 @@ from castwise.base import notices
 from castwise.base.tf import eager_context, internals, traced_functions
 from castwise.entry import sources, trace_time
 from castwise.graph_rewrite import bridge
-from castwise.graph_rewrite.graph import functions, lists
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
 
 
@@ -42,11 +42,11 @@ def keep_dtype_scope() -> Iterator[None]:
     def stamp(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
         nonlocal seen_ops
         # Creating a Keras layer's weights runs eager ops, but none that the scope is meant for.
-        seen_ops = seen_ops or not is_eager or op_type in lists.ALLOW
+        seen_ops = seen_ops or not is_eager or op_type in opinfo.ALLOW
         if outputs and not is_eager:
             internals.set_attribute(outputs[0].op, KEEP_DTYPE, AttrValue(i=1))
             # Under a hand-written config entry, the remapper would fuse the op and lose the stamp.
-            if op_type in lists.ALLOW:
+            if op_type in opinfo.ALLOW:
                 internals.set_attribute(outputs[0].op, "_grappler_do_not_remove", AttrValue(b=True))
 
     _trace_apart()
@@ -81,7 +81,7 @@ def _reach_into(call: tf.Operation) -> None:
     """A concrete function, such as one from a SavedModel, cannot be traced again."""
     caller = traced_functions.function_being_traced()
     for callee in traced_functions.called_by(call):
-        if all(KEEP_DTYPE in node.attr for node in callee.node_def if node.op in lists.ALLOW):
+        if all(KEEP_DTYPE in node.attr for node in callee.node_def if node.op in opinfo.ALLOW):
             continue
         internals.set_attribute(call, KEEP_DTYPE, AttrValue(i=1))
         if caller is not None:

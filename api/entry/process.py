@@ -11,7 +11,7 @@ from castwise.base.keras import backends
 from castwise.base.tf import eager_context
 from castwise.entry import keras_session, precedence, session, trace_time
 from castwise.graph_rewrite import bridge, history
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
 
@@ -89,7 +89,7 @@ def _switch(options: Options | None) -> None:
 
 
 def _warn_if_eager(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
-    if is_eager and op_type in lists.ALLOW and outputs[0].dtype.name == "float32":
+    if is_eager and op_type in opinfo.ALLOW and outputs[0].dtype.name == "float32":
         notices.warn_once(
             f"a {op_type} ran eagerly, so in float32: castwise rewrites graphs. Put the step in a "
             "tf.function, and turn off run_eagerly and run_functions_eagerly.",

@@ -8,7 +8,7 @@ from __future__ import annotations
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from castwise.graph_rewrite.graph import constants, graph_state, lists
+from castwise.graph_rewrite.graph import constants, graph_state, opinfo
 from castwise.graph_rewrite.graph.output import Output, new_node
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
 
@@ -37,7 +37,7 @@ def delayed(graph_def: GraphDef, feeds: list[str], fetches: list[str]) -> GraphD
             if control.op == "Cast" and control.outputs[0] in narrow:
                 output.edit(node.name).input[index] = f"^{control.inputs[0].node.name}"
         # A fed tensor has no node to wait for, and a loop's or a branch's may be in another frame.
-        others = [] if node.op in lists.CONTROL_FLOW else [t.node for t in node.inputs if t not in narrow]
+        others = [] if node.op in opinfo.CONTROL_FLOW else [t.node for t in node.inputs if t not in narrow]
         waits = sorted({f"^{each.name}" for each in others if each in varying and each not in graph.fed})
         for index, tensor in enumerate(node.inputs):
             if tensor not in narrow:

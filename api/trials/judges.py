@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.base.spelling import suggestion
-from castwise.graph_rewrite.graph import functions, lists
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import node_name
 
 from .distances import Choices, Difference, percent, ratio
@@ -23,7 +23,7 @@ JudgeOption = Union[str, Callable[..., Any], None]
 ERROR, TOP1, KL = _NAMES = ("error", "top1", "kl")
 # Without a judge, this share of changed choices fails a run whose relative error is small.
 _MANY_CHOICES = 0.05
-_AFTER_LOGITS = lists.VIEWS | {"BiasAdd", "Add", "AddV2", "Mul", "RealDiv", "Cast", "StridedSlice"}
+_AFTER_LOGITS = opinfo.VIEWS | {"BiasAdd", "Add", "AddV2", "Mul", "RealDiv", "Cast", "StridedSlice"}
 _LONGEST_TAIL = 64
 
 

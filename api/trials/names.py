@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from castwise.graph_rewrite.graph import graph_state, lists, naming
+from castwise.graph_rewrite.graph import graph_state, naming, opinfo
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.policy import Policy
 from castwise.graph_rewrite.policy.numbering import Layers, Place
@@ -17,7 +17,7 @@ class Names:
         nodes = [node for node in graph_state.all_nodes(subject.graph_def) if not GRADIENT.match(node.name)]
         self._layers = Layers(naming.as_written(node.name) for node in nodes)
         self._selectors = naming.Selectors(node.name for node in nodes)
-        outermost = {naming.as_written(node.name).split("/")[0] for node in nodes if node.op in lists.ALLOW}
+        outermost = {naming.as_written(node.name).split("/")[0] for node in nodes if node.op in opinfo.ALLOW}
         self._has_own_scope = subject.is_model or len(outermost) == 1
 
     def policy(self, section: str, by_node: Mapping[str, Any]) -> Policy:

@@ -12,7 +12,7 @@ import re
 from typing import Iterable, Iterator, NamedTuple
 
 from castwise.base.tf import TF1, Shape
-from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -21,7 +21,7 @@ from .flow import Flow, spread
 # The scopes that a tape and `tf.gradients` open for the gradient of one op.
 _DERIVED = re.compile(r"(^|/)gradient_tape/|_grad(_\d+)?/")
 # Grappler folds these into some matrix ops and not into others.
-_LAYOUT = lists.VIEWS | {"Transpose"}
+_LAYOUT = opinfo.VIEWS | {"Transpose"}
 
 
 class _Operand(NamedTuple):
@@ -36,7 +36,7 @@ class _Operand(NamedTuple):
 class Backward:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        products = [node for node in flow.body if node.op in lists.ALLOW and node.data()]
+        products = [node for node in flow.body if node.op in opinfo.ALLOW and node.data()]
         candidates = self._candidates(products)
         self._consumers: dict[Tensor, list[Node]] = collections.defaultdict(list)
         for node in candidates:
@@ -68,7 +68,7 @@ class Backward:
 
     def _candidates(self, products: list[Node]) -> dict[Node, None]:
         named = [
-            node for node in products if _DERIVED.search(node.name) or node.op in lists.RECURRENT_GRADIENTS
+            node for node in products if _DERIVED.search(node.name) or node.op in opinfo.RECURRENT_GRADIENTS
         ]
         return dict.fromkeys([*named, *(self._unnamed_candidates(products) if TF1 else ())])
 
@@ -80,7 +80,7 @@ class Backward:
             return node.op, flips, self.source(node.data()[-1])
 
         starts = [tensor for node in self._flow.body if "Grad" in node.op for tensor in node.outputs]
-        starts += [node.outputs[1] for node in self._flow.body if node.op in lists.CROSS_ENTROPIES]
+        starts += [node.outputs[1] for node in self._flow.body if node.op in opinfo.CROSS_ENTROPIES]
         later = set(spread(starts, self._flow.results))
         earlier = {form(node) for node in products if later.isdisjoint(node.data())}
         return [node for node in products if form(node) not in earlier]
@@ -98,7 +98,7 @@ class Backward:
         return found[1:]
 
     def _fits(self, gradient: Node, operand: _Operand) -> bool:
-        if gradient.op in lists.RECURRENT_GRADIENTS:
+        if gradient.op in opinfo.RECURRENT_GRADIENTS:
             # It reads all the operands of its op. Only the weights tell one layer from another.
             return self.source(gradient.inputs[3]) is operand.source
         return _alike(gradient.outputs[0].shape, operand.other) and any(

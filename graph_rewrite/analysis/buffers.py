@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 
 from castwise.base.tf import Shape
-from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 # Each element of the result comes from the same position of the inputs, and always comes out the same.
@@ -18,8 +18,8 @@ ELEMENTWISE = frozenset(
     Relu Relu6 LeakyRelu Elu Selu Softplus Softsign Sigmoid Tanh Erf Erfc Exp Log Sqrt Rsqrt Pow Reciprocal
     Select SelectV2 _UnaryOpsComposition""".split()  # noqa: SIM905
 )
-IN_PLACE = ELEMENTWISE | {"AddN", "Softmax", "ReluGrad", "Relu6Grad", "SqrtGrad", "RsqrtGrad", *lists.SMOOTH}
-_CHEAP = lists.VIEWS | ELEMENTWISE | {"Cast", "CastwiseRound"}
+IN_PLACE = ELEMENTWISE | {"AddN", "Softmax", "ReluGrad", "Relu6Grad", "SqrtGrad", "RsqrtGrad", *opinfo.SMOOTH}
+_CHEAP = opinfo.VIEWS | ELEMENTWISE | {"Cast", "CastwiseRound"}
 _CHEAP |= {"Softmax", "LogSoftmax", "Transpose", "Tile", "BroadcastTo", "Fill"}
 
 # These hold their memory whether or not the graph is running.
@@ -30,7 +30,7 @@ _OPAQUE = (types_pb2.DT_INVALID, types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT, ty
 
 
 def shares_input(node: Node) -> bool:
-    if node.op in lists.VIEWS or node.op in lists.CONTROL_FLOW:
+    if node.op in opinfo.VIEWS or node.op in opinfo.CONTROL_FLOW:
         return True
     return bool(node.inputs and node.outputs and node.outputs[0].slot.is_ref)
 

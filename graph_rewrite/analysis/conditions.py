@@ -6,7 +6,7 @@ from typing import FrozenSet, Tuple, Union
 
 from tensorflow.core.framework.types_pb2 import DT_BOOL
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge, producers
 
 # A predicate and the port that it must choose, a loop's frame, or a Merge that we cannot see through.
@@ -33,11 +33,11 @@ def of_nodes(graph: Graph) -> dict[Node, Conditions]:
 
     def of_tensor(tensor: Tensor) -> Conditions:
         node = tensor.node
-        return of[node] | {(_predicate(node), tensor.port)} if node.op in lists.SWITCHES else of[node]
+        return of[node] | {(_predicate(node), tensor.port)} if node.op in opinfo.SWITCHES else of[node]
 
     for node in graph:
         given = [of_tensor(tensor) for tensor in node.inputs if not is_back_edge(tensor.node)]
-        if node.op in lists.MERGES:
+        if node.op in opinfo.MERGES:
             given = [_either(node, given)]
         needed = _ALWAYS
         for more in (*given, *(of[control] for control in node.controls)):

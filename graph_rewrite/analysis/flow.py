@@ -10,7 +10,7 @@ from typing import Callable, Iterable, Iterator, Sequence
 
 from tensorflow.core.framework import types_pb2
 
-from castwise.graph_rewrite.graph import functions, lists
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -20,7 +20,7 @@ _DISCRETE = frozenset(
     value for name, value in types_pb2.DataType.items() if "INT" in name or "BOOL" in name or "STRING" in name
 )
 # Their result is their first input's value.
-_CARRIERS = lists.CONTROL_FLOW | frozenset(
+_CARRIERS = opinfo.CONTROL_FLOW | frozenset(
     """Identity StopGradient Conj ReadVariableOp TensorListPopBack StackPopV2 OptionalGetValue""".split()  # noqa: SIM905
 )
 
@@ -51,7 +51,7 @@ class Flow:
 
     def sources(self, tensor: Tensor) -> list[Tensor]:
         node = tensor.node
-        if node in self._calls or node.op in lists.IGNORE_VALUES:
+        if node in self._calls or node.op in opinfo.IGNORE_VALUES:
             inputs = []
         else:
             inputs = [node.inputs[tensor.port]] if node.op == "IdentityN" else node.inputs
@@ -61,7 +61,7 @@ class Flow:
         """The inverse of `sources`."""
         found = list(self._to.get(tensor, ()))
         for user, index in tensor.uses:
-            if user not in self._calls and user.op not in lists.IGNORE_VALUES:
+            if user not in self._calls and user.op not in opinfo.IGNORE_VALUES:
                 found += [user.outputs[index]] if user.op == "IdentityN" else user.outputs
         return [each for each in found if is_real(each)]
 
@@ -80,7 +80,7 @@ class Flow:
         if node.op in ADDS_ITEM:
             return node.inputs[ADDS_ITEM[node.op]]
         # A list, or a branch's Optional, stands for what a later step or the other branch puts in it.
-        if tensor.slot.dtype == types_pb2.DT_VARIANT and (passed or node.op in lists.MERGES):
+        if tensor.slot.dtype == types_pb2.DT_VARIANT and (passed or node.op in opinfo.MERGES):
             choices = passed or node.inputs
             return next((t for t in reversed(choices) if not _adds_nothing(t)), choices[0])
         if passed:

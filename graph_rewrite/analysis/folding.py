@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_FLOAT
 
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph import constants, functions, lists, shapes, sizes
+from castwise.graph_rewrite.graph import constants, functions, opinfo, shapes, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 _MOST_NODES = 200
@@ -57,13 +57,13 @@ def value_of(tensor: Tensor, fed: Container[Node]) -> np.ndarray | None:
         for key in (key for key in node.proto.attr if key[0] != "_"):
             proto.attr[key].CopyFrom(node.proto.attr[key])
         for index, source in enumerate(node.inputs):
-            if node.op in lists.SHAPE_ONLY:
+            if node.op in opinfo.SHAPE_ONLY:
                 stand_in = sketch.node.add(name=f"{node.name}/castwise_{index}", op="Placeholder")
                 stand_in.attr["dtype"].type = source.slot.dtype
                 shapes.write(stand_in.attr["shape"].shape, source.shape)
             elif source.node not in nodes:
                 nodes.append(source.node)
-            proto.input.append(stand_in.name if node.op in lists.SHAPE_ONLY else source.name)
+            proto.input.append(stand_in.name if node.op in opinfo.SHAPE_ONLY else source.name)
     with tf.Graph().as_default():
         [result] = tf.import_graph_def(sketch, return_elements=[f"{tensor.node.name}:{tensor.port}"], name="")
         value = internals.constant_value(result)
@@ -71,9 +71,9 @@ def value_of(tensor: Tensor, fed: Container[Node]) -> np.ndarray | None:
 
 
 def _is_pure(node: Node) -> bool:
-    if node.definition is None or node.definition.is_stateful or node.op in lists.CONTROL_FLOW:
+    if node.definition is None or node.definition.is_stateful or node.op in opinfo.CONTROL_FLOW:
         return False
     if node.op == "Const":
         return not constants.origin(node.attr("value").tensor)
     is_input = node.op.startswith(("_", "Placeholder"))
-    return not is_input and node.op not in lists.ALLOW and not any(functions.references(node.proto))
+    return not is_input and node.op not in opinfo.ALLOW and not any(functions.references(node.proto))

@@ -17,7 +17,7 @@ from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import Shape, internals
-from castwise.graph_rewrite.graph import functions, lists, shapes, sizes
+from castwise.graph_rewrite.graph import functions, opinfo, shapes, sizes
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
 
 from . import conditions
@@ -30,7 +30,7 @@ _INPUTS = frozenset(
     """_Arg Placeholder PlaceholderV2 PlaceholderWithDefault IteratorGetNext IteratorGetNextSync
     OptionalGetValue QueueDequeueV2 QueueDequeueManyV2 QueueDequeueUpToV2""".split()  # noqa: SIM905
 )
-_UNCHANGED = lists.CONTROL_FLOW | {"Identity", "StopGradient", "ReadVariableOp"}
+_UNCHANGED = opinfo.CONTROL_FLOW | {"Identity", "StopGradient", "ReadVariableOp"}
 
 # Lists, stacks and arrays: the ops that make one, and the input at which an op adds an item.
 _CONTAINERS = ("EmptyTensorList", "TensorListReserve", "TensorListFromTensor", "StackV2", "TensorArrayV3")
@@ -122,7 +122,7 @@ class Likely:
 
     def _results(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
         op = node.op
-        if op in lists.MERGES:
+        if op in opinfo.MERGES:
             return [next((fact for fact in inputs if fact.shape is not None), inputs[0])]
         if op in ("Exit", "RefExit"):
             return [self._leaving_loop(node)]
@@ -138,7 +138,7 @@ class Likely:
         if op in _CONTAINERS or (inputs and inputs[0].container):
             return self._through_container(node, inputs)
         is_static = all(t.shape is not None and min(t.shape, default=0) >= 0 for t in node.outputs)
-        has_value = op in lists.SHAPE_ONLY or all(fact.value is not None for fact in inputs)
+        has_value = op in opinfo.SHAPE_ONLY or all(fact.value is not None for fact in inputs)
         if is_static and not (has_value and any(_may_have_value(t, t.shape) for t in node.outputs)):
             return ()
         if node.definition is None or not inputs or any(True for _ in functions.references(node.proto)):

@@ -11,7 +11,7 @@ from typing import Iterable, Iterator, NamedTuple
 
 import tensorflow as tf
 
-from castwise.graph_rewrite.graph import constants, functions, lists
+from castwise.graph_rewrite.graph import constants, functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 from .flow import is_real, is_write, spread
@@ -80,7 +80,7 @@ class Needs:
         after = spread((tensor for node in kept for tensor in node.outputs), self._up_to_next_product)
         before = spread(
             (tensor for node in kept for tensor in node.data()),
-            lambda tensor: () if tensor.node.op in lists.ALLOW else self.flow.sources(tensor),
+            lambda tensor: () if tensor.node.op in opinfo.ALLOW else self.flow.sources(tensor),
         )
         return {tensor.node for tensor in (*after, *before)}
 
@@ -88,16 +88,16 @@ class Needs:
         """The last matrix ops of the forward pass, if a softmax, an argmax or an output reads them."""
         forward = self._backward.forward
         inner = set(spread((tensor for node in forward for tensor in node.data()), self.flow.sources))
-        ends = [node.inputs[0] for node in self.flow.body if node.op in lists.CHOICES]
+        ends = [node.inputs[0] for node in self.flow.body if node.op in opinfo.CHOICES]
         ends += self._program.outputs
         read = spread(
             (tensor for tensor in ends if is_real(tensor)),
-            lambda t: () if t.node.op in lists.ALLOW or t in inner else self.flow.sources(t),
+            lambda t: () if t.node.op in opinfo.ALLOW or t in inner else self.flow.sources(t),
         )
         return {tensor.node for tensor in read if tensor not in inner}.intersection(forward)
 
     def _up_to_next_product(self, tensor: Tensor) -> Iterator[Tensor]:
-        return (each for each in self.flow.results(tensor) if each.node.op not in lists.ALLOW)
+        return (each for each in self.flow.results(tensor) if each.node.op not in opinfo.ALLOW)
 
     def _sources(self, tensor: Tensor) -> list[Tensor]:
         return [*self.flow.sources(tensor), *self._written.get(tensor, ())]
@@ -106,7 +106,7 @@ class Needs:
         seen: set[Tensor] = set()
         for reader, reason, operands in self._magnifiers():
             for tensor in spread(filter(is_real, operands), self._upstream, seen):
-                if tensor.node.op in lists.ALLOW:
+                if tensor.node.op in opinfo.ALLOW:
                     self.of.setdefault(tensor.node, Need(reason, f"read by {_named(reader)}"))
 
     def _magnifiers(self) -> Iterator[tuple[Node, str, list[Tensor]]]:
@@ -123,14 +123,14 @@ class Needs:
     def _follow_divisors(self) -> None:
         """A product that nothing guards may cancel or vanish, as the residual of an iterative solver does."""
         seen: set[Tensor] = set()
-        for reader in (node for node in self.flow.body if node.op in lists.DIVISIONS):
+        for reader in (node for node in self.flow.body if node.op in opinfo.DIVISIONS):
             for node in (tensor.node for tensor in spread(reader.inputs[-1:], self._unchanged, seen)):
-                if node.op in lists.ALLOW and not self._roles.weights_of(node):
+                if node.op in opinfo.ALLOW and not self._roles.weights_of(node):
                     self.of.setdefault(node, Need(_DIVISOR, f"read by {_named(reader)}"))
 
     def _unchanged(self, tensor: Tensor) -> list[Tensor]:
         op = tensor.node.op
-        moves = op in lists.VIEWS or op in lists.CONTROL_FLOW or op in functions.CALLS
+        moves = op in opinfo.VIEWS or op in opinfo.CONTROL_FLOW or op in functions.CALLS
         moves |= op in ("_Arg", "StridedSlice", "ReadVariableOp") or tensor in self._written
         return self._sources(tensor) if moves else []
 
@@ -139,38 +139,38 @@ class Needs:
 
     def _magnifies(self, reader: Node, ranges: Ranges) -> str:
         op = reader.op
-        if op in lists.FACTORISATIONS:
+        if op in opinfo.FACTORISATIONS:
             return _FACTORISED
-        if op in lists.STEEP:
+        if op in opinfo.STEEP:
             return _STEEP
         if not reader.inputs or not is_real(reader.inputs[0]):
             return ""
         operand = reader.inputs[0]
-        if op in lists.PERIODIC or (op == "Exp" and tf.as_dtype(operand.slot.dtype).is_complex):
+        if op in opinfo.PERIODIC or (op == "Exp" and tf.as_dtype(operand.slot.dtype).is_complex):
             # Only a hidden layer's values are known to be of ordinary size; data may be timestamps.
             is_small = operand in self._roles.hidden and ranges[operand].size <= _SMALL_ANGLE
             return "" if is_small else _PERIODIC
-        if op in lists.ROUNDING or (op == "Cast" and tf.as_dtype(reader.attr("DstT").type).is_integer):
+        if op in opinfo.ROUNDING or (op == "Cast" and tf.as_dtype(reader.attr("DstT").type).is_integer):
             # Rounding a probability is a decision, like a comparison.
             return "" if ranges[operand].proven and ranges[operand].size <= 1 else _ROUNDED
         return ""
 
     def _upstream(self, tensor: Tensor) -> Iterable[Tensor]:
-        is_product = tensor.node.op in lists.ALLOW
+        is_product = tensor.node.op in opinfo.ALLOW
         return [each for each in self._sources(tensor) if not (is_product and each in self._roles.hidden)]
 
     def _follow_solutions(self) -> None:
         seen: set[Tensor] = set()
-        for solver in (node for node in self.flow.body if node.op in lists.FACTORISATIONS):
+        for solver in (node for node in self.flow.body if node.op in opinfo.FACTORISATIONS):
             for tensor in spread(solver.outputs, self._downstream, seen):
-                if tensor.node.op in lists.ALLOW:
+                if tensor.node.op in opinfo.ALLOW:
                     self.of.setdefault(tensor.node, Need(_SOLVED, f"from {_named(solver)}"))
 
     def _downstream(self, tensor: Tensor) -> Iterator[Tensor]:
-        if tensor.node.op in lists.ALLOW and tensor in self._roles.hidden:
+        if tensor.node.op in opinfo.ALLOW and tensor in self._roles.hidden:
             return
         for result in self.flow.results(tensor):
-            is_product = result.node.op in lists.ALLOW
+            is_product = result.node.op in opinfo.ALLOW
             if not is_product or self._roles.weights_of(result.node) in (None, tensor):
                 yield result
         # An orthogonal initializer factorises too, but only noise.
@@ -186,7 +186,7 @@ def _is_magnitude(node: Node) -> bool:
 
 def _takes_differences(operand: Tensor) -> bool:
     """Whether it is a fixed filter whose taps add up to zero, such as an edge detector."""
-    while operand.node.op in lists.REARRANGE - {"OneHot", "Fill"}:
+    while operand.node.op in opinfo.REARRANGE - {"OneHot", "Fill"}:
         operand = operand.node.inputs[-1 if operand.node.op == "Split" else 0]
     taps = constants.stored_numbers(operand.node.attr("value").tensor) if operand.node.op == "Const" else None
     if taps is None or taps.size > _LARGEST_FILTER:

@@ -11,20 +11,27 @@ from __future__ import annotations
 import collections
 from typing import Callable, Iterable
 
-from castwise.graph_rewrite.graph import functions, lists
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 from .backward import Backward
 from .flow import Flow, is_real, spread
 from .roles import Roles
 
-_NONLINEAR = lists.ACTIVATIONS | {"Maximum", "Minimum", "ClipByValue", "Abs", "Sin", "Cos"}
+_NONLINEAR = opinfo.ACTIVATIONS | {"Maximum", "Minimum", "ClipByValue", "Abs", "Sin", "Cos"}
 _REDUCTIONS = frozenset(("Sum", "Mean", "Max", "Min", "Prod", "L2Loss", "EuclideanNorm"))
 # A softmax that is written out has an Exp.
 _SOFTMAXES = ("Softmax", "Exp")
 # What may lie between logits and their loss, and between the loss and its gradient.
 _BEFORE_LOSS = (
-    (lists.EXACT | lists.SUMS | lists.PRODUCTS | lists.CONTROL_FLOW | lists.SHAPE_ONLY | functions.CALLS)
+    (
+        opinfo.EXACT
+        | opinfo.SUMS
+        | opinfo.MULTIPLICATIONS
+        | opinfo.CONTROL_FLOW
+        | opinfo.SHAPE_ONLY
+        | functions.CALLS
+    )
     | {"Cast", "RealDiv", "Softmax", "LogSoftmax", "Log", "IdentityN", "_Retval", "InTopK", "InTopKV2"}
     | {"_Arg", "OptionalFromValue", "OptionalGetValue"}
     # Keras 3's argmax first looks for negative zeros.
@@ -51,7 +58,7 @@ class Network:
         scores, probabilities, weighted = self._attention([node for node in forward if node not in layers])
         self._hidden.update(spread(_results(weighted), self._after, set(self._hidden)))
         deep = {
-            node for node in layers if node.op in lists.RECURRENT or not self._hidden.isdisjoint(node.data())
+            node for node in layers if node.op in opinfo.RECURRENT or not self._hidden.isdisjoint(node.data())
         }
         self._into_deep = [tensor for node in deep for tensor in node.data() if tensor in self._hidden]
         inner = set(spread(self._into_deep, self._before))
@@ -69,7 +76,7 @@ class Network:
         logits = {node for node in layers if (node in ends or node not in inside) and self._is_logits(node)}
         # The products whose results must not be rounded: heads, scores and routers. cuDNN's recurrent ops
         # end in an activation.
-        self.last = {node for node in ends & inside - logits if node.op not in lists.RECURRENT}
+        self.last = {node for node in ends & inside - logits if node.op not in opinfo.RECURRENT}
         # The products that are no part of a network, and their gradients.
         self.outside = set(forward) - inside - logits
         self.outside.update([gradient for gradient, _ in backward.gradients_of(self.outside)])
@@ -103,7 +110,7 @@ class Network:
         """The products that may give scores, what a softmax makes of those, and the products of that."""
 
         def onward(tensor: Tensor) -> list[Tensor]:
-            return [each for each in self._after(tensor) if each.node.op not in lists.ALLOW]
+            return [each for each in self._after(tensor) if each.node.op not in opinfo.ALLOW]
 
         scores = [node for node in products if not self._learned.isdisjoint(node.data())]
         softmaxes = [tensor for tensor in spread(_results(scores), onward) if tensor.node.op in _SOFTMAXES]
@@ -119,7 +126,7 @@ class Network:
         choices = {
             node
             for node in self._flow.body
-            if node.op in lists.CHOICES
+            if node.op in opinfo.CHOICES
             and node not in self._backward.ops
             and node.outputs[0] not in attending
         }
@@ -137,10 +144,10 @@ class Network:
         return {tensor.node for tensor in spread(filter(is_real, read), step, set(hidden))}
 
     def _hides(self, node: Node) -> bool:
-        if node.op in lists.SUMS or node.op in lists.PRODUCTS:
+        if node.op in opinfo.SUMS or node.op in opinfo.MULTIPLICATIONS:
             return len(self._learned.intersection(node.inputs)) > 1
         # These also end heads: a probability, a bounded action, a standard deviation.
-        return node.op in lists.ACTIVATIONS and node.op not in ("Sigmoid", "Tanh", "Softplus")
+        return node.op in opinfo.ACTIVATIONS and node.op not in ("Sigmoid", "Tanh", "Softplus")
 
     def _is_error(self, node: Node) -> bool:
         """Whether it takes the difference of a prediction and its target."""
@@ -157,7 +164,7 @@ class Network:
         ):
             uses = [(user, index) for user, index in tensor.uses if user not in self._backward.ops]
             # The second operand holds the labels, which a teacher's logits may have made.
-            losses = [user for user, index in uses if user.op in lists.CROSS_ENTROPIES and not index]
+            losses = [user for user, index in uses if user.op in opinfo.CROSS_ENTROPIES and not index]
             users = [user for user, _ in uses if user not in losses]
             has_loss |= bool(losses)
             if tensor in self._outputs or not all(map(_is_part_of_loss, users)):
@@ -170,11 +177,11 @@ def _is_part_of_loss(node: Node) -> bool:
         return node.op in _BEFORE_LOSS
 
     def moved(tensor: Tensor) -> list[Tensor]:
-        return [user.outputs[0] for user, _ in tensor.uses if user.op in lists.VIEWS or user.op == "Cast"]
+        return [user.outputs[0] for user, _ in tensor.uses if user.op in opinfo.VIEWS or user.op == "Cast"]
 
     # An accuracy only compares the choice with its label.
     ends = {user.op for tensor in spread(node.outputs, moved) for user, _ in tensor.uses}
-    return ends - lists.VIEWS - lists.SHAPE_ONLY - {"Cast"} in ({"Equal"}, {"NotEqual"})
+    return ends - opinfo.VIEWS - opinfo.SHAPE_ONLY - {"Cast"} in ({"Equal"}, {"NotEqual"})
 
 
 def _results(products: Iterable[Node]) -> list[Tensor]:
@@ -182,4 +189,4 @@ def _results(products: Iterable[Node]) -> list[Tensor]:
 
 
 def _up_to_products(step: Step) -> Step:
-    return lambda tensor: () if tensor.node.op in lists.ALLOW else step(tensor)
+    return lambda tensor: () if tensor.node.op in opinfo.ALLOW else step(tensor)

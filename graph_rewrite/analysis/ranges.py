@@ -9,7 +9,7 @@ from typing import Callable, Mapping, Sequence
 import numpy as np
 from tensorflow.core.framework import types_pb2
 
-from castwise.graph_rewrite.graph import constants, lists, sizes
+from castwise.graph_rewrite.graph import constants, opinfo, sizes
 from castwise.graph_rewrite.graph.precision import FLOAT16, SMALLEST
 from castwise.graph_rewrite.graph.view import Node, Tensor, is_back_edge
 
@@ -88,7 +88,7 @@ _PASSES_ON = {
     **dict.fromkeys(("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"), 2),
     "StridedSliceGrad": 4,
 }
-_MIXES = lists.EXACT | lists.CONTROL_FLOW | {"Mean", "AvgPool", "AvgPool3D", "Fill", "OneHot"}
+_MIXES = opinfo.EXACT | opinfo.CONTROL_FLOW | {"Mean", "AvgPool", "AvgPool3D", "Fill", "OneHot"}
 _BOUNDED = {
     **dict.fromkeys(("Softmax", "RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"), UNIT),
     "ZerosLike": ZERO,
@@ -132,8 +132,8 @@ class Ranges:
             known = tensor.port < len(results)
             self._typical[tensor] = results[tensor.port] if known else _unknown(tensor, inputs)
         # A variable's handle carries the size of what was written, where that is far from ordinary.
-        if (node.op in lists.ASSIGNMENTS or node.op in lists.ADJUSTMENTS) and not inputs[1].proven:
-            is_tiny = node.op in lists.ASSIGNMENTS and 0 < inputs[1].size < SMALLEST[FLOAT16]
+        if (node.op in opinfo.ASSIGNMENTS or node.op in opinfo.ADJUSTMENTS) and not inputs[1].proven:
+            is_tiny = node.op in opinfo.ASSIGNMENTS and 0 < inputs[1].size < SMALLEST[FLOAT16]
             if is_tiny or inputs[1].size > inputs[0].size:
                 held = inputs[1] if is_tiny else v.hull(*inputs)
                 self._typical.update(dict.fromkeys((node.inputs[0], *node.outputs), held))
@@ -167,12 +167,12 @@ class Ranges:
             return [_sum(node, inputs[0])]
         if _TRANSFORM.fullmatch(op):
             return [_transformed(node, inputs[0])]
-        if op in lists.MERGES and any(is_back_edge(tensor.node) for tensor in node.inputs):
+        if op in opinfo.MERGES and any(is_back_edge(tensor.node) for tensor in node.inputs):
             return [_loop_state(node, inputs)]
         # Indices and sizes have another type than the data that they arrange.
         dtype = node.outputs[0].slot.dtype
         data = [value for value, slot in zip(inputs, node.slots) if slot.dtype == dtype]
-        if data and op in lists.ALLOW:
+        if data and op in opinfo.ALLOW:
             # Weights have both signs, so a layer's terms mostly cancel. A softmax's weights add up to 1.
             grows = piles_up(node, data) and not any(x.proven for x in data)
             return [v.contract(*data, count=(grows and sizes.summed(node)) or 1)]
@@ -238,7 +238,7 @@ def piles_up(product: Node, operands: Sequence[Value]) -> bool:
 
 
 def _before_moves(tensor: Tensor) -> Tensor:
-    while tensor.node.op in lists.VIEWS or tensor.node.op in ("Transpose", "Conj"):
+    while tensor.node.op in opinfo.VIEWS or tensor.node.op in ("Transpose", "Conj"):
         tensor = tensor.node.inputs[0]
     return tensor
 

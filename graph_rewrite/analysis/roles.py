@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from tensorflow.core.framework import types_pb2
 
-from castwise.graph_rewrite.graph import constants, lists
+from castwise.graph_rewrite.graph import constants, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 from .flow import Flow, is_real, spread
 
 _VARIABLES = frozenset(("VariableV2", "Variable", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"))
-_ACTIVATIONS = lists.ACTIVATIONS | {"Softmax", "LogSoftmax"}
+_ACTIVATIONS = opinfo.ACTIVATIONS | {"Softmax", "LogSoftmax"}
 _OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from castwise.base.tf.internals import LOSS_SCALE
-from castwise.graph_rewrite.graph import functions, lists
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 from .backward import is_named_as_gradient
@@ -18,8 +18,8 @@ from .flow import is_real, spread
 from .program import Program
 
 # They are not linear, so what they make of a gradient is a forward value again.
-_NONLINEAR = lists.ACTIVATIONS | lists.CHOICES | {"Sign"}
-_MOVES = lists.EXACT | lists.CONTROL_FLOW | functions.CALLS | {"_Arg", "IdentityN"}
+_NONLINEAR = opinfo.ACTIVATIONS | opinfo.CHOICES | {"Sign"}
+_MOVES = opinfo.EXACT | opinfo.CONTROL_FLOW | functions.CALLS | {"_Arg", "IdentityN"}
 
 
 class Unscaled:
@@ -43,12 +43,12 @@ class Unscaled:
         self.ops = {tensor.node for tensor in gradients - scaled} if self.operands else set()
 
     def _gradients_made_by(self, node: Node) -> list[Tensor]:
-        if node.op in lists.CROSS_ENTROPIES:
+        if node.op in opinfo.CROSS_ENTROPIES:
             return node.outputs[1:]
         if _is_gradient_op(node):
             return list(filter(is_real, node.outputs))
         # A gradient's scope also moves the forward pass's values.
-        moves = node.op in _MOVES or node.op in lists.IGNORE_VALUES or not any(map(is_real, node.inputs))
+        moves = node.op in _MOVES or node.op in opinfo.IGNORE_VALUES or not any(map(is_real, node.inputs))
         if moves or not (node in self._backward.ops or is_named_as_gradient(node)):
             return []
         return [tensor for tensor in node.outputs if is_real(tensor) and self._flow.origin(tensor) is tensor]
@@ -80,7 +80,7 @@ class Unscaled:
         reached = set(spread(scales, self._linear_results))
         lost: list[Tensor] = []
         for node, body in flow.body.items() if reached else ():
-            if node.op == "CastwiseUnscale" or (node.op in lists.DIVISIONS and node.inputs[-1] in reached):
+            if node.op == "CastwiseUnscale" or (node.op in opinfo.DIVISIONS and node.inputs[-1] in reached):
                 lost += node.outputs
             # A function may get scaled gradients from one caller, and plain ones from another.
             for callee in body.callees.get(node, {}).values() if node.op not in functions.LOOPS else ():
@@ -97,7 +97,7 @@ def _is_gradient_op(node: Node) -> bool:
 
 def _steps_taken_by(node: Node) -> list[Tensor]:
     """What it adds to a matrix of weights. Statistics and metrics have fewer axes."""
-    is_sum = node.op in lists.ASSIGNMENTS and node.inputs[1].node.op in lists.SUMS
-    if not (is_sum or node.op in lists.ADJUSTMENTS or "Apply" in node.op):
+    is_sum = node.op in opinfo.ASSIGNMENTS and node.inputs[1].node.op in opinfo.SUMS
+    if not (is_sum or node.op in opinfo.ADJUSTMENTS or "Apply" in node.op):
         return []
     return [t for t in node.inputs[1:] if is_real(t) and (t.shape is None or len(t.shape) > 1)]

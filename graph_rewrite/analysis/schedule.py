@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Mapping, Sequence
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor, producers
 
 from . import buffers
@@ -21,7 +21,7 @@ class Large:
         self._bytes = buffers.tensor_bytes(nodes)
         self._owner: dict[Tensor, Tensor] = {}
         for node in nodes:
-            if node.op in lists.VIEWS:
+            if node.op in opinfo.VIEWS:
                 self._owner[node.outputs[0]] = self.owner(node.inputs[0])
         own = {t: size for t, size in self._bytes.items() if size >= floor and t not in self._owner}
         self.typical = _weighted_median(own)
@@ -40,7 +40,7 @@ class Large:
         return sum([self._large.get(tensor, 0) for tensor in node.outputs])
 
     def read_by(self, node: Node) -> list[Tensor]:
-        owners = () if node.op in lists.VIEWS else dict.fromkeys(map(self.owner, node.inputs))
+        owners = () if node.op in opinfo.VIEWS else dict.fromkeys(map(self.owner, node.inputs))
         return [tensor for tensor in owners if tensor in self._large]
 
 

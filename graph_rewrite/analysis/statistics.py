@@ -8,22 +8,25 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.functions import arguments_of
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 _BETWEEN = (
-    lists.SUMS | lists.PRODUCTS | lists.VIEWS | {"Cast", "Switch", "Merge", "RealDiv", "Maximum", "Relu"}
+    opinfo.SUMS
+    | opinfo.MULTIPLICATIONS
+    | opinfo.VIEWS
+    | {"Cast", "Switch", "Merge", "RealDiv", "Maximum", "Relu"}
 )
-_BATCH_NORMS = lists.NORMS | {"FusedBatchNorm"}
+_BATCH_NORMS = opinfo.NORMS | {"FusedBatchNorm"}
 # A moving average is a few ops away from its statistic; a weight's update is not worth a long walk.
 _LONGEST_WALK = 48
 
 
 def moving_averages(body: Body) -> Iterator[Node]:
     for node in body.graph:
-        is_write = node.op in lists.ASSIGNMENTS or node.op in lists.ADJUSTMENTS
+        is_write = node.op in opinfo.ASSIGNMENTS or node.op in opinfo.ADJUSTMENTS
         # Scalars are metrics, which should show an overflow.
         if is_write and node.inputs[1].shape != () and _is_statistic(body, node.inputs[1]):
             yield node

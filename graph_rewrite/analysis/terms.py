@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 
-from castwise.graph_rewrite.graph import constants, functions, lists, sizes
+from castwise.graph_rewrite.graph import constants, functions, opinfo, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -30,13 +30,13 @@ _MOST_READINGS = 8
 _LARGEST_RATIO = 2**12
 
 _DIAGONALS = frozenset(("DiagPart", "MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3"))
-_MOVES = (lists.EXACT - {"Relu", "Relu6", "ReluGrad", "Relu6Grad"}) | lists.CONTROL_FLOW | _DIAGONALS
+_MOVES = (opinfo.EXACT - {"Relu", "Relu6", "ReluGrad", "Relu6Grad"}) | opinfo.CONTROL_FLOW | _DIAGONALS
 _MOVES |= {"Cast", "Conj", "ReadVariableOp", "ResourceGather", "CheckNumerics", "ExtractImagePatches"}
 _TOTALS = frozenset(("Sum", "Cumsum", "SegmentSum", "UnsortedSegmentSum"))
 _SQUARES = frozenset(("Square", "SquaredDifference", "Pow", "L2Loss", "EuclideanNorm"))
 _DIVISIONS = frozenset(("RealDiv", "Div", "DivNoNan"))
-_KEEP_WHOLE = _MOVES | lists.SUMS | lists.PRODUCTS | _TOTALS | lists.ALLOW | {"Relu", "Square"}
-_POLYNOMIAL = _KEEP_WHOLE - {"Relu"} | _SQUARES | _DIVISIONS | lists.AVERAGES | {"Sqrt"}
+_KEEP_WHOLE = _MOVES | opinfo.SUMS | opinfo.MULTIPLICATIONS | _TOTALS | opinfo.ALLOW | {"Relu", "Square"}
+_POLYNOMIAL = _KEEP_WHOLE - {"Relu"} | _SQUARES | _DIVISIONS | opinfo.AVERAGES | {"Sqrt"}
 _SUBTRACTIONS = ("Sub", "SquaredDifference")
 
 
@@ -131,7 +131,7 @@ class Reading:
             return _variable(_largest_cast(node.inputs[0]))
         if op == "OneHot":
             return _variable(_joined(terms).whole)
-        if op in lists.IGNORE_VALUES:
+        if op in opinfo.IGNORE_VALUES:
             return Terms(whole=1)
         if is_write(node):
             return operands.get(0)
@@ -139,7 +139,7 @@ class Reading:
             return _variable(math.inf if op != "Range" or _joined(terms).whole is not None else None)
         if not terms or op not in _POLYNOMIAL or node in self._backward:
             return _variable(terms[0].whole) if op == "Relu" else None
-        if op in lists.SUMS or op in _SUBTRACTIONS:
+        if op in opinfo.SUMS or op in _SUBTRACTIONS:
             self._check_sum(body, node, operands)
         result = _joined(terms[:1] if op in _DIVISIONS or op == "Pow" else terms)
         result = result._replace(whole=_whole_result(node, terms))
@@ -149,15 +149,15 @@ class Reading:
             # Its elements are rounded apart from those that they are subtracted from.
             copies = (Product(each.node, each.variables, each.is_layer) for each in result.products)
             return result._replace(products=frozenset(copies))
-        if op in lists.ALLOW:
+        if op in opinfo.ALLOW:
             self._check_counting(node, operands, result)
             return self._product(node, operands, result)
-        if op in lists.PRODUCTS and all(each.variables for each in terms):
+        if op in opinfo.MULTIPLICATIONS and all(each.variables for each in terms):
             return _multiplied(terms, result)._replace(negated=False)
         # Grappler turns `a - b + 1` into `a + (1 - b)`.
         if op == "Sub" and (terms[1].products - terms[0].products or not terms[0].variables):
             return result._replace(negated=not terms[1].negated)
-        is_scaling = op in lists.PRODUCTS or op in _DIVISIONS
+        is_scaling = op in opinfo.MULTIPLICATIONS or op in _DIVISIONS
         if op == "Neg" or (is_scaling and any(self._ranges[body][t].hi < 0 for t in node.inputs)):
             return result._replace(negated=not result.negated)
         return result
@@ -236,13 +236,13 @@ def _whole_result(node: Node, operands: Sequence[Terms]) -> float | None:
     bounds = [each.whole for each in operands if each.whole is not None]
     if node.op not in _KEEP_WHOLE or len(bounds) < len(operands):
         return None
-    if node.op in lists.SUMS:
+    if node.op in opinfo.SUMS:
         return sum(bounds)
     if node.op in _MOVES or node.op == "Relu":
         return max(bounds)
     if node.op in _TOTALS or node.op == "Square":
         return math.inf
-    count = (sizes.summed(node) or math.inf) if node.op in lists.ALLOW else 1
+    count = (sizes.summed(node) or math.inf) if node.op in opinfo.ALLOW else 1
     return 0 if 0 in bounds else count * float(np.prod(bounds))
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tensorflow.core.framework import types_pb2
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
 
 # These hand on their input's buffer or handle, not a copy.
-_ALIASING = lists.CONTROL_FLOW | lists.VIEWS | {"RefIdentity"}
+_ALIASING = opinfo.CONTROL_FLOW | opinfo.VIEWS | {"RefIdentity"}
 _READING = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
 
 

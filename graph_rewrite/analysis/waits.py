@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from typing import Iterable
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Node, is_back_edge, producers
 
 from . import conditions
 
 
 def is_random(node: Node) -> bool:
-    return bool(lists.RANDOM.match(node.op))
+    return opinfo.info(node.op).random
 
 
 def has_state(node: Node) -> bool:
@@ -60,7 +60,7 @@ def _hurdles(graph: Graph) -> dict[Node, int]:
     found: dict[Node, int] = {}
     count = itertools.count()
     for node in graph:
-        found[node] = 1 << next(count) if node.op in lists.MERGES or _may_block(node) else 0
+        found[node] = 1 << next(count) if node.op in opinfo.MERGES or _may_block(node) else 0
         for producer in producers(node):
             found[node] |= found[producer]
     return found

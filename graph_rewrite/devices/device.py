@@ -13,7 +13,7 @@ from typing import Iterator, Sequence
 import tensorflow as tf
 
 from castwise.base.tf import TF1, VERSION, gpus, internals
-from castwise.graph_rewrite.graph import lists, precision
+from castwise.graph_rewrite.graph import opinfo, precision
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
 from castwise.graph_rewrite.graph.view import Node
 
@@ -56,7 +56,7 @@ class Device:
         """Whether to round around the float32 kernel, because the 16-bit one is missing or ruinous."""
         if self.kind == "CPU" and TF1:
             return True
-        if node.op not in lists.ALLOW:
+        if node.op not in opinfo.ALLOW:
             return False
         # TensorFlow's kernels for these cast bfloat16 to float32 and back.
         if node.op.startswith("CudnnRNN") and dtype == BFLOAT16:

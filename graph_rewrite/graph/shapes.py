@@ -10,7 +10,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from castwise.base import notices
 from castwise.base.tf import Shape, internals
 
-from . import functions, lists
+from . import functions, opinfo
 from .view import Graph, Names, Node, Tensor, is_back_edge
 
 # Larger constants are weights: their values say nothing about shapes, and are slow to copy.
@@ -93,14 +93,14 @@ def _handle_dtype(handle: Tensor) -> int:
         for user, _ in pending.pop().uses:
             if user.op in ("ReadVariableOp", "ResourceGather", "AssignVariableOp", "AssignAddVariableOp"):
                 return int(user.attr("dtype").type)
-            if user not in seen and (user.op == "Identity" or user.op in lists.CONTROL_FLOW):
+            if user not in seen and (user.op == "Identity" or user.op in opinfo.CONTROL_FLOW):
                 seen.add(user)
                 pending += user.outputs
     return int(types_pb2.DT_FLOAT)
 
 
 def _handle_shape(node: Node) -> Shape:
-    if node.op == "Identity" or node.op in lists.CONTROL_FLOW:
+    if node.op == "Identity" or node.op in opinfo.CONTROL_FLOW:
         return next((tensor.shape for tensor in node.inputs if not is_back_edge(tensor.node)), None)
     return None
 

@@ -7,7 +7,7 @@ from typing import Iterable
 
 from castwise.base.tf import Shape
 
-from . import lists
+from . import opinfo
 from .view import Node
 
 # Stands in for a batch size that is only known at run time; other unknown dimensions are shorter.
@@ -39,10 +39,10 @@ def flops(node: Node) -> int | None:
         return _einsum_flops(node)
     operands = [tensor.likely for tensor in node.inputs]
     result = node.outputs[0].likely
-    if node.op in lists.RECURRENT or node.op in lists.RECURRENT_GRADIENTS:
+    if node.op in opinfo.RECURRENT or node.op in opinfo.RECURRENT_GRADIENTS:
         # Each step of each example meets every weight once, and twice on the way back.
         sequences, weights = operands[0], operands[3]
-        passes = 1 if node.op in lists.RECURRENT else 2
+        passes = 1 if node.op in opinfo.RECURRENT else 2
         return 2 * passes * product(sequences[:2]) * product(weights) if sequences and weights else None
     if "MatMul" in node.op:
         left, right = operands[:2]

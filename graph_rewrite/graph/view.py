@@ -12,7 +12,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from castwise.base.spelling import suggestion
 from castwise.base.tf import Shape, internals
 
-from . import lists
+from . import opinfo
 
 
 class Slot(NamedTuple):
@@ -118,7 +118,7 @@ class Node:
             if type_attr:
                 value = self.attr(type_attr)
                 dtype = value.type if value else types_pb2.DT_INVALID
-            lowerable = dtype == types_pb2.DT_FLOAT and type_attr in lists.TYPE_ATTRIBUTES and not is_ref
+            lowerable = dtype == types_pb2.DT_FLOAT and type_attr in opinfo.TYPE_ATTRIBUTES and not is_ref
             count = self.attr(argument.number_attr) if argument.number_attr else None
             slots += [Slot(dtype, type_attr, is_ref, lowerable)] * (count.i if count else 1)
         return slots

@@ -8,7 +8,7 @@ from typing import Any, Collection, Iterator
 
 from castwise.base import files, notices
 from castwise.base.spelling import suggestion
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 
 from . import ALLOW, FOLLOW, Policy, Rule, op_names
@@ -54,7 +54,7 @@ def read_mixlist(path: str) -> Policy:
 
 def _list_of(op: str) -> str:
     """An op that is on no list stays in float32, like one that is denied."""
-    return ALLOW if op in lists.ALLOW else FOLLOW if op in lists.FOLLOW else FLOAT32
+    return ALLOW if op in opinfo.ALLOW else FOLLOW if op in opinfo.FOLLOW else FLOAT32
 
 
 def _members(members: dict[files.Text, Any], known: Collection[str]) -> Iterator[tuple[str, files.Text, Any]]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from castwise.base import notices
 from castwise.base.spelling import suggestion
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 
 _RENAMED = {
     "MatMulV2": "MatMul",
@@ -37,7 +37,7 @@ _NO_SINGLE_OP = ("confusionsoftmaxgrad", "layernorm", "fusedmuladd", "transdata"
 @functools.lru_cache(maxsize=None)
 def _tensorflow_ops() -> frozenset[str]:
     # The lists name ops of every supported version, so one file serves them all.
-    return frozenset({*dir(tf.raw_ops), *lists.ALLOW, *lists.FOLLOW, *lists.DENY})
+    return frozenset({*dir(tf.raw_ops), *opinfo.ALLOW, *opinfo.FOLLOW, *opinfo.DENY})
 
 
 @functools.lru_cache(maxsize=None)

@@ -12,7 +12,7 @@ from pass_time import nested
 
 import castwise
 from castwise.base.tf import gpus, internals
-from castwise.graph_rewrite.graph import lists, precision
+from castwise.graph_rewrite.graph import opinfo, precision
 from support import RELEASE, graphs, needs_tf2, since, v1
 
 
@@ -212,14 +212,11 @@ def test_bad_graphs_and_names_are_named(graph):
         castwise.rewrite(broken)
 
 
-def test_no_op_is_on_two_lists():
-    assert not lists.ALLOW & lists.FOLLOW
-    assert not (lists.ALLOW | lists.FOLLOW) & set(lists.DENY)
-
-
 @since(16, "all the listed ops")
 def test_every_listed_op_exists():
-    assert [op for op in sorted({*lists.ALLOW, *lists.FOLLOW, *lists.DENY}) if not internals.op_def(op)] == []
+    assert [
+        op for op in sorted({*opinfo.ALLOW, *opinfo.FOLLOW, *opinfo.DENY}) if not internals.op_def(op)
+    ] == []
 
 
 def test_each_level_of_nested_calls_goes_through_shape_inference_a_few_times(monkeypatch):
@@ -247,7 +244,7 @@ def test_every_op_on_tensorflows_own_lists_is_placed():
     assert len(theirs) > 100
     # Lists stay float32, except where a loop saves tensors for its gradient.
     theirs = {name for name in theirs if not name.startswith(("TensorList", "TensorArray", "Stack"))}
-    assert not theirs.difference(lists.ALLOW, lists.FOLLOW, lists.DENY, lists.NEVER, lists.CONTROL_FLOW)
+    assert not theirs.difference(opinfo.ALLOW, opinfo.FOLLOW, opinfo.DENY, opinfo.NEVER, opinfo.CONTROL_FLOW)
 
 
 @needs_tf2

@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import tensorflow as tf
 
 from castwise.base.tf import editing
-from castwise.graph_rewrite.graph import functions, lists
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.keras_models.splitting import axes, shapes
 from castwise.keras_models.splitting.values import (
     RANDOM,
@@ -38,13 +38,13 @@ from castwise.keras_models.splitting.values import (
 )
 
 # Linear in all their floating-point inputs together.
-_SUMS = lists.SUMS | {"Pack", "ConcatV2", "Select", "SelectV2"}
+_SUMS = opinfo.SUMS | {"Pack", "ConcatV2", "Select", "SelectV2"}
 # Linear in each input, and the power of it that the result has. The others are linear in their first alone.
 _PRODUCTS = {
     **dict.fromkeys(("Mul", "MulNoNan", "MatMul", "Einsum", "BatchMatMul", "BatchMatMulV2"), (1, 1)),
     **dict.fromkeys(("RealDiv", "Div", "DivNoNan"), (1, -1)),
     **dict.fromkeys(("Reciprocal", "Inv"), (-1,)),
-    **dict.fromkeys(lists.VIEWS, (1,)),
+    **dict.fromkeys(opinfo.VIEWS, (1,)),
     **dict.fromkeys(("Cast", "Neg", "Sum", "Mean", "Cumsum", "Transpose", "Tile", "BroadcastTo"), (1,)),
     **dict.fromkeys(("Slice", "StridedSlice", "GatherV2", "Unpack", "ReverseV2", "Pad"), (1,)),
     **dict.fromkeys(("UnsortedSegmentSum", "CheckNumerics", "Snapshot", "MatrixDiagPartV3"), (1,)),
@@ -198,7 +198,7 @@ class Analysis:
 
     def _sources(self, op: tf.Operation, inputs: list[Value]) -> frozenset:
         is_constant = op.type.startswith("Stateless") and not sources_of(inputs)
-        if is_constant or not lists.RANDOM.match(op.type):
+        if is_constant or not opinfo.info(op.type).random:
             return sources_of(inputs)
         seeds = sources_of(v for x, v in zip(op.inputs, inputs) if not x.dtype.is_floating)
         self.seeds.update(source.variable for source in seeds if isinstance(source, Read))
@@ -294,7 +294,7 @@ class Analysis:
         """Keras 3 adds to a variable by assigning a sum, so that sum counts as the write."""
         if self._waives_batch_norm and op.name.startswith(tuple(self.batch_norms)):
             return Shared()
-        is_sum = op.type in lists.SUMS
+        is_sum = op.type in opinfo.SUMS
         if op.type == "AssignVariableOp" and _is_increment(_origin(op.inputs[1]).op):
             return Shared()
         handle = self.of(_origin(op.inputs[0]).op.inputs[0]) if is_sum else inputs[0]

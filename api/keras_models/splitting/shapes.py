@@ -11,7 +11,7 @@ from typing import Any, Callable, Hashable, Iterable, Optional, Sequence
 
 import tensorflow as tf
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.keras_models.splitting.axes import axes_in, constant, known_entries, rank
 from castwise.keras_models.splitting.values import (
     Indices,
@@ -88,7 +88,7 @@ def _computed(op: tf.Operation, operands: list[list[Any]]) -> list[Any] | None:
         return _broadcast_shapes(op, operands)
     if any(entry for operand in operands[1:] for entry in operand):
         return None
-    if op.type in lists.VIEWS or (op.type == "Cast" and op.outputs[0].dtype.is_integer):
+    if op.type in opinfo.VIEWS or (op.type == "Cast" and op.outputs[0].dtype.is_integer):
         return first
     if op.type == "GatherV2":
         return [first[index] for index in constant(op.inputs[1]).ravel()]
@@ -121,7 +121,7 @@ def _filled(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
         found = _batch_entry(inputs[1])
         is_plain = found and [known_entries(op.inputs[index]) for index in (0, 2)] == [[0], [1]]
         return Indices(layout=found[1]) if found and is_plain else None
-    is_drawn = lists.RANDOM.match(op.type) and "Shuffle" not in op.type
+    is_drawn = opinfo.info(op.type).random and "Shuffle" not in op.type
     position = 0 if is_drawn else {"Fill": 0, "BroadcastTo": 1, "Tile": 1}.get(op.type)
     found = None if position is None else _batch_entry(inputs[position])
     if not found or sum(isinstance(value, Sizes) for value in inputs) > 1:
@@ -289,7 +289,7 @@ def _expression(tensor: tf.Tensor, depth: int = 6) -> Hashable:
     op = tensor.op
     if op.type == "Const":
         return repr(op.get_attr("value"))
-    if not depth or not op.inputs or lists.RANDOM.match(op.type) or "Call" in op.type:
+    if not depth or not op.inputs or opinfo.info(op.type).random or "Call" in op.type:
         return tensor.name
     return (op.type, tensor.value_index, *(_expression(operand, depth - 1) for operand in op.inputs))
 

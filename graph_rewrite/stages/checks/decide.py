@@ -6,7 +6,7 @@ import json
 from typing import Iterator
 
 from castwise.graph_rewrite.analysis.flow import spread
-from castwise.graph_rewrite.graph import lists, naming
+from castwise.graph_rewrite.graph import naming, opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Tensor
@@ -33,10 +33,10 @@ def decide(body: Body, context: Context) -> Iterator[Check | Remark]:
 
     def moved_from(tensor: Tensor) -> list[Tensor]:
         """An op that only moves values is lowered for its reader's sake, so the reader is to blame."""
-        return tensor.node.data() if tensor.node.name in lowered and tensor.node.op in lists.EXACT else []
+        return tensor.node.data() if tensor.node.name in lowered and tensor.node.op in opinfo.EXACT else []
 
     for node in body.analysed:
-        is_moving = node.op in lists.EXACT or node.op in lists.SHAPE_ONLY
+        is_moving = node.op in opinfo.EXACT or node.op in opinfo.SHAPE_ONLY
         if (
             node.name not in lowered
             or is_moving

@@ -11,7 +11,7 @@ from tensorflow.core.framework import types_pb2
 
 from castwise.base.tf import tracing
 from castwise.graph_rewrite.analysis.flow import is_real
-from castwise.graph_rewrite.graph import constants, lists
+from castwise.graph_rewrite.graph import constants, opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
@@ -29,7 +29,7 @@ _PARTIAL = _OUTSIDE.format("an integer op that may have no result", "which would
 _ROUNDING = _OUTSIDE.format("a cast there and back", "which would drop its rounding")
 _BARRED = _OUTSIDE.format("every op", "since op determinism is on")
 # XLA takes none of these in any case.
-_NEVER_CLUSTERED = lists.CONTROL_FLOW | {
+_NEVER_CLUSTERED = opinfo.CONTROL_FLOW | {
     "_Arg",
     "_Retval",
     "Placeholder",
@@ -88,11 +88,11 @@ class _Shapes:
             self.affected.add(node)
         if is_sized_by_data or (reads_dynamic and node.op not in ops.SHAPED_BY_OPERAND):
             self._dynamic.update(t for t in node.outputs if t.shape is None or min(t.shape, default=0) < 0)
-        inputs = node.inputs[:1] if node.op in lists.SWITCHES else node.inputs
+        inputs = node.inputs[:1] if node.op in opinfo.SWITCHES else node.inputs
         is_folded = (
             inputs and self.static.issuperset(inputs) and node.definition and not node.definition.is_stateful
         )
-        if node.op == "Const" or is_folded or (node.op in lists.SHAPE_ONLY and not reads_dynamic):
+        if node.op == "Const" or is_folded or (node.op in opinfo.SHAPE_ONLY and not reads_dynamic):
             self.static.update(node.outputs)
         elif node.op in ops.REDUCTIONS or any(map(self._reveals_data, inputs)):
             self._counted.update(tensor for tensor in node.outputs if not is_real(tensor))
@@ -103,7 +103,7 @@ class _Shapes:
 
 
 def _objection(node: Node, shapes: _Shapes) -> str:
-    if lists.RANDOM.match(node.op):
+    if opinfo.info(node.op).random:
         return _RANDOM
     if node in shapes.affected:
         return _DYNAMIC
@@ -134,7 +134,7 @@ def _cast_objection(cast: Node, shapes: _Shapes) -> str:
 
 def _is_in_range(gather: Node, shapes: _Shapes) -> bool:
     # `tensordot` and the gradient of a mean pick sizes from a shape, in the middle of every layer.
-    if gather.inputs[0].node.op in lists.SHAPE_ONLY and shapes.static.issuperset(gather.inputs):
+    if gather.inputs[0].node.op in opinfo.SHAPE_ONLY and shapes.static.issuperset(gather.inputs):
         return True
     shape, indices = gather.inputs[0].shape, constants.numbers_of(gather.inputs[1])
     axis = constants.numbers_of(gather.inputs[2]) if gather.op == "GatherV2" else (0,)

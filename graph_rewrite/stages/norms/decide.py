@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.stages import Context
@@ -31,7 +31,7 @@ def decide(body: Body, context: Context) -> Iterator[Absorb]:
 
 def _has_bias(norm: Node, graph: Graph) -> bool:
     add = norm.inputs[0].node
-    if add.op != "BiasAdd" or add.inputs[0].node.op not in lists.ALLOW:
+    if add.op != "BiasAdd" or add.inputs[0].node.op not in opinfo.ALLOW:
         return False
     is_channels_first = {node.attr("data_format").s.startswith(b"NC") for node in (add, norm)}
     return len(is_channels_first) == 1 and all(
@@ -43,9 +43,9 @@ def _gradients(norm: Node) -> list[Node] | None:
     """None if anything else reads the biased input, or the statistics that the norm saves for them."""
     biased, mean = norm.inputs[0], norm.inputs[3]
     readers = {user for tensor in (biased, *norm.outputs[3:]) for user, _ in tensor.uses}
-    gradients = [user for user in readers if user is not norm and user.op not in lists.IGNORE_VALUES]
+    gradients = [user for user in readers if user is not norm and user.op not in opinfo.IGNORE_VALUES]
     for user in gradients:
-        if user.op not in lists.NORM_GRADIENTS or user.inputs[1] is not biased or user.inputs[0] is biased:
+        if user.op not in opinfo.NORM_GRADIENTS or user.inputs[1] is not biased or user.inputs[0] is biased:
             return None
         if user.inputs[3] not in (mean, norm.outputs[3]):
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from castwise.base.tf import Shape
-from castwise.graph_rewrite.graph import lists, shapes
+from castwise.graph_rewrite.graph import opinfo, shapes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Names
 from castwise.graph_rewrite.stages import Context
@@ -17,7 +17,7 @@ _REASON = "an op that TensorFlow had fused is split, so that each part can get i
 
 
 def decide(body: Body, context: Context) -> Iterator[Split]:
-    fused = [node for node in body.graph if node.op in lists.REMAPPED and len(node.inputs) > 2]
+    fused = [node for node in body.graph if node.op in opinfo.REMAPPED and len(node.inputs) > 2]
     if fused:
         shapes.annotate(body.graph, body.argument_shapes, context.program.library)
     for node in fused:

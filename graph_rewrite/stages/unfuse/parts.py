@@ -9,7 +9,7 @@ from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Names, Node, Tensor
 
 # These describe the fused op's list of operands and steps, and not what any of them computes.
@@ -137,7 +137,7 @@ def of(fused: Node, names: Names, bias_is_vector: bool) -> Parts:
     if fused.definition is None or fused.attr("T").type != types_pb2.DT_FLOAT or len(fused.inputs) < 3:
         raise Unaccounted
     parts = Parts(fused, names, bias_is_vector)
-    x = parts.add(lists.REMAPPED[fused.op], parts.operand().name, parts.operand().name)
+    x = parts.add(opinfo.REMAPPED[fused.op], parts.operand().name, parts.operand().name)
     parts.nodes[0].input.extend(f"^{control.name}" for control in fused.controls)
     for step in (step.decode() for step in fused.attr("fused_ops").list.s):
         if step not in _STEPS:

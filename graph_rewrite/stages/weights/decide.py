@@ -7,7 +7,7 @@ from typing import Iterator
 import numpy as np
 from tensorflow.core.framework import types_pb2
 
-from castwise.graph_rewrite.graph import constants, lists, precision
+from castwise.graph_rewrite.graph import constants, opinfo, precision
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
@@ -66,7 +66,7 @@ def _is_pinned(weight: Node, matcher: Matcher) -> bool:
         rule = matcher.for_node(node.name) or matcher.for_op(node.op)
         if KEEP_DTYPE in node.proto.attr or (rule and rule.compute == FLOAT32):
             return True
-        if node is weight or node.op in lists.REARRANGE or node.op == "Enter":
+        if node is weight or node.op in opinfo.REARRANGE or node.op == "Enter":
             pending += [user for tensor in node.outputs for user, _ in tensor.uses]
     return False
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.graph_rewrite.devices import cost_table, device
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.options.checked import from_keywords
 from castwise.graph_rewrite.pipeline import rewrite_graph
 from support import RELEASE, ROOT, graphs, needs_tf2, run_python, v1
@@ -59,7 +59,7 @@ def test_kernels_that_hang_or_crawl_are_not_chosen(graph, mode, convolve, channe
     outputs = [y, *tf.gradients(y, operands, feed(*y.shape))]
     nodes = castwise.rewrite(graph.as_graph_def(), outputs, mode, target="cpu-bf16").graph_def.node
     types = {
-        n.op.partition("Backprop")[2] or "forward": graphs.type_of(n) for n in nodes if n.op in lists.ALLOW
+        n.op.partition("Backprop")[2] or "forward": graphs.type_of(n) for n in nodes if n.op in opinfo.ALLOW
     }
     assert {types[kind] for kind in avoided} <= {"float32"}
     # Older releases lack the bfloat16 kernels of some gradients.
@@ -86,7 +86,7 @@ def restated(outputs, operands, shapes):
     for got, wanted in zip(*(graphs.run_graph_def(each, names, feeds) for each in (result, original))):
         assert got.shape == wanted.shape
         assert np.linalg.norm(got - wanted) <= 0.02 * np.linalg.norm(wanted)
-    return sorted(node.op for node in result.node if node.op in lists.ALLOW)
+    return sorted(node.op for node in result.node if node.op in opinfo.ALLOW)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_loop_saves_16_bits_for_its_gradient_and_casts_no_weights():
 
 
 def test_every_table_has_every_kind_of_op_and_names_its_source():
-    kinds = {cost_table.kind_of(v1.NodeDef(op=op)) for op in (*lists.ALLOW, "Cast")}
+    kinds = {cost_table.kind_of(v1.NodeDef(op=op)) for op in (*opinfo.ALLOW, "Cast")}
     targets = ("cpu", "cpu-bf16", "cpu-amx", "gpu-6.1", "gpu-7.0", "gpu-9.0")
     for name in {device.describe(target).table for target in targets}:
         table = json.loads((ROOT / "graph_rewrite" / "devices" / "tables" / f"{name}.json").read_text())

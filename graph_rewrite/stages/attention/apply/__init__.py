@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph import lists, view
+from castwise.graph_rewrite.graph import opinfo, view
 from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.output import Output
 from castwise.graph_rewrite.graph.transposes import untransposed
@@ -125,7 +125,7 @@ class _Splice:
             for index, tensor in enumerate(node.inputs)
         ]
         dtype = node.outputs[0].slot.dtype
-        if node.op in lists.SHAPE_ONLY:
+        if node.op in opinfo.SHAPE_ONLY:
             measure = {"Size": tf.reduce_prod, "Rank": tf.size}.get(node.op, tf.identity)
             results = [tf.cast(measure(shape), dtype) for shape in shapes]
         else:

@@ -7,7 +7,7 @@ from typing import Iterator
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph import functions, lists, precision
+from castwise.graph_rewrite.graph import functions, opinfo, precision
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
@@ -65,7 +65,7 @@ def _live(body: Body) -> set[Node]:
 def _has_effect(node: Node) -> bool:
     if node.definition is None or node.definition.is_stateful or node.op in (*functions.CALLS, "_Retval"):
         return True
-    return node.op in lists.CONTROL_FLOW or any(
+    return node.op in opinfo.CONTROL_FLOW or any(
         slot.is_ref or slot.dtype == DT_RESOURCE for slot in node.slots
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from typing import Callable, Container, Iterable, Iterator, NamedTuple
 
-from castwise.graph_rewrite.graph import constants, lists
+from castwise.graph_rewrite.graph import constants, opinfo
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.transposes import untransposed
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
@@ -211,7 +211,7 @@ class Match:
         readers = []
         for tensor, names in self.inner.items():
             for user, index in (use for use in tensor.uses if use[0] in self._live):
-                if user.op in lists.IGNORE_VALUES and names:
+                if user.op in opinfo.IGNORE_VALUES and names:
                     self.measures.append((user, index))
                 elif user not in nodes and (user, index) not in self._ends:
                     readers.append(tensor)
@@ -255,14 +255,14 @@ def is_factor(link: Link) -> bool:
 
 
 def _is_random(side: Tensor) -> bool:
-    return _upstream(side, lambda tensor: bool(lists.RANDOM.match(tensor.node.op)))
+    return _upstream(side, lambda tensor: opinfo.info(tensor.node.op).random)
 
 
 def _upstream(top: Tensor, is_wanted: Callable[[Tensor], bool]) -> bool:
     """Searches the few tensors that it is made from, up to the matrix ops."""
     tensors = [top]
     for tensor in tensors:
-        if tensor.node.op not in lists.ALLOW | lists.IGNORE_VALUES and len(tensors) < _NEARBY:
+        if tensor.node.op not in opinfo.ALLOW | opinfo.IGNORE_VALUES and len(tensors) < _NEARBY:
             tensors += [each for each in tensor.node.inputs if each not in tensors]
     return any(map(is_wanted, tensors))
 
@@ -273,7 +273,7 @@ def looks_like_attention(softmax: Node) -> bool:
     def reaches_product(step: Callable[[Node], Iterable[Node]]) -> bool:
         nodes = [softmax]
         for node in nodes:
-            if node.op not in lists.ALLOW and len(nodes) < _NEARBY // 8:
+            if node.op not in opinfo.ALLOW and len(nodes) < _NEARBY // 8:
                 nodes += [each for each in step(node) if each not in nodes and not GRADIENT.match(each.name)]
         return any(map(is_product, nodes))
 

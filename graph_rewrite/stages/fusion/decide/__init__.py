@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Names, Node
 from castwise.graph_rewrite.stages import Context
@@ -44,7 +44,7 @@ def _gains(group: Group) -> bool:
     first = group.nodes[0]
     if len(group.nodes) > 1 or first.op in steps.REDUCTIONS:
         return len(group.nodes) > 1 or steps.is_final(first)
-    return first.op in lists.ARITHMETIC and first.outputs[0].slot.dtype in steps.ROUNDING
+    return first.op in opinfo.ARITHMETIC and first.outputs[0].slot.dtype in steps.ROUNDING
 
 
 def _edits(

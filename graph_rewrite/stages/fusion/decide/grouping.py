@@ -12,7 +12,7 @@ from typing import Hashable, Iterable, Mapping, NamedTuple
 
 from castwise.base.tf import Shape
 from castwise.graph_rewrite.analysis.variables import Variables
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, producers
 from castwise.graph_rewrite.stages.fusion import steps
 
@@ -128,7 +128,7 @@ class Grouping:
         if len(expression.nodes) > _MAX_INLINED_NODES or len(expression.waits) > _MAX_WAITS:
             return False
         # Its waiters would wait for the Switch instead, and so run on either branch.
-        if node in self._awaited and any(t.node.op in lists.SWITCHES for t in expression.reads):
+        if node in self._awaited and any(t.node.op in opinfo.SWITCHES for t in expression.reads):
             return False
         if not users or not all(self._can_read_step(user, node) for user in users):
             return False

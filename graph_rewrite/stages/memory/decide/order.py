@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple
 from castwise.graph_rewrite.analysis import buffers
 from castwise.graph_rewrite.analysis.schedule import Large
 from castwise.graph_rewrite.analysis.waits import Waits, has_state, is_random
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, colocated_with, producers
 from castwise.graph_rewrite.stages.memory.edits import Drop, Recompute, Wait
 
@@ -97,7 +97,7 @@ class Order:
         for step in steps:
             original, turn = step.original, step.turn
             sources = [shown.get(name, name) for name in step.sources]
-            if original.op in lists.VIEWS:
+            if original.op in opinfo.VIEWS:
                 shown[step.name] = sources[0]
             if not self._takes_turns(original) or original in pinned:
                 continue
@@ -111,14 +111,14 @@ class Order:
                 yield Wait(step.name, _ORDERED, gate)
 
     def _takes_turns(self, node: Node) -> bool:
-        if buffers.shares_input(node) or node.op in lists.SHAPE_ONLY or node.op in buffers.SOURCES:
+        if buffers.shares_input(node) or node.op in opinfo.SHAPE_ONLY or node.op in buffers.SOURCES:
             return False
         is_plain = is_random(node) or not has_state(node)
         return is_plain and bool(self._large.allocated_by(node) or self._large.read_by(node))
 
     def _last_producer(self, reader: Node, present: set[str]) -> str | None:
         """What `reader` waits for anyway. Waiting for a Switch would mean running on either branch."""
-        candidates = [p for p in producers(reader) if p.name in present and p.op not in lists.CONTROL_FLOW]
+        candidates = [p for p in producers(reader) if p.name in present and p.op not in opinfo.CONTROL_FLOW]
         return max(candidates, key=self._storage.clock.__getitem__).name if candidates else None
 
 

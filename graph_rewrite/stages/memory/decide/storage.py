@@ -8,7 +8,7 @@ from typing import NamedTuple
 from castwise.graph_rewrite.analysis import buffers
 from castwise.graph_rewrite.analysis.schedule import Large
 from castwise.graph_rewrite.analysis.variables import Variables
-from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
@@ -99,7 +99,7 @@ class Storage:
 
 
 def is_repeatable(node: Node) -> bool:
-    if node.op not in lists.ALLOW:
+    if node.op not in opinfo.ALLOW:
         return buffers.is_cheap(node)
     # Only an emulated product, which stands between casts: Grappler might fuse just one copy of another.
     is_emulated = SETTLED in node.proto.attr and node.proto.attr[SETTLED].s not in (b"", FLOAT32.encode())
@@ -108,6 +108,6 @@ def is_repeatable(node: Node) -> bool:
 
 
 def can_be_served(user: Node, tensor: Tensor) -> bool:
-    if user.op in lists.CONTROL_FLOW or user.op == "_Retval":
+    if user.op in opinfo.CONTROL_FLOW or user.op == "_Retval":
         return False
     return bool(user.proto.device == tensor.node.proto.device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph import lists, mixed
+from castwise.graph_rewrite.graph import mixed, opinfo
 from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.output import new_node
 from castwise.graph_rewrite.graph.view import Graph, Node, copy, node_name
@@ -81,7 +81,7 @@ class _Writer:
 
         finite = add("IsFinite", value)
         waits = [f"^{finite}", *write.input[2:]]
-        if node.op not in lists.ASSIGNMENTS:
+        if node.op not in opinfo.ASSIGNMENTS:
             otherwise = add("ZerosLike", value)
         else:
             otherwise = add("Identity" if node.op == "Assign" else "ReadVariableOp", variable, *waits)

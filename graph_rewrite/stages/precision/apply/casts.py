@@ -6,7 +6,7 @@ from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph import constants, lists, precision
+from castwise.graph_rewrite.graph import constants, opinfo, precision
 from castwise.graph_rewrite.graph.output import new_node
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
@@ -89,7 +89,7 @@ class Casts:
         if wanted == Form(dtype):
             return name if native else self._narrow([name], _stem(tensor), node.proto.device, wanted)
         if wanted == Form(dtype, emulated=True):
-            if decision.emulated and node.op in lists.EXACT:
+            if decision.emulated and node.op in opinfo.EXACT:
                 return name
             return self._widen(tensor, dtype) if native else self._round(tensor, name, dtype)
         wide = self.supply(tensor, Form(dtype, emulated=True))

@@ -13,7 +13,7 @@ from castwise.graph_rewrite.analysis import statistics
 from castwise.graph_rewrite.analysis.needs import Needs
 from castwise.graph_rewrite.analysis.network import Network
 from castwise.graph_rewrite.analysis.scaling import Unscaled
-from castwise.graph_rewrite.graph import lists, precision, sizes
+from castwise.graph_rewrite.graph import opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import SETTLED
 from castwise.graph_rewrite.graph.view import Node
@@ -67,7 +67,7 @@ def _shared(context: Context) -> Shared:
 
 
 def _is_written_in_16_bits(node: Node) -> bool:
-    if not (node.op in lists.ALLOW or node.op in lists.REMAPPED):
+    if not (node.op in opinfo.ALLOW or node.op in opinfo.REMAPPED):
         return False
     # The remapper drops the mark of an op that castwise has lowered, but not those of its casts.
     is_ours = any(SETTLED in each.proto.attr for each in (node, *(tensor.node for tensor in node.inputs)))
@@ -124,8 +124,8 @@ def _decisions(
         choice = choices[node]
         lowered = choice.lowered
         dtype = choice.dtype if lowered else _written_type(node)
-        is_matrix_op = dtype and (node.op in lists.ALLOW or node.op in lists.REMAPPED)
-        once = (node.op in lists.ALLOW and sizes.flops(node)) or 0
+        is_matrix_op = dtype and (node.op in opinfo.ALLOW or node.op in opinfo.REMAPPED)
+        once = (node.op in opinfo.ALLOW and sizes.flops(node)) or 0
         if node.op == "Const" and dtype == precision.FLOAT32:
             dtype = _type_of_readers(node, choices)
         yield Decision(
@@ -141,7 +141,7 @@ def _decisions(
             tuple([tensor.node.name for tensor in node.inputs]),
             body.number,
             choice.round_results or (precision.FLOAT32 if choice.float32_results else ""),
-            node.op in lists.ALLOW if lowered else node in settled,
+            node.op in opinfo.ALLOW if lowered else node in settled,
             policy.ALLOW if not lowered and node in open_to_rules else "",
         )
 

@@ -7,7 +7,7 @@ from typing import Callable, Container, Mapping
 
 from castwise.graph_rewrite.analysis import buffers
 from castwise.graph_rewrite.devices.device import Device
-from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -17,7 +17,7 @@ from .choice import Choice, Choices
 _LARGE_WEIGHTS = 1 << 18
 # Measuring a gradient, scaling it and unscaling the results go over memory about this often.
 _SCALING_PASSES = 8
-_TAKE_IN_CASTS = buffers.IN_PLACE - {"Softmax"} | lists.SHAPE_ONLY | {"Sum", "Mean", "BiasAddGrad"}
+_TAKE_IN_CASTS = buffers.IN_PLACE - {"Softmax"} | opinfo.SHAPE_ONLY | {"Sum", "Mean", "BiasAddGrad"}
 
 
 def drop_unprofitable(
@@ -38,7 +38,7 @@ def drop_unprofitable(
     # A forward op and its gradients lie in different regions, but share the casts of their operands.
     sharers = collections.Counter(tensor for boundary in boundaries for tensor in boundary)
     for region, boundary in zip(regions, boundaries):
-        matrix_ops = [node for node in region if node.op in lists.ALLOW]
+        matrix_ops = [node for node in region if node.op in opinfo.ALLOW]
         if any(node in insisted for node in region) or any(map(_may_well_pay, matrix_ops)):
             continue
         device = device_of(region[0])

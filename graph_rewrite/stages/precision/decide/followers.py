@@ -11,7 +11,7 @@ import enum
 from typing import Callable, Mapping
 
 from castwise.graph_rewrite.analysis.ranges import Ranges
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
@@ -76,7 +76,7 @@ class Followers:
                 asked = self._asked_by(user, index)
                 if asked > need:
                     need, needy = asked, user
-                if user in self._leads_to_lowered or user.op in lists.NORMS or self._is_lowered_anyway(user):
+                if user in self._leads_to_lowered or user.op in opinfo.NORMS or self._is_lowered_anyway(user):
                     self._leads_to_lowered.add(node)
         self._need[node] = need, needy
 
@@ -84,33 +84,33 @@ class Followers:
         return node not in self._candidates and self._choices.of[node].lowered
 
     def _asked_by(self, user: Node, index: int) -> Need:
-        if user.op in lists.SHAPE_ONLY or index in lists.STEERING_INPUTS.get(user.op, ()):
+        if user.op in opinfo.SHAPE_ONLY or index in opinfo.STEERING_INPUTS.get(user.op, ()):
             return Need.NOTHING
         if not user.slots[index].lowerable:
             return Need.FLOAT32
         if self._is_lowered_anyway(user):
             return Need.NOTHING
-        if user.op == "BiasAddGrad" or (user.op in lists.AVERAGES and user not in self._candidates):
+        if user.op == "BiasAddGrad" or (user.op in opinfo.AVERAGES and user not in self._candidates):
             return Need.NO_OFFSET
         if user in self._choices.unscaled_followers:
-            return Need.NO_OFFSET if user.op in lists.SUMS else Need.RELATIVE
+            return Need.NO_OFFSET if user.op in opinfo.SUMS else Need.RELATIVE
         if user not in self._candidates:
             return Need.FLOAT32
-        if user.op in lists.NORMS or user.op in lists.NORM_GRADIENTS:
+        if user.op in opinfo.NORMS or user.op in opinfo.NORM_GRADIENTS:
             return Need.NO_OFFSET
         later = self._need[user][0]
-        if user.op in lists.EXACT:
+        if user.op in opinfo.EXACT:
             return later
-        return max(later, Need.NO_OFFSET if user.op in lists.SUMS else Need.RELATIVE)
+        return max(later, Need.NO_OFFSET if user.op in opinfo.SUMS else Need.RELATIVE)
 
     def _trace_rounding(self, node: Node) -> None:
         data = node.data()
-        added = 0 if node.op in lists.EXACT else len(data) - 1 if node.op == "AddN" else 1
+        added = 0 if node.op in opinfo.EXACT else len(data) - 1 if node.op == "AddN" else 1
         self._chain[node] = added + max(self._chain.get(tensor.node, 0) for tensor in data)
         # Whatever does not come straight from a matrix op may sit far from zero, and so may a
         # saturated activation.
-        if node.op not in lists.NORMS and (
-            node.op in lists.SATURATING
+        if node.op not in opinfo.NORMS and (
+            node.op in opinfo.SATURATING
             or any(tensor.node in self._has_offset for tensor in self._carried(node))
             or any(self._may_add_offset(node, tensor) for tensor in self._unrounded(node))
         ):
@@ -118,11 +118,11 @@ class Followers:
 
     def _may_add_offset(self, node: Node, tensor: Tensor) -> bool:
         # A known factor, such as a dropout mask, only scales what it is given.
-        return node.op not in lists.PRODUCTS or not self._ranges[tensor].proven
+        return node.op not in opinfo.MULTIPLICATIONS or not self._ranges[tensor].proven
 
     def _carried(self, node: Node) -> list[Tensor]:
         """The inputs whose values reach the result."""
-        steering = lists.STEERING_INPUTS.get(node.op, ())
+        steering = opinfo.STEERING_INPUTS.get(node.op, ())
         return [tensor for index, tensor in enumerate(node.data()) if index not in steering]
 
     def _unrounded(self, node: Node) -> list[Tensor]:
@@ -136,20 +136,20 @@ class Followers:
             return None if is_lowered else Choice("the norm that it differentiates is float32")
         need, needy = self._need[node]
         dtype = self._candidates[node].dtype
-        slope = lists.SLOPE_FROM_RESULT.get(node.op)
+        slope = opinfo.SLOPE_FROM_RESULT.get(node.op)
         activation = None if slope is None else self._float32_activation(node.inputs[slope])
         if activation and not self._candidates[node].insisted:
             detail = f"{activation.name} ({activation.op}) is float32"
             return Choice("a saturated activation would round to its limit, and lose its gradient", detail)
         if not any(self._choices.dtype(tensor) == dtype for tensor in node.data()):
             # Moving the cast in front of a transpose or a ReLU halves what that op writes.
-            moves_up = node.op in lists.REARRANGE and need == Need.NOTHING and node in self._leads_to_lowered
+            moves_up = node.op in opinfo.REARRANGE and need == Need.NOTHING and node in self._leads_to_lowered
             return None if moves_up else Choice("its inputs are float32")
         # Like a matrix op, a norm gains by itself, and gives results of ordinary size.
-        if node.op in lists.SHAPE_ONLY or node.op in lists.NORMS or self._candidates[node].insisted:
+        if node.op in opinfo.SHAPE_ONLY or node.op in opinfo.NORMS or self._candidates[node].insisted:
             return None
         unrounded = self._unrounded(node)
-        if node.op in lists.EXACT and not unrounded:
+        if node.op in opinfo.EXACT and not unrounded:
             shared = any(len(tensor.uses) > 1 for tensor in self._carried(node))
             if shared and node not in self._leads_to_lowered:
                 return Choice("no 16-bit op reads its result")
@@ -169,6 +169,6 @@ class Followers:
 
 def _is_bias(node: Node, tensor: Tensor, need: Need) -> bool:
     """Whether the tensor is a term that cannot overflow unless the sum is lost as well."""
-    if node.op not in lists.SUMS:
+    if node.op not in opinfo.SUMS:
         return False
     return need == Need.NOTHING or node.op.startswith("BiasAdd") or len(tensor.shape or ()) == 1

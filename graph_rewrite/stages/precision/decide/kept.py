@@ -10,14 +10,14 @@ from typing import Container, Mapping
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
 from .choice import Choice, Choices
 
 _REASON = "under XLA, it lets the backward pass keep a tensor in 16 bits"
 # For these, an operand's relative error stays as small as it is.
-_TOLERANT = lists.PRODUCTS | {"Neg", "ReluGrad", "Relu6Grad", "LeakyReluGrad", "SoftplusGrad"}
+_TOLERANT = opinfo.MULTIPLICATIONS | {"Neg", "ReluGrad", "Relu6Grad", "LeakyReluGrad", "SoftplusGrad"}
 _CENTRING = ("Sub", "Square", "SquaredDifference")
 
 
@@ -33,7 +33,7 @@ def lower_readers(
         follows_gradient = not backward.isdisjoint((*sources, *node.controls))
         if node.op != "Const" and (follows_gradient or node in gradients):
             backward.add(node)
-        elif node.op in lists.ALLOW or any(source in activations for source in sources):
+        elif node.op in opinfo.ALLOW or any(source in activations for source in sources):
             activations[node] = None
     for tensor in (t for node in activations if not choices.of[node].lowered for t in node.outputs):
         if tensor.slot.dtype != DT_FLOAT or (sizes.elements(tensor.likely) or 0) < sizes.LARGE:
@@ -41,7 +41,7 @@ def lower_readers(
         readers = [
             user
             for user, _ in tensor.uses
-            if user in backward and not choices.of[user].lowered and user.op not in lists.IGNORE_VALUES
+            if user in backward and not choices.of[user].lowered and user.op not in opinfo.IGNORE_VALUES
         ]
         if all(user in candidates and user.op in _TOLERANT for user in readers) and not _is_normed(tensor):
             choices.of.update({user: candidates[user]._replace(reason=_REASON) for user in readers})
@@ -51,7 +51,7 @@ def _is_normed(tensor: Tensor) -> bool:
     """Whether a norm may take an offset out of it. So would its gradient, and bare the rounding error."""
     if tensor.node.op == "Sub":
         mean = tensor.node.inputs[1].node
-        while mean.op in lists.VIEWS:
+        while mean.op in opinfo.VIEWS:
             mean = mean.inputs[0].node
         if mean.op == "Mean":
             return False

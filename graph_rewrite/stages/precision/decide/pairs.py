@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Node
 
-_GRADIENTS = lists.NORM_GRADIENTS | lists.RECURRENT_GRADIENTS
+_GRADIENTS = opinfo.NORM_GRADIENTS | opinfo.RECURRENT_GRADIENTS
 # Every such op gives what it saves after its first three results.
 _SAVED = slice(3, None)
 
@@ -27,7 +27,7 @@ class Pair(NamedTuple):
 def find(graph: Graph) -> Iterator[Pair]:
     paired: set[Node] = set()
     for node in graph:
-        if node.op in lists.NORMS or node.op in lists.RECURRENT:
+        if node.op in opinfo.NORMS or node.op in opinfo.RECURRENT:
             pair = _from_forward(node, graph)
             paired.update(pair.ops)
             yield pair
@@ -44,7 +44,7 @@ def _from_forward(forward: Node, graph: Graph) -> Pair:
                 carriers += [user] * has_type
                 pending.append((user.outputs[0], has_type))
             elif user.op not in _GRADIENTS:
-                is_whole &= user.op in lists.IGNORE_VALUES
+                is_whole &= user.op in opinfo.IGNORE_VALUES
             elif user not in ops:
                 ops.append(user)
     return Pair(ops, carriers, is_whole)

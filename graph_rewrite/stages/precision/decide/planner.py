@@ -8,7 +8,7 @@ from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
-from castwise.graph_rewrite.graph import lists, mixed, precision, sizes
+from castwise.graph_rewrite.graph import mixed, opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
 from castwise.graph_rewrite.graph.precision import FLOAT16, FLOAT32
@@ -83,11 +83,11 @@ class Planner:
             is_pinned |= choice is not None
             choice = choice or (self._by_rule(node, rule) if rule else self._by_lists(node))
             choice = self._with_scale(node, choice)
-            if rule or measured or node.op in lists.ALLOW or self._options.mode.forced:
+            if rule or measured or node.op in opinfo.ALLOW or self._options.mode.forced:
                 self._choices.settled.add(node)
-            if dtype and node.op in lists.ALLOW:
+            if dtype and node.op in opinfo.ALLOW:
                 self._choices.open_to_rules.add(node)
-        if node.op in lists.ALLOW and (is_pinned or (rule and rule.compute == FLOAT32)):
+        if node.op in opinfo.ALLOW and (is_pinned or (rule and rule.compute == FLOAT32)):
             self._shared.pinned.update(gradient for gradient, _ in self._backward.gradients_of([node]))
         if choice is not None:
             self._choices.of[node] = choice
@@ -106,7 +106,7 @@ class Planner:
         choices, members = self._choices, [*pair.ops, *pair.carriers]
         wanted = [self._followers.get(node) or choices.of[node] for node in members]
         # Emulation would round the buffer, which a recurrent op gives under its float type.
-        is_exact = pair.ops[0].op in lists.NORMS or not any(choice.emulated for choice in wanted)
+        is_exact = pair.ops[0].op in opinfo.NORMS or not any(choice.emulated for choice in wanted)
         agree = len({choice.dtype for choice in wanted[: len(pair.ops)]}) == 1 and wanted[0].lowered
         if pair.is_whole and is_exact and agree and pair.ops[0] in self._followers:
             self._followers.update(zip(members, wanted))
@@ -120,14 +120,14 @@ class Planner:
                 choices.of[node] = _UNPAIRED if choice.lowered or choice.round_results else choice
                 # Grappler may yet inline a pair's two functions, and offer the graph again.
                 (choices.settled.add if pair.is_whole else choices.settled.discard)(node)
-                if choice.lowered and is_exact and not pair.is_whole and node.op in lists.ALLOW:
+                if choice.lowered and is_exact and not pair.is_whole and node.op in opinfo.ALLOW:
                     choices.apart.append(node)
         return []
 
     def _float32_activation(self, tensor: Tensor) -> Node | None:
         source = self._shared.needs.flow.origin(tensor).node
         choice = self._choices.of.get(source) or self._shared.earlier.get(source)
-        return source if choice and not choice.lowered and source.op in lists.SATURATING else None
+        return source if choice and not choice.lowered and source.op in opinfo.SATURATING else None
 
     def _untouchable(self, node: Node) -> Choice | None:
         """The choice for a node that no mode and no rule may change."""
@@ -141,11 +141,11 @@ class Planner:
             return _NOT_FLOAT32
         if node.op == "Const":
             return Choice("a constant takes the type that its readers need")
-        if node.op in lists.CONTROL_FLOW:
+        if node.op in opinfo.CONTROL_FLOW:
             return _CONTROL_FLOW
         if node in self._body.callees:
             return Choice("a function's arguments and results keep their types")
-        if lists.RANDOM.match(node.op):
+        if opinfo.info(node.op).random:
             return Choice("random numbers would differ in another type")
         if self._body.keeps(node):
             return Choice("it was built in keep_dtype_scope")
@@ -188,12 +188,12 @@ class Planner:
         dtype = self._options.dtype_on(device)
         if dtype is None:
             return self._no_type(node)
-        is_matrix_op = node.op in lists.ALLOW
-        if node.op in lists.NEVER:
-            return Choice(lists.NEVER[node.op])
-        if node.op in lists.DENY and not (mode.forced or _is_short_pool(node, device)):
-            return Choice(lists.DENY[node.op])
-        if not (is_matrix_op or node.op in lists.FOLLOW or node.op in lists.DENY):
+        is_matrix_op = node.op in opinfo.ALLOW
+        if node.op in opinfo.NEVER:
+            return Choice(opinfo.info(node.op).reason)
+        if node.op in opinfo.DENY and not (mode.forced or _is_short_pool(node, device)):
+            return Choice(opinfo.info(node.op).reason)
+        if not (is_matrix_op or node.op in opinfo.FOLLOW or node.op in opinfo.DENY):
             return _UNLISTED
         excluded = self._excluded(node, dtype, device)
         if excluded:
@@ -208,7 +208,7 @@ class Planner:
         if scaled:
             objection = scales.objection(node, scaled, self._ranges)
         else:
-            is_judged = node.op not in lists.SHAPE_ONLY
+            is_judged = node.op not in opinfo.SHAPE_ONLY
             objection = rules.objection(node, dtype, self._ranges, is_gradient) if is_judged else None
         if objection:
             return objection
@@ -223,7 +223,7 @@ class Planner:
         )
         if mode.automatic and choice.emulated:
             return Choice("the device has no usable 16-bit kernel for it", device.description)
-        if mode.automatic and device.kind == "CPU" and node.op in lists.SLOW_ON_CPU:
+        if mode.automatic and device.kind == "CPU" and node.op in opinfo.SLOW_ON_CPU:
             return Choice("it is slower in 16 bits on this device", device.description)
         if is_matrix_op and mode.float32_results:
             return self._unrounded(node, choice)
@@ -236,7 +236,7 @@ class Planner:
 
     def _excluded(self, node: Node, dtype: str, device: Device) -> Choice | None:
         """Reasons, other than safety, to leave a listed op in float32."""
-        if node.op in lists.ALLOW:
+        if node.op in opinfo.ALLOW:
             if node in self._shared.pinned:
                 return Choice("it is the gradient of an op that you keep in float32")
             authored = self._shared.written_in_16_bits
@@ -255,7 +255,7 @@ class Planner:
 
     def _unrounded(self, node: Node, choice: Choice) -> Choice:
         """The choice with 16-bit operands and a true float32 result."""
-        if node.op in lists.RECURRENT or node.op in lists.RECURRENT_GRADIENTS:
+        if node.op in opinfo.RECURRENT or node.op in opinfo.RECURRENT_GRADIENTS:
             return choice
         is_native = not choice.emulated and self._has_mixed_kernel(node)
         how = "XLA gives its result in float32" if is_native else _AROUND
@@ -290,5 +290,5 @@ class Planner:
 
 
 def _is_short_pool(node: Node, device: Device) -> bool:
-    is_pool = node.op in lists.POOLS and device.kind == "GPU"
+    is_pool = node.op in opinfo.POOLS and device.kind == "GPU"
     return is_pool and sizes.product(node.attr("ksize").list.i) <= _SMALL_WINDOW

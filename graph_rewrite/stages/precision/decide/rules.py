@@ -10,7 +10,7 @@ from typing import Callable, Iterable, Optional
 
 from castwise.graph_rewrite.analysis.ranges import Ranges, piles_up
 from castwise.graph_rewrite.analysis.values import Value
-from castwise.graph_rewrite.graph import lists, precision, sizes
+from castwise.graph_rewrite.graph import opinfo, precision, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.policy import Range
 
@@ -70,7 +70,7 @@ def vanishes(tensors: Iterable[Tensor], dtype: str, ranges: Ranges) -> Choice | 
 
 def matrix_product_leaves_range(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     """Two operands that each fit may have a sum of products that does not."""
-    if node.op not in lists.ALLOW or len(node.data()) != 2:
+    if node.op not in opinfo.ALLOW or len(node.data()) != 2:
         return None
     left, right = (ranges[tensor] for tensor in node.data())
     size = left.size * right.size
@@ -84,7 +84,7 @@ def matrix_product_leaves_range(node: Node, dtype: str, ranges: Ranges) -> Choic
 def long_sum_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     """Terms of one sign, as in a Gram matrix, grow with their number."""
     operands = [ranges[tensor] for tensor in node.data()]
-    if node.op not in lists.ALLOW or not piles_up(node, operands):
+    if node.op not in opinfo.ALLOW or not piles_up(node, operands):
         return None
     count = sizes.summed(node)
     if _too_large(Value(0, (count or _ANY_LENGTH) * operands[0].size * operands[1].size), dtype):
@@ -96,7 +96,7 @@ def long_sum_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
 
 def unbounded_product(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     """A square of 256 overflows float16, and a multiplication gains too little to risk it."""
-    if node.op not in lists.PRODUCTS or dtype != precision.FLOAT16:
+    if node.op not in opinfo.MULTIPLICATIONS or dtype != precision.FLOAT16:
         return None
     factors = [ranges[tensor] for tensor in node.inputs]
     if any(factor.proven and factor.size <= _MODEST_FACTOR for factor in factors):
@@ -106,7 +106,7 @@ def unbounded_product(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
 
 def offset_swamps_operand(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     """Rounding `x + 1000` erases x, which matters once something subtracts the offset again."""
-    if node.op not in lists.ALLOW:
+    if node.op not in opinfo.ALLOW:
         return None
     steps = 2 ** (precision.SIGNIFICANT_BITS[dtype] - 5)
     for tensor in node.data():
@@ -120,9 +120,9 @@ def _is_centred_later(node: Node) -> bool:
     pending, seen = [node], {node}
     while pending:
         for user, _ in pending.pop().outputs[0].uses:
-            if user.op in ("Sub", "SquaredDifference") or user.op in lists.NORMS:
+            if user.op in ("Sub", "SquaredDifference") or user.op in opinfo.NORMS:
                 return True
-            if user not in seen and (user.op in lists.EXACT or user.op in lists.SUMS):
+            if user not in seen and (user.op in opinfo.EXACT or user.op in opinfo.SUMS):
                 seen.add(user)
                 pending.append(user)
     return False

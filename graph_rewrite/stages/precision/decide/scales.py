@@ -6,7 +6,7 @@ from typing import Container, Iterator
 
 from castwise.graph_rewrite.analysis.ranges import Ranges
 from castwise.graph_rewrite.analysis.scaling import Unscaled
-from castwise.graph_rewrite.graph import lists, sizes
+from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages.precision.edits import Scale
@@ -23,7 +23,7 @@ def instead_of(choice: Choice, node: Node, unscaled: Unscaled) -> Choice | None:
     operands = unscaled.operands.get(node)
     if operands and choice.lowered and _is_bounded_by_norms(node):
         return choice._replace(scaled=operands)
-    return _NO_SCALE if operands or (node in unscaled.ops and node.op not in lists.ALLOW) else None
+    return _NO_SCALE if operands or (node in unscaled.ops and node.op not in opinfo.ALLOW) else None
 
 
 def objection(product: Node, scaled: Container[int], ranges: Ranges) -> Choice | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Callable, Iterator, NamedTuple
 
 from castwise.graph_rewrite.devices.device import Device
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -53,7 +53,7 @@ def find(body: Body) -> Iterator[Tape]:
 
 
 def _hands_on(node: Node) -> bool:
-    return node.op == "Identity" or node.op in lists.CONTROL_FLOW
+    return node.op == "Identity" or node.op in opinfo.CONTROL_FLOW
 
 
 def _path(entry: Node) -> list[Node]:

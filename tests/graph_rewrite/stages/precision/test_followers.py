@@ -3,13 +3,13 @@
 import pytest
 import tensorflow as tf
 
-from castwise.graph_rewrite.graph import lists
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.stages.precision.decide.choice import Choice, Choices
 from castwise.graph_rewrite.stages.precision.decide.followers import Followers
 from support import v1
 from support.analysis import analysed
 
-CANDIDATES = lists.EXACT | lists.SUMS | lists.PRODUCTS | lists.SATURATING
+CANDIDATES = opinfo.EXACT | opinfo.SUMS | opinfo.MULTIPLICATIONS | opinfo.SATURATING
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph import functions, lists, sizes
+from castwise.graph_rewrite.graph import functions, opinfo, sizes
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from support import TF1, graphs, v1
 from support.analysis import analysed_graph
@@ -42,7 +42,7 @@ def kept_bytes(graph):
             (*node.controls, *(t.node for t in node.inputs))
         ):
             backward.add(node)
-            reads = () if node.op in lists.IGNORE_VALUES else node.inputs
+            reads = () if node.op in opinfo.IGNORE_VALUES else node.inputs
             kept.update(stored(tensor) for tensor in reads if tensor.node not in backward)
     return sum(sizes.elements(tensor.likely) * width(tensor) for tensor in kept if tensor.likely)
 
@@ -53,7 +53,7 @@ def width(tensor):
 
 def stored(tensor):
     node = tensor.node
-    is_free = node.op in lists.VIEWS or (node.op == "Cast" and width(node.inputs[0]) < width(tensor))
+    is_free = node.op in opinfo.VIEWS or (node.op == "Cast" and width(node.inputs[0]) < width(tensor))
     return stored(node.inputs[0]) if is_free else tensor
 
 
@@ -66,7 +66,7 @@ def test_a_compiled_step_keeps_no_more_than_under_keras_policy(name):
         theirs = traced(name, tf.function)
     finally:
         tf.keras.mixed_precision.set_global_policy("float32")
-    flops = [(sizes.flops(node), min(map(width, node.inputs))) for node in ours if node.op in lists.ALLOW]
+    flops = [(sizes.flops(node), min(map(width, node.inputs))) for node in ours if node.op in opinfo.ALLOW]
     assert sum(count for count, size in flops if size == 2) >= 0.99 * sum(count for count, _ in flops)
     assert 100e6 < kept_bytes(ours) <= 1.05 * kept_bytes(theirs)
 
