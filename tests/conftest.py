@@ -1,5 +1,6 @@
 import os
 import random
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # A stage that writes an invalid graph raises, where a user would get a warning.
@@ -19,6 +20,13 @@ def clean_process():
     castwise.disable()
     if TF1:
         tf.keras.backend.clear_session()
+
+
+@pytest.fixture(autouse=True)
+def _restore_the_environment():
+    """Importing transformers sets TF_USE_LEGACY_KERAS, which later tests' processes would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)
