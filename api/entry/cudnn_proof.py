@@ -21,7 +21,7 @@ import numpy as np
 import tensorflow as tf
 
 from castwise.base import cuda_driver, files, notices
-from castwise.base.tf import eager_context, gpus
+from castwise.base.tf import eager_context, gpus, internals
 from castwise.graph_rewrite.stages.attention.apply import cudnn
 from castwise.ops.native import cache
 from castwise.ops.native.errors import BuildError
@@ -144,4 +144,6 @@ def _step(masked: Callable[[Any, Any], Any], q: Any, k: Any, v: Any, dy: Any, is
     with tf.GradientTape() as tape:
         tape.watch([q, k, v])
         out = tf.nn.softmax(masked(tf.matmul(q, k, transpose_b=True) * _SHAPE[3] ** -0.5, is_kept)) @ v
-    return [out, *tape.gradient(out, [q, k, v], dy)]
+    # Float16 attention is fused only under a loss scale.
+    scale = internals.as_loss_scale(lambda: tf.maximum(tf.reduce_min(tf.cast(is_kept, tf.float32)), 1))
+    return [out, *tape.gradient(out, [q, k, v], dy * scale)]
