@@ -27,7 +27,7 @@ from .analysis.inputs import Inputs
 from .analysis.program import Program
 from .devices import notes
 from .devices.device import Machine
-from .graph import claims, functions
+from .graph import functions, pinning
 from .graph.body import Body
 from .graph.linking import Linked
 from .graph.precision import FLOAT32
@@ -222,7 +222,7 @@ class _Pass:
         self._run_stages(Reach.LOWERED, lowered)
         self._run_stages(Reach.MAIN, [main])
         for body in self.program.bodies:
-            claims.mark(body, self._context.scopes if self._context.options.claims else None)
+            pinning.mark(body, self._context.scopes if self._context.options.claims else None)
         return self._plan(main, name, casts)
 
     def _run_stages(self, reach: Reach, bodies: Sequence[Body]) -> None:

@@ -24,7 +24,7 @@ from castwise.entry import compiling, cudnn_proof, precedence
 from castwise.entry.requests import BY_ENABLE, Caller, Request
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import functions, linking
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import rewrite_function
 
@@ -112,7 +112,7 @@ class _Source:
             self._definition = made[0]
             traced.replace(made[0], made[1:], linking.original_name)
             nodes = [node for function in made for node in function.node_def]
-            self.calls_cudnn |= any(node.op == "XlaCustomCallV2" and SETTLED in node.attr for node in nodes)
+            self.calls_cudnn |= any(node.op == "XlaCustomCallV2" and REWRITTEN in node.attr for node in nodes)
             if any(node.op.startswith(bridge.FUSION_OPS) for node in nodes):
                 tracing.forbid_export_of(traced.graph, _OWN_OPS)
 

@@ -12,7 +12,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.graph_rewrite.graph import functions, opinfo, precision, view
 from castwise.graph_rewrite.graph.linking import original_name
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
 
 _OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
@@ -118,7 +118,7 @@ class Probed:
 
 
 def _shown_results(node: Node) -> list[Tensor]:
-    is_added_by_rewrite = SETTLED in node.proto.attr and node.proto.attr[SETTLED].b
+    is_added_by_rewrite = REWRITTEN in node.proto.attr and node.proto.attr[REWRITTEN].b
     if not node.inputs or node.op in opinfo.CONTROL_FLOW or is_added_by_rewrite:
         return []
     if any(t.slot.is_ref or t.slot.dtype in _OPAQUE for t in (*node.outputs, *node.inputs)):

@@ -14,7 +14,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from castwise.base.keras import keras_model
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import graph_state
-from castwise.graph_rewrite.graph.marks import CLAIMED, GRADIENT, SETTLED
+from castwise.graph_rewrite.graph.marks import GRADIENT, PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.view import node_name
 
 from . import batches, captures
@@ -95,15 +95,15 @@ def of(given: Any, request: Request) -> Subject:
 
 
 def in_float32(subject: Subject) -> Subject:
-    if any(SETTLED in node.attr for node in graph_state.all_nodes(subject.graph_def)):
+    if any(REWRITTEN in node.attr for node in graph_state.all_nodes(subject.graph_def)):
         raise ValueError(
             f"castwise has already lowered a part of {subject.name}, so there is no float32 to compare "
             "with; call the plain functions in it, not their castwise.function or compiled forms"
         )
     # The comparison's own mode is the one to try, also where a function has one that lowered nothing.
     for node in graph_state.all_nodes(subject.graph_def):
-        if CLAIMED in node.attr:
-            del node.attr[CLAIMED]
+        if PINNED in node.attr:
+            del node.attr[PINNED]
     return subject
 
 

@@ -12,11 +12,12 @@ import re
 from typing import Iterable, Iterator, NamedTuple
 
 from castwise.base.tf import TF1, Shape
-from castwise.graph_rewrite.graph import opinfo, sizes
+from castwise.graph_rewrite.graph import matmul, opinfo
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 
-from .flow import Flow, spread
+from .flow import Flow
 
 # The scopes that a tape and `tf.gradients` open for the gradient of one op.
 _DERIVED = re.compile(r"(^|/)gradient_tape/|_grad(_\d+)?/")
@@ -76,12 +77,12 @@ class Backward:
         """In 1.15, a tape's ops have no scope. They follow a gradient op, and repeat no op before that."""
 
         def form(node: Node) -> tuple:
-            flips = sizes.transposes(node) if "MatMul" in node.op else None
+            flips = matmul.transposes(node) if "MatMul" in node.op else None
             return node.op, flips, self.source(node.data()[-1])
 
         starts = [tensor for node in self._flow.body if "Grad" in node.op for tensor in node.outputs]
         starts += [node.outputs[1] for node in self._flow.body if node.op in opinfo.CROSS_ENTROPIES]
-        later = set(spread(starts, self._flow.results))
+        later = set(reachable(starts, self._flow.results))
         earlier = {form(node) for node in products if later.isdisjoint(node.data())}
         return [node for node in products if form(node) not in earlier]
 
@@ -114,7 +115,7 @@ class Backward:
         def moved_from(each: Tensor) -> list[Tensor]:
             return [self._flow.origin(each.node.inputs[0])] if each.node.op in _LAYOUT else []
 
-        return list(spread([self._flow.origin(tensor)], moved_from))[-1]
+        return list(reachable([self._flow.origin(tensor)], moved_from))[-1]
 
     def _scope(self, node: Node) -> tuple[object, str] | None:
         match = GRADIENT.match(node.name)

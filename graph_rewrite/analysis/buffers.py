@@ -12,14 +12,7 @@ from castwise.base.tf import Shape
 from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
-# Each element of the result comes from the same position of the inputs, and always comes out the same.
-ELEMENTWISE = frozenset(
-    """Add AddV2 Sub BiasAdd Mul MulNoNan RealDiv DivNoNan Neg Abs Square SquaredDifference Maximum Minimum
-    Relu Relu6 LeakyRelu Elu Selu Softplus Softsign Sigmoid Tanh Erf Erfc Exp Log Sqrt Rsqrt Pow Reciprocal
-    Select SelectV2 _UnaryOpsComposition""".split()  # noqa: SIM905
-)
-IN_PLACE = ELEMENTWISE | {"AddN", "Softmax", "ReluGrad", "Relu6Grad", "SqrtGrad", "RsqrtGrad", *opinfo.SMOOTH}
-_CHEAP = opinfo.VIEWS | ELEMENTWISE | {"Cast", "CastwiseRound"}
+_CHEAP = opinfo.VIEWS | opinfo.CHEAP_ELEMENTWISE | {"Cast", "CastwiseRound"}
 _CHEAP |= {"Softmax", "LogSoftmax", "Transpose", "Tile", "BroadcastTo", "Fill"}
 
 # These hold their memory whether or not the graph is running.
@@ -52,7 +45,7 @@ def bytes_of(shape: Shape, dtype: int) -> int:
 
 def resident_bytes(source: Node) -> int:
     """The size of a constant, a variable or an input."""
-    return bytes_of(source.outputs[0].likely, source.attr("dtype").type)
+    return bytes_of(source.outputs[0].shape_hint, source.attr("dtype").type)
 
 
 def tensor_bytes(order: Iterable[Node]) -> dict[Tensor, int]:
@@ -61,7 +54,7 @@ def tensor_bytes(order: Iterable[Node]) -> dict[Tensor, int]:
     size: dict[Tensor, int] = {}
     for node in order:
         for tensor in node.outputs:
-            count = sizes.elements(tensor.likely)
+            count = sizes.elements(tensor.shape_hint)
             if count is None:
                 count = (
                     0 if tensor.port else max((counts.get(source, 0) for source in node.inputs), default=0)

@@ -6,7 +6,7 @@ A variable is no edge, since every weight would then depend on all data. `writes
 from __future__ import annotations
 
 import collections
-from typing import Callable, Iterable, Iterator, Sequence
+from typing import Iterable, Sequence
 
 from tensorflow.core.framework import types_pb2
 
@@ -14,7 +14,7 @@ from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
-from .likely import ADDS_ITEM
+from .shape_hints import ADDS_ITEM
 
 _DISCRETE = frozenset(
     value for name, value in types_pb2.DataType.items() if "INT" in name or "BOOL" in name or "STRING" in name
@@ -112,19 +112,6 @@ def is_write(node: Node) -> bool:
     if not (node.inputs and ("Assign" in node.op or "Scatter" in node.op)):
         return False
     return node.slots[0].is_ref or node.slots[0].dtype == types_pb2.DT_RESOURCE
-
-
-def spread(
-    starts: Iterable[Tensor], step: Callable[[Tensor], Iterable[Tensor]], seen: set[Tensor] | None = None
-) -> Iterator[Tensor]:
-    """Gives each tensor once, starting with `starts`, and none that an earlier walk has `seen`."""
-    seen = set() if seen is None else seen
-    pending = list(starts)
-    for tensor in pending:
-        if tensor not in seen:
-            seen.add(tensor)
-            yield tensor
-            pending.extend(step(tensor))
 
 
 def _outside_loops(tensor: Tensor) -> Tensor:

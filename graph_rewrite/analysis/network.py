@@ -13,9 +13,10 @@ from typing import Callable, Iterable
 
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 
 from .backward import Backward
-from .flow import Flow, is_real, spread
+from .flow import Flow, is_real
 from .roles import Roles
 
 _NONLINEAR = opinfo.ACTIVATIONS | {"Maximum", "Minimum", "ClipByValue", "Abs", "Sin", "Cos"}
@@ -48,27 +49,27 @@ class Network:
         forward = backward.forward
         # A scalar is a setting, such as a rate of dropout.
         inputs = {tensor for tensor in roles.inputs if tensor.shape != ()}
-        self._data = set(spread(inputs, self._after))
-        made = spread(_results(forward), lambda t: () if t.node.op in _REDUCTIONS else self._after(t))
+        self._data = set(reachable(inputs, self._after))
+        made = reachable(_results(forward), lambda t: () if t.node.op in _REDUCTIONS else self._after(t))
         activations = [tensor for tensor in made if tensor.node.op in _NONLINEAR]
-        self._hidden = set(spread(activations, self._after))
+        self._hidden = set(reachable(activations, self._after))
         layers = self._layers(roles, inputs, activations)
         # All that a layer has had a part in.
-        self._learned = set(spread(_results(layers), self._after))
+        self._learned = set(reachable(_results(layers), self._after))
         scores, probabilities, weighted = self._attention([node for node in forward if node not in layers])
-        self._hidden.update(spread(_results(weighted), self._after, set(self._hidden)))
+        self._hidden.update(reachable(_results(weighted), self._after, seen=set(self._hidden)))
         deep = {
             node for node in layers if node.op in opinfo.RECURRENT or not self._hidden.isdisjoint(node.data())
         }
         self._into_deep = [tensor for node in deep for tensor in node.data() if tensor in self._hidden]
-        inner = set(spread(self._into_deep, self._before))
+        inner = set(reachable(self._into_deep, self._before))
         weighted = [node for node in weighted if node.outputs[0] in inner]
         weights = (tensor for node in weighted for tensor in node.data() if tensor in probabilities)
-        attending = set(spread(weights, _up_to_products(self._before)))
+        attending = set(reachable(weights, _up_to_products(self._before)))
         attention = [*weighted, *(node for node in scores if node.outputs[0] in attending)]
         operands = (tensor for node in attention for tensor in node.data() if tensor not in probabilities)
         # Queries, keys and values are hidden values, even where a cache of them is returned.
-        projections = set(spread(operands, _up_to_products(self._before)))
+        projections = set(reachable(operands, _up_to_products(self._before)))
 
         inside = deep.union(attention, (node for node in layers if node.outputs[0] in inner))
         ends = {node for node in inside if node.outputs[0] not in inner}
@@ -95,10 +96,10 @@ class Network:
             # A model that is written as a pure function gets its weights as inputs, one for each layer.
             uses = collections.Counter(origin(tensor) for node in forward for tensor in node.data())
             stored = {tensor for tensor in inputs if uses[tensor] == 1}
-            data = set(spread(inputs - stored, self._after))
-        weights = set(spread(stored, self._after)) - self._hidden - data
+            data = set(reachable(inputs - stored, self._after))
+        weights = set(reachable(stored, self._after)) - self._hidden - data
         # The first layer's input may be noise or a variable. Otherwise, weights give only other weights.
-        activated = set(spread(activations, _up_to_products(self._before)))
+        activated = set(reachable(activations, _up_to_products(self._before)))
         return {
             node
             for node in forward
@@ -113,8 +114,8 @@ class Network:
             return [each for each in self._after(tensor) if each.node.op not in opinfo.ALLOW]
 
         scores = [node for node in products if not self._learned.isdisjoint(node.data())]
-        softmaxes = [tensor for tensor in spread(_results(scores), onward) if tensor.node.op in _SOFTMAXES]
-        probabilities = set(spread(softmaxes, onward))
+        softmaxes = [tensor for tensor in reachable(_results(scores), onward) if tensor.node.op in _SOFTMAXES]
+        probabilities = set(reachable(softmaxes, onward))
         return scores, probabilities, [node for node in products if not probabilities.isdisjoint(node.data())]
 
     def _exposed(self, inside: set[Node], attending: set[Tensor], hidden: set[Tensor]) -> set[Node]:
@@ -130,7 +131,7 @@ class Network:
             and node not in self._backward.ops
             and node.outputs[0] not in attending
         }
-        passed_on = spread(self._into_deep, lambda t: () if t.node in choices else self._before(t))
+        passed_on = reachable(self._into_deep, lambda t: () if t.node in choices else self._before(t))
         inner = {tensor.node for tensor in passed_on}
 
         def step(tensor: Tensor) -> Iterable[Tensor]:
@@ -141,7 +142,7 @@ class Network:
 
         read = [*self._outputs, *(node.inputs[0] for node in choices)]
         read += [tensor for node in self._flow.body if self._is_error(node) for tensor in node.inputs]
-        return {tensor.node for tensor in spread(filter(is_real, read), step, set(hidden))}
+        return {tensor.node for tensor in reachable(filter(is_real, read), step, seen=set(hidden))}
 
     def _hides(self, node: Node) -> bool:
         if node.op in opinfo.SUMS or node.op in opinfo.MULTIPLICATIONS:
@@ -159,7 +160,7 @@ class Network:
     def _is_logits(self, layer: Node) -> bool:
         """Whether nothing reads its result but a softmax cross-entropy and its metrics."""
         has_loss = False
-        for tensor in spread(
+        for tensor in reachable(
             layer.outputs, lambda t: (e for e in self._after(t) if e.node.op in _BEFORE_LOSS)
         ):
             uses = [(user, index) for user, index in tensor.uses if user not in self._backward.ops]
@@ -180,7 +181,7 @@ def _is_part_of_loss(node: Node) -> bool:
         return [user.outputs[0] for user, _ in tensor.uses if user.op in opinfo.VIEWS or user.op == "Cast"]
 
     # An accuracy only compares the choice with its label.
-    ends = {user.op for tensor in spread(node.outputs, moved) for user, _ in tensor.uses}
+    ends = {user.op for tensor in reachable(node.outputs, moved) for user, _ in tensor.uses}
     return ends - opinfo.VIEWS - opinfo.SHAPE_ONLY - {"Cast"} in ({"Equal"}, {"NotEqual"})
 
 

@@ -11,14 +11,14 @@ from typing import Iterable, NamedTuple
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from castwise.graph_rewrite.graph import functions
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
 from . import buffers
 from .inputs import Inputs, InputShapes
-from .likely import ADDS_ITEM
 from .program import Program
+from .shape_hints import ADDS_ITEM
 
 
 def estimate(
@@ -35,7 +35,7 @@ def estimate(
     body = program.analyse(Body(Graph(graph_def.node, program.signatures, (), outputs), program.signatures))
     usage: dict[Body, _Usage] = {}
     for each in program.bodies:
-        usage[each] = _Run(each, usage, program.likely[each].trips).usage()
+        usage[each] = _Run(each, usage, program.hints[each].trips).usage()
     return usage[body].peak
 
 
@@ -148,7 +148,7 @@ class _Run:
     def _reusable(self, tensor: Tensor) -> _Buffer | None:
         """An elementwise op writes over an input that nothing reads after it."""
         node = tensor.node
-        for source in node.inputs if node.op in buffers.IN_PLACE else ():
+        for source in node.inputs if node.op in opinfo.IN_PLACE else ():
             for buffer in self._held.get(source, ()):
                 fits = buffer.size == self._bytes[tensor] and source.slot.dtype == tensor.slot.dtype
                 if fits and buffer.end == self._time[node]:

@@ -17,9 +17,9 @@ from . import values
 from .backward import Backward
 from .flow import Flow
 from .inputs import Inputs
-from .likely import Contents, Fact, Likely
 from .ranges import Ranges
 from .roles import Roles
+from .shape_hints import ListContents, ShapeHint, ShapeHints
 from .values import Value
 
 # The analysis recurses, and this much stays within Python's limit.
@@ -57,8 +57,8 @@ class Program:
         self.roots: list[Body] = []
         self.outputs: list[Tensor] = []
         self.ranges: dict[Body, Ranges] = {}
-        self.likely: dict[Body, Likely] = {}
-        self._contents = Contents()
+        self.hints: dict[Body, ShapeHints] = {}
+        self._contents = ListContents()
         self._keep_alternatives = keep_alternatives
         self._prepare = prepare
         self._call_site = call_site
@@ -100,13 +100,15 @@ class Program:
         graph = Graph(forward.nodes, self.signatures)
         return Body(graph, self.signatures, argument_shapes=forward.shapes)
 
-    def _analyse_body(self, body: Body, arguments: Mapping[int, Value], facts: Sequence[Fact] = ()) -> None:
+    def _analyse_body(
+        self, body: Body, arguments: Mapping[int, Value], hinted: Sequence[ShapeHint] = ()
+    ) -> None:
         self._prepare(body)
         graph = body.analysed = body.graph
         deep_call = self._deep_call(graph)
         shapes.annotate(graph, body.argument_shapes, self.library, deep_call)
         ranges = self.ranges[body] = Ranges(arguments)
-        likely = self.likely[body] = Likely(facts, self.inputs, self._contents, body.path)
+        hints = self.hints[body] = ShapeHints(hinted, self.inputs, self._contents, body.path)
         for node in graph:
             callees = self._follow_call(body, node)
             if node is deep_call:
@@ -115,8 +117,8 @@ class Program:
                         tensor.shape = result.shape
                 shapes.annotate(graph, body.argument_shapes, self.library, node if callees else None)
             ranges.add(node, self._values_returned(node, callees), node in graph.fed)
-            likely.add(node, self._facts_returned(body, node, callees), node in graph.fed)
-        likely.count_runs(graph)
+            hints.add(node, self._hints_returned(body, node, callees), node in graph.fed)
+        hints.count_runs(graph)
         self.bodies.append(body)
 
     def runs(self) -> dict[Body, int]:
@@ -126,7 +128,7 @@ class Program:
         for body in reversed(self.bodies):
             for call, callees in body.callees.items():
                 for callee in callees.values():
-                    runs[callee] += runs[body] * call.runs * self.likely[body].trips.get(call, 1)
+                    runs[callee] += runs[body] * call.runs * self.hints[body].trips.get(call, 1)
         return runs
 
     def _deep_call(self, graph: Graph) -> Node | None:
@@ -164,10 +166,10 @@ class Program:
         inputs = self.ranges[body].inputs(node)[len(node.inputs) - len(passed) :]
         if node.op in functions.LOOPS:
             inputs = self._loop_arguments(node, inputs)
-        facts = tuple(self.likely[body].facts[tensor] for tensor in passed)
+        hinted = tuple(self.hints[body].of[tensor] for tensor in passed)
         for name in names:
             callee = self._callee(
-                name, (body, node), tuple(_argument_shapes(node, passed)), tuple(inputs), facts
+                name, (body, node), tuple(_argument_shapes(node, passed)), tuple(inputs), hinted
             )
             if callee is None:
                 return {}
@@ -180,7 +182,7 @@ class Program:
         caller: tuple[Body, Node],
         shapes: tuple[Shape, ...],
         arguments: tuple[Value, ...],
-        facts: tuple[Fact, ...],
+        hinted: tuple[ShapeHint, ...],
     ) -> Body | None:
         function = self.library.get(name)
         # A recursive function, or one that is generic over types, stays as it is.
@@ -191,14 +193,14 @@ class Program:
         if "api_implements" in function.attr and self._keep_alternatives:
             return None
         compiled = caller[0].compiled, tracing.asks_for_xla(caller[1].proto.attr)
-        key = (name, shapes, arguments, facts, compiled, self._call_site(*caller))
+        key = (name, shapes, arguments, hinted, compiled, self._call_site(*caller))
         if key not in self._analysed:
             _check_nesting(name, len(self._open))
             graph = Graph(functions.to_nodes(function, self.signatures), self.signatures)
             body = Body(graph, self.signatures, function, shapes, caller, len(self._analysed) + 1)
             self._analysed[key] = body
             self._open.append(name)
-            self._analyse_body(body, dict(enumerate(arguments)), facts)
+            self._analyse_body(body, dict(enumerate(arguments)), hinted)
             self._open.pop()
         return self._analysed[key]
 
@@ -215,15 +217,15 @@ class Program:
         ]
         return [values.hull(*alternatives) for alternatives in zip(*results)]
 
-    def _facts_returned(self, body: Body, call: Node, callees: dict[str, Body]) -> list[Fact]:
+    def _hints_returned(self, body: Body, call: Node, callees: dict[str, Body]) -> list[ShapeHint]:
         if not callees:
             return []
         callee = _returning(call, callees)[0]
-        facts = [self.likely[callee].facts[tensor] for tensor in callee.results()]
+        hinted = [self.hints[callee].of[tensor] for tensor in callee.results()]
         if call.op not in functions.LOOPS:
-            return facts
+            return hinted
         condition = callees[call.attr("cond").func.name]
-        return self.likely[body].loop_results(call, (self.likely[condition], condition.results()[0]), facts)
+        return self.hints[body].loop_results(call, (self.hints[condition], condition.results()[0]), hinted)
 
 
 def _check_nesting(name: str, depth: int) -> None:

@@ -9,7 +9,7 @@ from typing import Callable, Mapping, Sequence
 import numpy as np
 from tensorflow.core.framework import types_pb2
 
-from castwise.graph_rewrite.graph import constants, opinfo, sizes
+from castwise.graph_rewrite.graph import constants, matmul, opinfo, sizes
 from castwise.graph_rewrite.graph.precision import FLOAT16, SMALLEST
 from castwise.graph_rewrite.graph.view import Node, Tensor, is_back_edge
 
@@ -233,7 +233,7 @@ def piles_up(product: Node, operands: Sequence[Value]) -> bool:
         return False
     left, right = product.data()
     # A matrix's square pairs its rows with its columns.
-    is_square = left is right and "MatMul" in product.op and len(set(sizes.transposes(product))) == 1
+    is_square = left is right and "MatMul" in product.op and len(set(matmul.transposes(product))) == 1
     return (sources[0] is sources[1] and not is_square) or all(map(_has_one_sign, operands))
 
 

@@ -6,8 +6,9 @@ from tensorflow.core.framework import types_pb2
 
 from castwise.graph_rewrite.graph import constants, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 
-from .flow import Flow, is_real, spread
+from .flow import Flow, is_real
 
 _VARIABLES = frozenset(("VariableV2", "Variable", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"))
 _ACTIVATIONS = opinfo.ACTIVATIONS | {"Softmax", "LogSoftmax"}
@@ -19,15 +20,15 @@ class Roles:
         """`products` are the program's matrix ops."""
         self._flow = flow
         made = [tensor for node in products for tensor in node.outputs]
-        activated = (t for t in spread(made, flow.results) if t.node.op in _ACTIVATIONS)
+        activated = (t for t in reachable(made, flow.results) if t.node.op in _ACTIVATIONS)
         # What has been through a hidden layer, and so carries the rounding of 16 bits in any case.
-        self.hidden = set(spread(activated, flow.results))
+        self.hidden = set(reachable(activated, flow.results))
         tensors = [tensor for node in flow.body for tensor in node.outputs if is_real(tensor)]
         # Where data and weights come into the program.
         self.inputs = set(filter(self._is_data, tensors))
         self.parameters = {tensor for tensor in tensors if _is_stored(tensor.node)}
-        self.data = set(spread(self.inputs, flow.results))
-        self._stored = set(spread(self.parameters, flow.results))
+        self.data = set(reachable(self.inputs, flow.results))
+        self._stored = set(reachable(self.parameters, flow.results))
 
     def is_stored(self, tensor: Tensor) -> bool:
         """Whether any weights have gone into it."""

@@ -12,9 +12,10 @@ from typing import Iterator
 from castwise.base.tf.internals import LOSS_SCALE
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 
 from .backward import is_named_as_gradient
-from .flow import is_real, spread
+from .flow import is_real
 from .program import Program
 
 # They are not linear, so what they make of a gradient is a forward value again.
@@ -27,7 +28,9 @@ class Unscaled:
         self._flow, self._backward = flow, backward = program.flow, program.backward
         products = [*backward.forward, *backward.gradients]
         seeds = [tensor for node in flow.body for tensor in self._gradients_made_by(node)]
-        gradients = set(spread([*seeds, *self._before_updates(products, set(seeds))], self._linear_results))
+        gradients = set(
+            reachable([*seeds, *self._before_updates(products, set(seeds))], self._linear_results)
+        )
         derived = {node for node in products if node.outputs[0] in gradients}
         forward = {backward.source(t) for node in products if node not in derived for t in node.data()}
         scaled = self._scaled()
@@ -38,7 +41,7 @@ class Unscaled:
             if own and scaled.isdisjoint(own):
                 self.operands[node] = tuple(i for i, tensor in enumerate(node.inputs) if tensor in own)
         read = (node.inputs[index] for node, indices in self.operands.items() for index in indices)
-        gradients.update(spread(read, lambda t: flow.sources(t) if t.node.op in _MOVES else ()))
+        gradients.update(reachable(read, lambda t: flow.sources(t) if t.node.op in _MOVES else ()))
         # The ops that compute or move them.
         self.ops = {tensor.node for tensor in gradients - scaled} if self.operands else set()
 
@@ -64,10 +67,10 @@ class Unscaled:
             for tensor in filter(is_real, node.inputs)
         ]
         named = {tensor for tensor in seeds if is_named_as_gradient(tensor.node)}
-        before = spread(
-            ends, lambda tensor: (t for t in flow.sources(tensor) if t.node.op not in _NONLINEAR), named
+        before = reachable(
+            ends, lambda tensor: (t for t in flow.sources(tensor) if t.node.op not in _NONLINEAR), seen=named
         )
-        made = set(spread((tensor for node in products for tensor in node.outputs), flow.results))
+        made = set(reachable((tensor for node in products for tensor in node.outputs), flow.results))
         return {tensor for tensor in before if tensor in made and tensor.node.op not in _NONLINEAR}
 
     def _linear_results(self, tensor: Tensor) -> Iterator[Tensor]:
@@ -77,7 +80,7 @@ class Unscaled:
         """The tensors that have been multiplied by castwise's loss scale, and not divided by it since."""
         flow = self._flow
         scales = (tensor for node in flow.body if LOSS_SCALE in node.proto.attr for tensor in node.outputs)
-        reached = set(spread(scales, self._linear_results))
+        reached = set(reachable(scales, self._linear_results))
         lost: list[Tensor] = []
         for node, body in flow.body.items() if reached else ():
             if node.op == "CastwiseUnscale" or (node.op in opinfo.DIVISIONS and node.inputs[-1] in reached):
@@ -86,7 +89,7 @@ class Unscaled:
             for callee in body.callees.get(node, {}).values() if node.op not in functions.LOOPS else ():
                 pairs = zip(functions.arguments_of(node), callee.arguments())
                 lost += [inner for outer, inner in pairs if inner in reached and outer not in reached]
-        return reached.difference(spread(lost, self._linear_results))
+        return reached.difference(reachable(lost, self._linear_results))
 
 
 def _is_gradient_op(node: Node) -> bool:

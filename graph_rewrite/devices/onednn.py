@@ -52,6 +52,6 @@ def lacks_good_kernel(node: Node) -> bool:
 
 def _channels(node: Node, to_input: bool) -> int | None:
     image = node.outputs[0] if to_input else node.inputs[0]
-    shape, layout = image.shape if image.guessed else image.likely, node.attr("data_format")
+    shape, layout = image.shape if image.guessed else image.shape_hint, node.attr("data_format")
     channels = shape[1 if layout and layout.s.startswith((b"NC", b"CHANNELS_FIRST")) else -1] if shape else -1
     return channels if channels >= 0 else None

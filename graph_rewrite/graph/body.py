@@ -91,11 +91,11 @@ class Body:
         else:
             # Nearly all other new ops are elementwise.
             node.runs = max((tensor.node.runs for tensor in node.inputs), default=1)
-            models = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.likely) or 0)[-1:]
+            models = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.shape_hint) or 0)[-1:]
             # A gradient's scale comes from constants, and from sums over all axes or all but the first.
             if node.op in ("Const", "Sum") and "/castwise_scale/" in node.name:
-                summed = node.inputs[0].likely if node.inputs and node.attr("keep_dims").b else None
-                node.outputs[0].likely = (summed[0], *[1] * (len(summed) - 1)) if summed else ()
+                summed = node.inputs[0].shape_hint if node.inputs and node.attr("keep_dims").b else None
+                node.outputs[0].shape_hint = (summed[0], *[1] * (len(summed) - 1)) if summed else ()
                 return
         for tensor, like in zip(node.outputs, models):
-            tensor.shape, tensor.likely, tensor.guessed = like.shape, like.likely, like.guessed
+            tensor.shape, tensor.shape_hint, tensor.guessed = like.shape, like.shape_hint, like.guessed

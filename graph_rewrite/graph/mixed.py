@@ -9,7 +9,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import internals
 
-from . import sizes
+from . import matmul
 from .view import Node
 
 _OP = "BatchMatMulV3"
@@ -19,7 +19,7 @@ def has_form(node: Node) -> bool:
     return internals.op_def(_OP) is not None and len(node.data()) == 2 and _flips(node) is not None
 
 
-def restate(proto: NodeDef, node: Node, operands: int) -> None:
+def rewrite(proto: NodeDef, node: Node, operands: int) -> None:
     """Turns `proto`, a copy of the node's, into that op."""
     flips = _flips(node)
     assert flips is not None
@@ -34,7 +34,7 @@ def restate(proto: NodeDef, node: Node, operands: int) -> None:
 def _flips(node: Node) -> tuple[bool, bool] | None:
     """Whether each operand's last two axes are swapped; None if the op is no such product."""
     if "MatMul" in node.op:
-        return sizes.transposes(node)
+        return matmul.transposes(node)
     if node.op != "Einsum":
         return None
     terms, _, result = node.attr("equation").s.decode().replace("...", ".").partition("->")

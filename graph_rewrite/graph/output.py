@@ -7,7 +7,7 @@ from typing import Iterable
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from . import view
-from .marks import SETTLED
+from .marks import REWRITTEN
 
 
 class Output:
@@ -38,5 +38,5 @@ def new_node(name: str, op: str, inputs: Iterable[str], device: str, **types: in
     node = NodeDef(name=name, op=op, input=inputs, device=device)
     for key, dtype in types.items():
         node.attr[key].type = dtype
-    node.attr[SETTLED].b = True
+    node.attr[REWRITTEN].b = True
     return node

@@ -7,7 +7,7 @@ from typing import Iterable
 
 from castwise.base.tf import Shape
 
-from . import opinfo
+from . import matmul, opinfo
 from .view import Node
 
 # Stands in for a batch size that is only known at run time; other unknown dimensions are shorter.
@@ -30,15 +30,15 @@ def elements(shape: Shape) -> int | None:
 
 def traffic(node: Node) -> int:
     """The elements that an op reads and writes."""
-    return sum(elements(tensor.likely) or 0 for tensor in (*node.inputs, *node.outputs))
+    return sum(elements(tensor.shape_hint) or 0 for tensor in (*node.inputs, *node.outputs))
 
 
 def flops(node: Node) -> int | None:
     """Twice the multiply-adds of a matrix op; None where a rank is unknown."""
     if node.op == "Einsum":
         return _einsum_flops(node)
-    operands = [tensor.likely for tensor in node.inputs]
-    result = node.outputs[0].likely
+    operands = [tensor.shape_hint for tensor in node.inputs]
+    result = node.outputs[0].shape_hint
     if node.op in opinfo.RECURRENT or node.op in opinfo.RECURRENT_GRADIENTS:
         # Each step of each example meets every weight once, and twice on the way back.
         sequences, weights = operands[0], operands[3]
@@ -61,12 +61,6 @@ def flops(node: Node) -> int | None:
     return 2 * product(image) * product(kernel[: -2 if node.op.startswith("Depthwise") else -1])
 
 
-def transposes(matmul: Node) -> tuple[bool, bool]:
-    """Whether it swaps the last two axes of each operand."""
-    left, right = (matmul.attr(f"transpose_{a}") or matmul.attr(f"adj_{x}") for a, x in ("ax", "by"))
-    return left.b, right.b
-
-
 def summed(node: Node) -> int | None:
     """How many terms each result of a matrix op sums; None unless the graph states it."""
     left, right = (tensor.shape for tensor in node.inputs[:2]) if len(node.inputs) > 1 else (None, None)
@@ -81,7 +75,7 @@ def summed(node: Node) -> int | None:
                     known[label] = max(known.get(label, -1), size)
         lengths = tuple(known.values())
     elif "MatMul" in node.op:
-        flips = transposes(node)
+        flips = matmul.transposes(node)
         axes = zip((left, right), (-2 if flips[0] else -1, -1 if flips[1] else -2))
         lengths = (max([shape[axis] for shape, axis in axes if shape and len(shape) > 1], default=-1),)
     elif right and "Conv" in node.op and "BackpropFilter" not in node.op:
@@ -96,7 +90,7 @@ def _einsum_flops(node: Node) -> int | None:
     size_of: dict[str, int] = {}
     broadcast = 1
     for term, tensor in zip(terms, node.inputs):
-        sizes = tensor.likely
+        sizes = tensor.shape_hint
         if sizes is None:
             return None
         before, _, after = term.partition("...")

@@ -29,7 +29,7 @@ _UNKNOWN = Slot(types_pb2.DT_INVALID)
 
 
 class Tensor:
-    __slots__ = ("guessed", "likely", "node", "port", "shape", "slot", "uses")
+    __slots__ = ("guessed", "node", "port", "shape", "shape_hint", "slot", "uses")
 
     def __init__(self, node: Node, port: int, slot: Slot) -> None:
         self.node = node
@@ -37,8 +37,8 @@ class Tensor:
         self.slot = slot
         # What is certain, and what a typical run would have: every size, or None if the rank is unknown.
         self.shape: Shape = None
-        self.likely: Shape = None
-        # Whether `likely` rests on a size that neither the graph nor the user has stated.
+        self.shape_hint: Shape = None
+        # Whether `shape_hint` rests on a size that neither the graph nor the user has stated.
         self.guessed = False
         self.uses: list[tuple[Node, int]] = []
 

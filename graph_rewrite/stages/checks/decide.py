@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from typing import Iterator
 
-from castwise.graph_rewrite.analysis.flow import spread
 from castwise.graph_rewrite.graph import naming, opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 from castwise.graph_rewrite.plan.changes import Remark
 from castwise.graph_rewrite.stages import Context
 
@@ -50,6 +50,6 @@ def decide(body: Body, context: Context) -> Iterator[Check | Remark]:
             f"though its inputs are finite. Keep it in float32 with policy={rule}, or let castwise.tune "
             "find all such ops "
         )
-        sources = tuple(each.name for each in spread(node.data(), moved_from) if not moved_from(each))
+        sources = tuple(each.name for each in reachable(node.data(), moved_from) if not moved_from(each))
         rounded_to = decision.dtype if decision.emulated and not decision.results else ""
         yield Check(node.name, _REASON, sources, rounded_to, message)

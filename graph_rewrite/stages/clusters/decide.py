@@ -13,7 +13,7 @@ from castwise.base.tf import tracing
 from castwise.graph_rewrite.analysis.flow import is_real
 from castwise.graph_rewrite.graph import constants, opinfo
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 from castwise.graph_rewrite.stages import Context
 
@@ -122,7 +122,7 @@ def _objection(node: Node, shapes: _Shapes) -> str:
 
 def _cast_objection(cast: Node, shapes: _Shapes) -> str:
     source, result = cast.inputs[0], cast.outputs[0]
-    if not is_real(source) or source in shapes.static or SETTLED in cast.proto.attr:
+    if not is_real(source) or source in shapes.static or REWRITTEN in cast.proto.attr:
         return ""
     if not is_real(result):
         return "" if result.slot.dtype == types_pb2.DT_BOOL else _PARTIAL

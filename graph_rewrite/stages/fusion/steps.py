@@ -88,7 +88,7 @@ def is_final(node: Node) -> bool:
     if node.op not in REDUCTIONS:
         return node.op == "Shape"
     # Where a size is unknown, a gradient has a sum for each operand that might have been broadcast.
-    return node.outputs[0].likely is None or node.outputs[0].likely != node.inputs[0].likely
+    return node.outputs[0].shape_hint is None or node.outputs[0].shape_hint != node.inputs[0].shape_hint
 
 
 def _demands_broadcast(equal: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.output import Output
 from castwise.graph_rewrite.graph.view import Graph, copy
 from castwise.graph_rewrite.plan.changes import Entries, of_kind
@@ -17,8 +17,8 @@ def apply(graph: Graph, entries: Entries) -> list[NodeDef]:
     for repeat in repeats:
         proto = copy(graph.by_name[repeat.name].proto)
         proto.name = repeat.copy
-        if SETTLED not in proto.attr:
-            proto.attr[SETTLED].b = True
+        if REWRITTEN not in proto.attr:
+            proto.attr[REWRITTEN].b = True
         output.put(proto)
     for repeat in repeats:
         for reader, index in repeat.readers:

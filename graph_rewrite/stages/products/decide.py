@@ -65,7 +65,7 @@ def _convolution(node: Node) -> Iterator[Restate]:
         or image.shape[3] != kernel[2]
     ):
         return
-    is_small = sizes.product((image.likely or ())[1:3]) <= _SMALL_IMAGE
+    is_small = sizes.product((image.shape_hint or ())[1:3]) <= _SMALL_IMAGE
     if kernel[:2] == (1, 1):
         yield Restate(node.name, _POINTWISE, kernel[:2])
     elif to_filter and is_small and kernel[3] >= _MANY_FILTERS:

@@ -9,7 +9,7 @@ from tensorflow.core.framework import types_pb2
 
 from castwise.graph_rewrite.graph import constants, opinfo, precision
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import KEEP_DTYPE, SETTLED
+from castwise.graph_rewrite.graph.marks import KEEP_DTYPE, REWRITTEN
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.policy.matching import Matcher
@@ -44,7 +44,7 @@ def _shared(node: Node, graph: Graph) -> Share | None:
     """
     name, _, suffix = node.name.rpartition("/castwise_")
     source, dtype = graph.by_name.get(name), suffix.partition("_")[0]
-    is_copy = node.op == "Const" and SETTLED in node.proto.attr and dtype in precision.ENUM
+    is_copy = node.op == "Const" and REWRITTEN in node.proto.attr and dtype in precision.ENUM
     is_copy = is_copy and not constants.origin(node.attr("value").tensor)
     if is_copy and source and source.op == "Const" and source.attr("dtype").type == types_pb2.DT_FLOAT:
         return Share(node.name, "a constant that is read in two types is stored once", name, dtype)

@@ -9,7 +9,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.graph_rewrite.graph import opinfo, view
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.output import Output
 from castwise.graph_rewrite.graph.transposes import untransposed
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
@@ -185,7 +185,7 @@ class _Splice:
 
 def _settled(proto: NodeDef, device: str) -> NodeDef:
     proto.device = device
-    proto.attr[SETTLED].b = True
+    proto.attr[REWRITTEN].b = True
     return proto
 
 

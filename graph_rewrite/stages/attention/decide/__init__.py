@@ -9,7 +9,7 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import functions, opinfo, precision
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
+from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan.changes import Remark
@@ -126,7 +126,7 @@ def _lowered(node: Node, body: Body) -> Node:
 def _is_pinned(node: Node, body: Body, context: Context) -> bool:
     """The ops between the products run in float32, so a setting that asks for that is met."""
     rule = context.rules.for_node(body.path + node.name) or context.rules.for_op(node.op)
-    is_marked = body.keeps(node) or CLAIMED in node.proto.attr or SETTLED in node.proto.attr
+    is_marked = body.keeps(node) or PINNED in node.proto.attr or REWRITTEN in node.proto.attr
     if not is_product(node):
         return body.keeps(node) or bool(rule and rule.compute in precision.ENUM and rule.compute != FLOAT32)
     return (
@@ -142,7 +142,7 @@ def _check_cpu(match: Match, body: Body, context: Context) -> None:
     size_of = {
         name: size
         for each in match.operands.values()
-        for name, size in zip(each.axes, each.tensor.likely or ())
+        for name, size in zip(each.axes, each.tensor.shape_hint or ())
     }
     if max(size_of.get(name, 0) for name in (edits.WIDTH, edits.VALUE_WIDTH)) > _WIDEST:
         raise LeftAlone(f"its heads are wider than {_WIDEST} numbers")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from typing import Mapping
 
-from castwise.graph_rewrite.graph import sizes
+from castwise.graph_rewrite.graph import matmul
 from castwise.graph_rewrite.graph.view import Node
 
 PRODUCTS = frozenset(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"))
@@ -23,7 +23,7 @@ def terms(product: Node) -> list[str] | None:
     if product.op == "Einsum":
         written = product.attr("equation").s.decode().replace("->", ",").split(",")
     else:
-        left, right = sizes.transposes(product)
+        left, right = matmul.transposes(product)
         written = ["...ji" if left else "...ij", "...kj" if right else "...jk", "...ik"]
     unnamed = [rank - len(term.replace("...", "")) for rank, term in zip(ranks, written)]
     if len(written) != 3 or not 0 <= min(unnamed) <= max(unnamed) <= len(string.digits):

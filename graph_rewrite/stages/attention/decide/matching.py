@@ -102,7 +102,7 @@ class Match:
         if not own:
             raise LeftAlone("it has one query for each head, so there are no scores to save")
         # The kernel works on blocks of queries, so the longest axis is theirs.
-        size_of = dict(zip(found[1 - keys], product.inputs[1 - keys].likely or ()))
+        size_of = dict(zip(found[1 - keys], product.inputs[1 - keys].shape_hint or ()))
         query = max(own, key=lambda letter: (size_of.get(letter, 0), found[1 - keys].index(letter)))
         self.batch = letters.replace(query, "")
         self._set_operand("q", Operand(product, 1 - keys, found[1 - keys].replace(query, QUERY)))

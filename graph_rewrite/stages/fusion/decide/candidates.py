@@ -52,7 +52,7 @@ def _is_worth_it(node: Node, found: set[Node]) -> bool:
     if node.op in ("Shape", "Reshape"):
         # Otherwise a tensor would have to be written only to be measured, or to be read again.
         source = node.inputs[0]
-        goes_on = node.op == "Shape" or extents.may_be_alike(source.likely, node.outputs[0].likely)
+        goes_on = node.op == "Shape" or extents.may_be_alike(source.shape_hint, node.outputs[0].shape_hint)
         return goes_on and source.node in found and not steps.is_final(source.node)
     if node.op in steps.BROADCASTS:
         return extents.is_large(node.outputs[0]) and not (

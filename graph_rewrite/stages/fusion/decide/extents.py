@@ -12,13 +12,15 @@ _MARGIN_OF_A_GUESS = 8
 
 
 def has_large(graph: Graph) -> bool:
-    return any(tensor.likely is not None and is_large(tensor) for node in graph for tensor in node.outputs)
+    return any(
+        tensor.shape_hint is not None and is_large(tensor) for node in graph for tensor in node.outputs
+    )
 
 
 def is_large(tensor: Tensor) -> bool:
     """In a graph that has large tensors, one of unknown rank may well be large."""
     margin = _MARGIN_OF_A_GUESS if tensor.guessed else 1
-    return tensor.likely is None or sizes.product(tensor.likely) * margin >= LARGE
+    return tensor.shape_hint is None or sizes.product(tensor.shape_hint) * margin >= LARGE
 
 
 def may_be_alike(a: Shape, b: Shape) -> bool:

@@ -139,7 +139,7 @@ class Grouping:
         held = sum(steps.BYTES.get(t.slot.dtype, 0) for t in expression.reads if extents.is_large(t))
         if held > steps.BYTES[result.slot.dtype]:
             return False
-        if len(users) == 1 and extents.may_be_alike(result.likely, _swept(*users)):
+        if len(users) == 1 and extents.may_be_alike(result.shape_hint, _swept(*users)):
             return True
         return sum(self._costs[part] for part in expression.nodes) <= _MAX_REPEATED_COST
 
@@ -156,7 +156,7 @@ class Grouping:
         partners = [node for node in fusible if self._depth[node] == depth]
         # Roots that read the same large tensor can do so in one pass.
         for tensor in expression.reads:
-            if extents.is_large(tensor) and extents.may_be_alike(tensor.likely, _swept(root)):
+            if extents.is_large(tensor) and extents.may_be_alike(tensor.shape_hint, _swept(root)):
                 key = (tensor, depth, self._setting[root])
                 partners.append(self._first_reader.setdefault(key, root))
         for partner in partners:
@@ -178,4 +178,4 @@ class Grouping:
 
 
 def _swept(node: Node) -> Shape:
-    return (node.inputs if steps.is_final(node) else node.outputs)[0].likely
+    return (node.inputs if steps.is_final(node) else node.outputs)[0].shape_hint

@@ -68,7 +68,7 @@ def groups(graph: Graph, setting: Mapping[Node, Hashable], fetched: set[Node]) -
 
 
 def _shape(node: Node) -> tuple[int, ...] | None:
-    return (node.inputs[1] if node.op in steps.WRITES else node.outputs[0]).likely
+    return (node.inputs[1] if node.op in steps.WRITES else node.outputs[0]).shape_hint
 
 
 def _share_variable(write: Node, other: Node) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Iterator
 
 from castwise.graph_rewrite.analysis import buffers
+from castwise.graph_rewrite.analysis.control_dependencies import ControlDependencies
 from castwise.graph_rewrite.analysis.schedule import Large, frugal_order
-from castwise.graph_rewrite.analysis.waits import Waits
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages import Context
@@ -35,7 +35,7 @@ def decide(body: Body, context: Context) -> Iterator[Recompute | Drop | Wait]:
         return
     graph = body.sized()
     goals = _goals(body)
-    waits = Waits(graph, goals)
+    waits = ControlDependencies(graph, goals)
     needed = [node for node in graph if waits.is_needed(node)]
     large = Large(graph.nodes, _SMALLEST_BYTES)
     order = frugal_order(needed, large)

@@ -6,8 +6,8 @@ import collections
 from typing import Iterator, NamedTuple
 
 from castwise.graph_rewrite.analysis import buffers
+from castwise.graph_rewrite.analysis.control_dependencies import ControlDependencies, has_state, is_random
 from castwise.graph_rewrite.analysis.schedule import Large
-from castwise.graph_rewrite.analysis.waits import Waits, has_state, is_random
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, colocated_with, producers
 from castwise.graph_rewrite.stages.memory.edits import Drop, Recompute, Wait
@@ -29,7 +29,7 @@ class _Step(NamedTuple):
 
 
 class Order:
-    def __init__(self, graph: Graph, large: Large, waits: Waits, storage: Storage) -> None:
+    def __init__(self, graph: Graph, large: Large, waits: ControlDependencies, storage: Storage) -> None:
         self._graph = graph
         self._large = large
         self._waits = waits

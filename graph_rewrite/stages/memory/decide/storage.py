@@ -9,7 +9,7 @@ from castwise.graph_rewrite.analysis import buffers
 from castwise.graph_rewrite.analysis.schedule import Large
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.graph import opinfo, sizes
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
@@ -102,8 +102,8 @@ def is_repeatable(node: Node) -> bool:
     if node.op not in opinfo.ALLOW:
         return buffers.is_cheap(node)
     # Only an emulated product, which stands between casts: Grappler might fuse just one copy of another.
-    is_emulated = SETTLED in node.proto.attr and node.proto.attr[SETTLED].s not in (b"", FLOAT32.encode())
-    flops, elements = sizes.flops(node), sizes.elements(node.outputs[0].likely)
+    is_emulated = REWRITTEN in node.proto.attr and node.proto.attr[REWRITTEN].s not in (b"", FLOAT32.encode())
+    flops, elements = sizes.flops(node), sizes.elements(node.outputs[0].shape_hint)
     return bool(is_emulated and flops and elements and flops <= _CHEAP_FLOPS * elements)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.graph_rewrite.graph import mixed, opinfo
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.output import new_node
 from castwise.graph_rewrite.graph.view import Graph, Node, copy, node_name
 from castwise.graph_rewrite.plan import Decision
@@ -57,7 +57,7 @@ class _Writer:
             else:
                 proto.input[index] = self._casts.supply(tensor, wanted)
         if decision and form != PLAIN and decision.results and not form.emulated:
-            mixed.restate(proto, node, form.storage)
+            mixed.rewrite(proto, node, form.storage)
         elif form != PLAIN:
             proto.name = self._casts.renamed.get(node, node.name)
             slots = (*node.slots, *(tensor.slot for tensor in node.outputs))
@@ -66,7 +66,7 @@ class _Writer:
         if node.name in self._lists:
             proto.input[0] = self._casts.empty_list(node.inputs[0].node, self._lists[node.name])
         if decision and (form.emulated or decision.settled or (decision.lowered and decision.results)):
-            proto.attr[SETTLED].s = form.dtype.encode()
+            proto.attr[REWRITTEN].s = form.dtype.encode()
         if node.name in self._guarded:
             self._guard(proto, node)
         return proto

@@ -10,12 +10,12 @@ from tensorflow.core.framework import types_pb2
 from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.analysis import statistics
-from castwise.graph_rewrite.analysis.needs import Needs
 from castwise.graph_rewrite.analysis.network import Network
 from castwise.graph_rewrite.analysis.scaling import Unscaled
+from castwise.graph_rewrite.analysis.sensitivity import Sensitivity
 from castwise.graph_rewrite.graph import opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import SETTLED
+from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.stages import Context, Decide
@@ -53,7 +53,7 @@ def decide(bodies: Sequence[Body], context: Context) -> dict[Body, list[Any]]:
 
 def _shared(context: Context) -> Shared:
     program = context.program
-    needs = Needs(program)
+    needs = Sensitivity(program)
     logits = needs.logits() if any(body.compiled for body in program.bodies) else set()
     last: set[Node] = set()
     outside: set[Node] = set()
@@ -70,7 +70,7 @@ def _is_written_in_16_bits(node: Node) -> bool:
     if not (node.op in opinfo.ALLOW or node.op in opinfo.REMAPPED):
         return False
     # The remapper drops the mark of an op that castwise has lowered, but not those of its casts.
-    is_ours = any(SETTLED in each.proto.attr for each in (node, *(tensor.node for tensor in node.inputs)))
+    is_ours = any(REWRITTEN in each.proto.attr for each in (node, *(tensor.node for tensor in node.inputs)))
     return not is_ours and _written_type(node) in (precision.FLOAT16, precision.BFLOAT16)
 
 
@@ -147,7 +147,7 @@ def _decisions(
 
 
 def _written_type(node: Node) -> str:
-    emulated = node.proto.attr[SETTLED].s if SETTLED in node.proto.attr else b""
+    emulated = node.proto.attr[REWRITTEN].s if REWRITTEN in node.proto.attr else b""
     slots = (*(tensor.slot for tensor in node.outputs), *node.slots)
     return emulated.decode() or next((_FLOAT_NAMES[s.dtype] for s in slots if s.dtype in _FLOAT_NAMES), "")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Callable, NamedTuple
 
-from castwise.graph_rewrite.analysis.needs import Needs
 from castwise.graph_rewrite.analysis.scaling import Unscaled
+from castwise.graph_rewrite.analysis.sensitivity import Sensitivity
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 class Shared(NamedTuple):
     """What the planners of all bodies know."""
 
-    needs: Needs
+    needs: Sensitivity
     # The products that get a float32 result where that is free, and those that must have one.
     logits: set[Node]
     last: set[Node]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from typing import Callable, Container, Mapping
 
-from castwise.graph_rewrite.analysis import buffers
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.body import Body
@@ -17,7 +16,7 @@ from .choice import Choice, Choices
 _LARGE_WEIGHTS = 1 << 18
 # Measuring a gradient, scaling it and unscaling the results go over memory about this often.
 _SCALING_PASSES = 8
-_TAKE_IN_CASTS = buffers.IN_PLACE - {"Softmax"} | opinfo.SHAPE_ONLY | {"Sum", "Mean", "BiasAddGrad"}
+_TAKE_IN_CASTS = opinfo.IN_PLACE - {"Softmax"} | opinfo.SHAPE_ONLY | {"Sum", "Mean", "BiasAddGrad"}
 
 
 def drop_unprofitable(
@@ -43,7 +42,7 @@ def drop_unprofitable(
             continue
         device = device_of(region[0])
         saved = sum(device.costs.saved(node) * node.runs for node in matrix_ops)
-        saved += sum(_saved_by_follower(node, device) for node in region if node.op in buffers.IN_PLACE)
+        saved += sum(_saved_by_follower(node, device) for node in region if node.op in opinfo.IN_PLACE)
         spent = sum(
             _cast_time(tensor, choices, device, fuses and device.kind == "CPU") / sharers[tensor]
             for tensor in boundary
@@ -61,7 +60,7 @@ def _may_well_pay(matrix_op: Node) -> bool:
     if sizes.flops(matrix_op) is None:
         return True
     tensors = (*matrix_op.data(), *matrix_op.outputs)
-    weights = max((sizes.elements(t.likely) or 0 for t in tensors if not t.guessed), default=0)
+    weights = max((sizes.elements(t.shape_hint) or 0 for t in tensors if not t.guessed), default=0)
     return any(tensor.guessed for tensor in tensors) and weights >= _LARGE_WEIGHTS
 
 
@@ -73,7 +72,7 @@ def _saved_by_follower(node: Node, device: Device) -> float:
 
 
 def _cast_time(tensor: Tensor, choices: Choices, device: Device, fuses: bool) -> float:
-    elements = sizes.elements(tensor.likely) or 0
+    elements = sizes.elements(tensor.shape_hint) or 0
     hoist = choices.hoisted.get(tensor)
     if hoist:
         return device.costs.cast(elements) * hoist.enter.inputs[0].node.runs

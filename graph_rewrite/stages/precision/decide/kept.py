@@ -36,7 +36,7 @@ def lower_readers(
         elif node.op in opinfo.ALLOW or any(source in activations for source in sources):
             activations[node] = None
     for tensor in (t for node in activations if not choices.of[node].lowered for t in node.outputs):
-        if tensor.slot.dtype != DT_FLOAT or (sizes.elements(tensor.likely) or 0) < sizes.LARGE:
+        if tensor.slot.dtype != DT_FLOAT or (sizes.elements(tensor.shape_hint) or 0) < sizes.LARGE:
             continue
         readers = [
             user

@@ -10,7 +10,7 @@ from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import mixed, opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import CLAIMED, SETTLED
+from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.precision import FLOAT16, FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.stages import Context
@@ -135,7 +135,7 @@ class Planner:
         if node.definition is None:
             return Choice("TensorFlow does not know this op")
         attr = node.proto.attr
-        if SETTLED in attr:
+        if REWRITTEN in attr:
             return Choice("castwise has chosen its type already, in an inner function or an earlier run")
         if not any(slot.dtype == types_pb2.DT_FLOAT for slot in slots):
             return _NOT_FLOAT32
@@ -149,7 +149,7 @@ class Planner:
             return Choice("random numbers would differ in another type")
         if self._body.keeps(node):
             return Choice("it was built in keep_dtype_scope")
-        if CLAIMED in attr:
+        if PINNED in attr:
             return Choice("its own function or model has a mode, which keeps it in float32")
         if not self._context.scopes.cover(self._body, node):
             return _OUT_OF_SCOPE

@@ -1,7 +1,7 @@
 """The safety rules: each says why a listed op must stay in float32, or returns None.
 
 They judge an op by the values around it. What its readers need is the matter of followers.py and
-analysis/needs.py.
+analysis/sensitivity.py.
 """
 
 from __future__ import annotations

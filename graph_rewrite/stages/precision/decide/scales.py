@@ -6,7 +6,7 @@ from typing import Container, Iterator
 
 from castwise.graph_rewrite.analysis.ranges import Ranges
 from castwise.graph_rewrite.analysis.scaling import Unscaled
-from castwise.graph_rewrite.graph import opinfo, sizes
+from castwise.graph_rewrite.graph import matmul, opinfo
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages.precision.edits import Scale
@@ -50,7 +50,7 @@ def _keeps_examples_apart(product: Node, operands: tuple[int, ...]) -> bool:
     if len(operands) > 1 or not 1 < rank == len(product.outputs[0].shape or ()):
         return False
     if "MatMul" in product.op:
-        return rank > 2 or (operands == (0,) and not sizes.transposes(product)[0])
+        return rank > 2 or (operands == (0,) and not matmul.transposes(product)[0])
     if product.op == "Einsum":
         terms, _, result = product.attr("equation").s.decode().partition("->")
         return bool(terms.split(",")[operands[0]][0] == result[0] != ".")

@@ -44,7 +44,7 @@ def kept_bytes(graph):
             backward.add(node)
             reads = () if node.op in opinfo.IGNORE_VALUES else node.inputs
             kept.update(stored(tensor) for tensor in reads if tensor.node not in backward)
-    return sum(sizes.elements(tensor.likely) * width(tensor) for tensor in kept if tensor.likely)
+    return sum(sizes.elements(tensor.shape_hint) * width(tensor) for tensor in kept if tensor.shape_hint)
 
 
 def width(tensor):

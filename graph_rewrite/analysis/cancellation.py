@@ -40,7 +40,7 @@ _POLYNOMIAL = _KEEP_WHOLE - {"Relu"} | _SQUARES | _DIVISIONS | opinfo.AVERAGES |
 _SUBTRACTIONS = ("Sub", "SquaredDifference")
 
 
-class Product:
+class MatmulTerm:
     """One evaluation of a matrix op, and the variables that its operands are built on."""
 
     def __init__(self, node: Node, variables: frozenset[object], is_layer: bool) -> None:
@@ -49,10 +49,10 @@ class Product:
         self.is_layer = is_layer
 
 
-class Terms(NamedTuple):
+class Polynomial(NamedTuple):
     variables: frozenset[object] = frozenset()
     squared: frozenset[object] = frozenset()
-    products: frozenset[Product] = frozenset()
+    products: frozenset[MatmulTerm] = frozenset()
     negated: bool = False
     # If it holds only whole numbers, the largest that they can be.
     whole: float | None = None
@@ -61,11 +61,11 @@ class Terms(NamedTuple):
         return self.variables.union(*(product.variables for product in self.products))
 
 
-def _variable(whole: float | None = None) -> Terms:
-    return Terms(frozenset([object()]), whole=whole)
+def _variable(whole: float | None = None) -> Polynomial:
+    return Polynomial(frozenset([object()]), whole=whole)
 
 
-class Reading:
+class Cancellation:
     def __init__(self, program: Program, written: Mapping[Tensor, Sequence[Tensor]]) -> None:
         """`written` has the values to follow into each variable."""
         # For each matrix op, the subtraction that cancels it.
@@ -75,7 +75,7 @@ class Reading:
         self._ranges, self._roles, self._flow = program.ranges, program.roles, program.flow
         self._backward = program.backward.ops
         self._written = written
-        self._held: dict[Tensor, Terms] = {}
+        self._held: dict[Tensor, Polynomial] = {}
         self._readings: collections.Counter[Body] = collections.Counter()
         # A step may read the statistics that the step before it has written.
         for _ in range(2):
@@ -85,7 +85,7 @@ class Reading:
             if not any(terms.products for terms in self._held.values()):
                 break
 
-    def _read(self, body: Body, arguments: Sequence[Terms]) -> list[Terms]:
+    def _read(self, body: Body, arguments: Sequence[Polynomial]) -> list[Polynomial]:
         self._readings[body] += 1
         if self._readings[body] > _MOST_READINGS:
             return []
@@ -96,7 +96,7 @@ class Reading:
                 self._write(node, known)
             inputs = [self._held_by(tensor) or known.get(tensor) for tensor in node.inputs]
             if node in body.callees:
-                passed = [known.get(tensor) or Terms() for tensor in functions.arguments_of(node)]
+                passed = [known.get(tensor) or Polynomial() for tensor in functions.arguments_of(node)]
                 for name, callee in body.callees[node].items():
                     for tensor, result in zip(node.outputs, self._read(callee, passed)):
                         if functions.returns_from(node, name):
@@ -108,9 +108,9 @@ class Reading:
                 terms = None if node in body.analysed.fed else self._evaluate(body, node, operands)
                 known.update((tensor, terms) for tensor in node.outputs if terms and is_real(tensor))
             known.update((t, _variable()) for t in node.outputs if t not in known and is_real(t))
-        return [known.get(tensor) or Terms() for tensor in body.results()]
+        return [known.get(tensor) or Polynomial() for tensor in body.results()]
 
-    def _write(self, node: Node, known: Mapping[Tensor, Terms]) -> None:
+    def _write(self, node: Node, known: Mapping[Tensor, Polynomial]) -> None:
         variable = self._flow.origin(node.inputs[0])
         for terms in (known[t] for t in node.inputs[1:] if t in known and t in self._written[variable]):
             # A norm's moving statistics are taken from a layer, and subtracted from it again.
@@ -118,21 +118,21 @@ class Reading:
             terms = terms._replace(products=products, negated=terms.negated != ("Sub" in node.op))
             self._held[variable] = _joined([known.get(node.inputs[0]) or _variable(), terms])
 
-    def _held_by(self, tensor: Tensor) -> Terms | None:
+    def _held_by(self, tensor: Tensor) -> Polynomial | None:
         is_variable = tensor.slot.is_ref or tensor.slot.dtype == types_pb2.DT_RESOURCE
         return self._held.get(self._flow.origin(tensor)) if is_variable else None
 
-    def _evaluate(self, body: Body, node: Node, operands: Mapping[int, Terms]) -> Terms | None:
+    def _evaluate(self, body: Body, node: Node, operands: Mapping[int, Polynomial]) -> Polynomial | None:
         op, terms = node.op, list(operands.values())
         if op == "Const":
             whole = _largest_whole(node)
-            return Terms(whole=whole) if self._roles.is_constant(node.outputs[0]) else _variable(whole)
+            return Polynomial(whole=whole) if self._roles.is_constant(node.outputs[0]) else _variable(whole)
         if op == "Cast" and not is_real(node.inputs[0]):
             return _variable(_largest_cast(node.inputs[0]))
         if op == "OneHot":
             return _variable(_joined(terms).whole)
         if op in opinfo.IGNORE_VALUES:
-            return Terms(whole=1)
+            return Polynomial(whole=1)
         if is_write(node):
             return operands.get(0)
         if op in ("Floor", "Ceil", "Round", "Rint", "Range"):
@@ -147,7 +147,7 @@ class Reading:
             return result._replace(squared=result.variables, negated=False)
         if op in _DIAGONALS:
             # Its elements are rounded apart from those that they are subtracted from.
-            copies = (Product(each.node, each.variables, each.is_layer) for each in result.products)
+            copies = (MatmulTerm(each.node, each.variables, each.is_layer) for each in result.products)
             return result._replace(products=frozenset(copies))
         if op in opinfo.ALLOW:
             self._check_counting(node, operands, result)
@@ -162,20 +162,20 @@ class Reading:
             return result._replace(negated=not result.negated)
         return result
 
-    def _product(self, node: Node, operands: Mapping[int, Terms], joined: Terms) -> Terms:
+    def _product(self, node: Node, operands: Mapping[int, Polynomial], joined: Polynomial) -> Polynomial:
         weights = self._roles.weights_of(node)
         if weights:
             own = operands[node.inputs.index(weights)].variables
             # A matrix that is applied twice in a row projects.
             if not any(own <= each.reach() for i, each in operands.items() if node.inputs[i] is not weights):
                 return _variable()._replace(
-                    products=frozenset([Product(node, joined.variables, True)]), negated=joined.negated
+                    products=frozenset([MatmulTerm(node, joined.variables, True)]), negated=joined.negated
                 )
         variables = joined.reach() if weights else joined.variables
-        products = joined.products | {Product(node, variables, False)}
+        products = joined.products | {MatmulTerm(node, variables, False)}
         return _multiplied(list(operands.values()), joined)._replace(variables=variables, products=products)
 
-    def _check_sum(self, body: Body, node: Node, operands: Mapping[int, Terms]) -> None:
+    def _check_sum(self, body: Body, node: Node, operands: Mapping[int, Polynomial]) -> None:
         if node.op not in _SUBTRACTIONS and len({each.negated for each in operands.values()}) < 2:
             return
         sizes = [self._ranges[body][tensor].size for tensor in node.inputs]
@@ -189,7 +189,7 @@ class Reading:
             for product in sides[0].products ^ sides[1].products:
                 self.cancelled.setdefault(product.node, node)
 
-    def _check_counting(self, node: Node, operands: Mapping[int, Terms], result: Terms) -> None:
+    def _check_counting(self, node: Node, operands: Mapping[int, Polynomial], result: Polynomial) -> None:
         tensors = [node.inputs[index] for index in operands]
         # What meets weights or a hidden layer's values is a feature, whose rounding is as harmless as theirs.
         if result.whole is None and any(
@@ -201,11 +201,11 @@ class Reading:
         if wholes:
             self.counting[node] = max(wholes, key=lambda pair: pair[0])
 
-    def _is_learned(self, tensor: Tensor, terms: Terms) -> bool:
+    def _is_learned(self, tensor: Tensor, terms: Polynomial) -> bool:
         return terms.whole is None and (self._roles.is_stored(tensor) or tensor in self._roles.hidden)
 
 
-def _joined(terms: Sequence[Terms]) -> Terms:
+def _joined(terms: Sequence[Polynomial]) -> Polynomial:
     if len(terms) == 1:
         return terms[0]
     wholes = [each.whole for each in terms if each.whole is not None]
@@ -215,14 +215,14 @@ def _joined(terms: Sequence[Terms]) -> Terms:
     if max(len(variables), len(products)) > _MOST_VARIABLES:
         return _variable(whole)
     squared = frozenset().union(*(each.squared for each in terms))
-    return Terms(variables, squared, products, any(each.negated for each in terms), whole)
+    return Polynomial(variables, squared, products, any(each.negated for each in terms), whole)
 
 
-def _multiplied(factors: Sequence[Terms], joined: Terms) -> Terms:
+def _multiplied(factors: Sequence[Polynomial], joined: Polynomial) -> Polynomial:
     return joined._replace(squared=joined.squared | (factors[0].variables & factors[-1].variables))
 
 
-def _cancels(one: Terms, other: Terms) -> bool:
+def _cancels(one: Polynomial, other: Polynomial) -> bool:
     reach = other.reach()
     return any(
         product.variables & other.squared or product.variables <= reach
@@ -232,7 +232,7 @@ def _cancels(one: Terms, other: Terms) -> bool:
     )
 
 
-def _whole_result(node: Node, operands: Sequence[Terms]) -> float | None:
+def _whole_result(node: Node, operands: Sequence[Polynomial]) -> float | None:
     bounds = [each.whole for each in operands if each.whole is not None]
     if node.op not in _KEEP_WHOLE or len(bounds) < len(operands):
         return None

@@ -13,11 +13,12 @@ import tensorflow as tf
 
 from castwise.graph_rewrite.graph import constants, functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 
-from .flow import is_real, is_write, spread
+from .cancellation import Cancellation
+from .flow import is_real, is_write
 from .program import Program
 from .ranges import Ranges
-from .terms import Reading
 
 _PERIODIC = "a periodic function would turn its rounding into noise"
 _STEEP = "a function with an infinite slope would magnify its rounding"
@@ -35,23 +36,23 @@ _SMALL_ANGLE = 4
 _LARGEST_FILTER = 1 << 16
 
 
-class Need(NamedTuple):
+class Requirement(NamedTuple):
     reason: str
     detail: str
     # The significant bits that would do.
     bits: float = math.inf
 
 
-class Needs:
+class Sensitivity:
     def __init__(self, program: Program) -> None:
         self.flow = flow = program.flow
-        self.of: dict[Node, Need] = {}
+        self.of: dict[Node, Requirement] = {}
         self._program, self._ranges, self._roles = program, program.ranges, program.roles
         self._backward = backward = program.backward
         if not backward.forward:
             return
         # An optimizer's step is noisy like a hidden value, so no need leads through it to the gradients.
-        steps = spread((t for node in backward.gradients for t in node.outputs), self._up_to_next_product)
+        steps = reachable((t for node in backward.gradients for t in node.outputs), self._up_to_next_product)
         updates = set(steps) if flow.writes else set()
         self._written = {
             variable: [value for value in values if value not in updates]
@@ -60,16 +61,20 @@ class Needs:
         self._follow_readers()
         self._follow_solutions()
         self._follow_divisors()
-        reading = Reading(program, self._written)
+        reading = Cancellation(program, self._written)
         for node, subtraction in reading.cancelled.items():
-            self.of.setdefault(node, Need(_CANCELLED, f"read by {_named(subtraction)}"))
+            self.of.setdefault(node, Requirement(_CANCELLED, f"read by {_named(subtraction)}"))
         # Standardised weights add up to zero too, but they meet hidden values.
         for node in (node for node in backward.forward if self._roles.hidden.isdisjoint(node.data())):
             for operand in filter(_takes_differences, map(flow.origin, node.data())):
-                self.of.setdefault(node, Need(_DIFFERENCES, f"the taps of {operand.name} add up to zero"))
+                self.of.setdefault(
+                    node, Requirement(_DIFFERENCES, f"the taps of {operand.name} add up to zero")
+                )
         for node, (largest, tensor) in reading.counting.items():
             size = f"reaches {largest:g}" if math.isfinite(largest) else "has no known bound"
-            self.of.setdefault(node, Need(_COUNTING, f"{tensor.name} {size}", math.log2(max(largest, 1))))
+            self.of.setdefault(
+                node, Requirement(_COUNTING, f"{tensor.name} {size}", math.log2(max(largest, 1)))
+            )
         neediest = sorted(self.of.keys() - backward.gradients, key=lambda n: (-self.of[n].bits, n.name))
         for gradient, node in backward.gradients_of(neediest):
             self.of.setdefault(gradient, self.of[node]._replace(detail=f"it is a gradient of {node.name}"))
@@ -77,8 +82,8 @@ class Needs:
     def around_gradients(self) -> set[Node]:
         """The ops between a gradient that has a need and the next matrix ops, where its terms cancel."""
         kept = self._backward.gradients.intersection(self.of)
-        after = spread((tensor for node in kept for tensor in node.outputs), self._up_to_next_product)
-        before = spread(
+        after = reachable((tensor for node in kept for tensor in node.outputs), self._up_to_next_product)
+        before = reachable(
             (tensor for node in kept for tensor in node.data()),
             lambda tensor: () if tensor.node.op in opinfo.ALLOW else self.flow.sources(tensor),
         )
@@ -87,10 +92,10 @@ class Needs:
     def logits(self) -> set[Node]:
         """The last matrix ops of the forward pass, if a softmax, an argmax or an output reads them."""
         forward = self._backward.forward
-        inner = set(spread((tensor for node in forward for tensor in node.data()), self.flow.sources))
+        inner = set(reachable((tensor for node in forward for tensor in node.data()), self.flow.sources))
         ends = [node.inputs[0] for node in self.flow.body if node.op in opinfo.CHOICES]
         ends += self._program.outputs
-        read = spread(
+        read = reachable(
             (tensor for tensor in ends if is_real(tensor)),
             lambda t: () if t.node.op in opinfo.ALLOW or t in inner else self.flow.sources(t),
         )
@@ -105,9 +110,9 @@ class Needs:
     def _follow_readers(self) -> None:
         seen: set[Tensor] = set()
         for reader, reason, operands in self._magnifiers():
-            for tensor in spread(filter(is_real, operands), self._upstream, seen):
+            for tensor in reachable(filter(is_real, operands), self._upstream, seen=seen):
                 if tensor.node.op in opinfo.ALLOW:
-                    self.of.setdefault(tensor.node, Need(reason, f"read by {_named(reader)}"))
+                    self.of.setdefault(tensor.node, Requirement(reason, f"read by {_named(reader)}"))
 
     def _magnifiers(self) -> Iterator[tuple[Node, str, list[Tensor]]]:
         below_logs: set[Tensor] = set()
@@ -117,16 +122,16 @@ class Needs:
                 yield reader, reason, reader.inputs
             elif reader.op == "Log" and reader.inputs[0] not in self._roles.hidden:
                 # As in a spectrum, whose weak lines are what is left when large terms cancel.
-                below = spread(reader.inputs, self._within_formula, below_logs)
+                below = reachable(reader.inputs, self._within_formula, seen=below_logs)
                 yield reader, _LOGARITHM, [tensor for tensor in below if _is_magnitude(tensor.node)]
 
     def _follow_divisors(self) -> None:
         """A product that nothing guards may cancel or vanish, as the residual of an iterative solver does."""
         seen: set[Tensor] = set()
         for reader in (node for node in self.flow.body if node.op in opinfo.DIVISIONS):
-            for node in (tensor.node for tensor in spread(reader.inputs[-1:], self._unchanged, seen)):
+            for node in (tensor.node for tensor in reachable(reader.inputs[-1:], self._unchanged, seen=seen)):
                 if node.op in opinfo.ALLOW and not self._roles.weights_of(node):
-                    self.of.setdefault(node, Need(_DIVISOR, f"read by {_named(reader)}"))
+                    self.of.setdefault(node, Requirement(_DIVISOR, f"read by {_named(reader)}"))
 
     def _unchanged(self, tensor: Tensor) -> list[Tensor]:
         op = tensor.node.op
@@ -162,9 +167,9 @@ class Needs:
     def _follow_solutions(self) -> None:
         seen: set[Tensor] = set()
         for solver in (node for node in self.flow.body if node.op in opinfo.FACTORISATIONS):
-            for tensor in spread(solver.outputs, self._downstream, seen):
+            for tensor in reachable(solver.outputs, self._downstream, seen=seen):
                 if tensor.node.op in opinfo.ALLOW:
-                    self.of.setdefault(tensor.node, Need(_SOLVED, f"from {_named(solver)}"))
+                    self.of.setdefault(tensor.node, Requirement(_SOLVED, f"from {_named(solver)}"))
 
     def _downstream(self, tensor: Tensor) -> Iterator[Tensor]:
         if tensor.node.op in opinfo.ALLOW and tensor in self._roles.hidden:

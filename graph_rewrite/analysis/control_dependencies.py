@@ -19,7 +19,7 @@ def has_state(node: Node) -> bool:
     return node.definition is None or bool(node.definition.is_stateful)
 
 
-class Waits:
+class ControlDependencies:
     """`goals` are groups of nodes that may be run separately, such as the fetches of a graph."""
 
     def __init__(self, graph: Graph, goals: Iterable[Iterable[Node]]) -> None:

@@ -1,4 +1,4 @@
-"""Works out the sizes of a typical run: each tensor's `likely` shape, and how often each node runs.
+"""Works out the sizes of a typical run: each tensor's `shape_hint` shape, and how often each node runs.
 
 Static shapes lose a batch of unknown size at the first Reshape. So the inputs get whole shapes (see
 inputs.py), and these are carried forward together with the small integers that are computed from them.
@@ -43,7 +43,7 @@ _TAKES_ROWS = ("TensorListStack", "TensorArrayGatherV3")
 _BOUNDS = {"Less": (1, 0), "LessEqual": (1, 1), "Greater": (-1, 0), "GreaterEqual": (-1, 1)}
 
 
-class Fact(NamedTuple):
+class ShapeHint(NamedTuple):
     """What a tensor is likely to be. In a loop, that is in the first iteration."""
 
     shape: Shape = None
@@ -55,19 +55,21 @@ class Fact(NamedTuple):
     container: Node | None = None
 
 
-class Contents:
+class ListContents:
     """What the lists of one program hold."""
 
     def __init__(self) -> None:
-        self.item: dict[Node | None, Fact] = {}
+        self.item: dict[Node | None, ShapeHint] = {}
         self.length: dict[Node | None, int] = {}
 
 
-class Likely:
+class ShapeHints:
     """Takes one body's nodes in order, through `add`."""
 
-    def __init__(self, arguments: Sequence[Fact], inputs: Inputs, contents: Contents, path: str) -> None:
-        self.facts: dict[Tensor, Fact] = {}
+    def __init__(
+        self, arguments: Sequence[ShapeHint], inputs: Inputs, contents: ListContents, path: str
+    ) -> None:
+        self.of: dict[Tensor, ShapeHint] = {}
         # For each LoopCond and While.
         self.trips: dict[Node, int] = {}
         self._arguments = arguments
@@ -75,18 +77,20 @@ class Likely:
         self._contents = contents
         self._path = path
 
-    def add(self, node: Node, results: Sequence[Fact] = (), fed: bool = False) -> None:
+    def add(self, node: Node, results: Sequence[ShapeHint] = (), fed: bool = False) -> None:
         """`results` are those of the function that the node calls, if it was followed."""
         if node.op == "_Arg" and self._arguments:
             results = [self._arguments[node.attr("index").i]]
         elif not self._path and (fed or node.op in _INPUTS):
-            results = [Fact(self._inputs.given(tensor)) for tensor in node.outputs]
+            results = [ShapeHint(self._inputs.given(tensor)) for tensor in node.outputs]
         elif not results and node.outputs:
-            results = self._results(node, [self.facts.get(tensor, Fact()) for tensor in node.inputs])
+            results = self._results(node, [self.of.get(tensor, ShapeHint()) for tensor in node.inputs])
         for tensor in node.outputs:
-            fact = self._completed(tensor, results[tensor.port] if tensor.port < len(results) else Fact())
-            self.facts[tensor] = fact
-            tensor.likely, tensor.guessed = fact.shape, fact.guessed
+            hint = self._completed(
+                tensor, results[tensor.port] if tensor.port < len(results) else ShapeHint()
+            )
+            self.of[tensor] = hint
+            tensor.shape_hint, tensor.guessed = hint.shape, hint.guessed
 
     def count_runs(self, graph: Graph) -> None:
         """Once all nodes are added."""
@@ -96,34 +100,36 @@ class Likely:
         for node, frame in frames.items():
             node.runs = sizes.product([trips.get(frame[: depth + 1], 1) for depth in range(len(frame))])
 
-    def loop_results(self, loop: Node, condition: tuple[Likely, Tensor], after: Sequence[Fact]) -> list[Fact]:
+    def loop_results(
+        self, loop: Node, condition: tuple[ShapeHints, Tensor], after: Sequence[ShapeHint]
+    ) -> list[ShapeHint]:
         """For a While, given its condition's result and what its body makes of the first values."""
-        before = [self.facts[tensor] for tensor in loop.inputs]
+        before = [self.of[tensor] for tensor in loop.inputs]
 
         def step(node: Node) -> int | None:
             index = node.attr("index").i if node.op == "_Arg" else None
             return None if index is None else _step(before[index], after[index])
 
-        self.trips[loop] = _trips(condition[1], condition[0].facts, step)
+        self.trips[loop] = _trips(condition[1], condition[0].of, step)
         return [_at_the_end(*pair, self.trips[loop]) for pair in zip(before, after)]
 
-    def _completed(self, tensor: Tensor, fact: Fact) -> Fact:
-        known, shape = tensor.shape, fact.shape
+    def _completed(self, tensor: Tensor, hint: ShapeHint) -> ShapeHint:
+        known, shape = tensor.shape, hint.shape
         if known is not None and min(known, default=0) >= 0:
-            return Fact(known, fact.value, fact.guessed and fact.value is not None, fact.container)
+            return ShapeHint(known, hint.value, hint.guessed and hint.value is not None, hint.container)
         if known is not None:
             fits = shape is not None and len(shape) == len(known)
             shape = tuple([a if a >= 0 else b for a, b in zip(known, shape)]) if shape and fits else known
         if shape and min(shape) < 0:
             shape, guessed = self._inputs.guess(self._path + tensor.name, shape)
             # Only an input's first axis is sure to be the batch.
-            return Fact(shape, guessed=guessed or tensor.node.op not in _INPUTS)
-        return fact._replace(shape=shape)
+            return ShapeHint(shape, guessed=guessed or tensor.node.op not in _INPUTS)
+        return hint._replace(shape=shape)
 
-    def _results(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
+    def _results(self, node: Node, inputs: list[ShapeHint]) -> Sequence[ShapeHint]:
         op = node.op
         if op in opinfo.MERGES:
-            return [next((fact for fact in inputs if fact.shape is not None), inputs[0])]
+            return [next((hint for hint in inputs if hint.shape is not None), inputs[0])]
         if op in ("Exit", "RefExit"):
             return [self._leaving_loop(node)]
         if op in _UNCHANGED:
@@ -131,14 +137,17 @@ class Likely:
         if op == "IdentityN":
             return inputs
         if op in ("Shape", "ShapeN", "VariableShape"):
-            return [Fact() if x.shape is None else Fact((len(x.shape),), x.shape, x.guessed) for x in inputs]
+            return [
+                ShapeHint() if x.shape is None else ShapeHint((len(x.shape),), x.shape, x.guessed)
+                for x in inputs
+            ]
         if op == "Const":
             is_small = _may_have_value(node.outputs[0], node.outputs[0].shape)
-            return [Fact(value=_flat(tf.make_ndarray(node.attr("value").tensor)))] if is_small else ()
+            return [ShapeHint(value=_flat(tf.make_ndarray(node.attr("value").tensor)))] if is_small else ()
         if op in _CONTAINERS or (inputs and inputs[0].container):
             return self._through_container(node, inputs)
         is_static = all(t.shape is not None and min(t.shape, default=0) >= 0 for t in node.outputs)
-        has_value = op in opinfo.SHAPE_ONLY or all(fact.value is not None for fact in inputs)
+        has_value = op in opinfo.SHAPE_ONLY or all(hint.value is not None for hint in inputs)
         if is_static and not (has_value and any(_may_have_value(t, t.shape) for t in node.outputs)):
             return ()
         if node.definition is None or not inputs or any(True for _ in functions.references(node.proto)):
@@ -146,13 +155,13 @@ class Likely:
         operands = tuple([(t.slot.dtype, x.shape, x.value) for t, x in zip(node.inputs, inputs)])
         attributes = [(key, node.proto.attr[key]) for key in sorted(node.proto.attr) if key[0] != "_"]
         bare = NodeDef(name="op", op=op, attr=dict(attributes)).SerializeToString(deterministic=True)
-        guessed = any(fact.guessed for fact in inputs)
-        return [Fact(*result, guessed) for result in _infer(bare, operands, has_value)]
+        guessed = any(hint.guessed for hint in inputs)
+        return [ShapeHint(*result, guessed) for result in _infer(bare, operands, has_value)]
 
-    def _through_container(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
+    def _through_container(self, node: Node, inputs: list[ShapeHint]) -> Sequence[ShapeHint]:
         op, contents = node.op, self._contents
         container = node if op in _CONTAINERS else inputs[0].container
-        result = Fact()
+        result = ShapeHint()
         if op in ADDS_ITEM:
             # A list is a value: Grappler has all that start alike come from one op.
             if node.slots[0].dtype == types_pb2.DT_VARIANT:
@@ -162,22 +171,24 @@ class Likely:
         elif op in _ADDS_ROWS and inputs[_ADDS_ROWS[op]].shape:
             rows = inputs[_ADDS_ROWS[op]]
             contents.length[container], *rest = rows.shape or ()
-            contents.item[container] = Fact(tuple(rest), guessed=rows.guessed)
+            contents.item[container] = ShapeHint(tuple(rest), guessed=rows.guessed)
         elif op in ("TensorListReserve", "TensorArrayV3") and inputs[-1].value:
             contents.length[container] = inputs[-1].value[0]
         elif op in _TAKES_ITEM:
             result = contents.item.get(container, result)
         elif op in _TAKES_ROWS and contents.item.get(container, result).shape is not None:
             item = contents.item[container]
-            result = Fact((contents.length.get(container, -1), *(item.shape or ())), guessed=item.guessed)
+            result = ShapeHint(
+                (contents.length.get(container, -1), *(item.shape or ())), guessed=item.guessed
+            )
         elif op in ("TensorListLength", "TensorArraySizeV3") and contents.length.get(container, -1) >= 0:
-            result = Fact((), (contents.length[container],))
-        itself = Fact((), container=container)
+            result = ShapeHint((), (contents.length[container],))
+        itself = ShapeHint((), container=container)
         opaque = (types_pb2.DT_VARIANT, types_pb2.DT_RESOURCE)
         return [itself if tensor.slot.dtype in opaque else result for tensor in node.outputs]
 
-    def _leaving_loop(self, exit_node: Node) -> Fact:
-        first = self.facts[exit_node.inputs[0]]
+    def _leaving_loop(self, exit_node: Node) -> ShapeHint:
+        first = self.of[exit_node.inputs[0]]
         switch = exit_node.inputs[0].node
         if len(switch.inputs) != 2 or switch.inputs[1].node.op != "LoopCond":
             return first
@@ -185,32 +196,32 @@ class Likely:
             first, self._next(switch.inputs[0].node), self._trips_of_frame(switch.inputs[1].node)
         )
 
-    def _next(self, merge: Node) -> Fact:
-        return next((self.facts.get(t, Fact()) for t in merge.inputs if is_back_edge(t.node)), Fact())
+    def _next(self, merge: Node) -> ShapeHint:
+        return next((self.of.get(t, ShapeHint()) for t in merge.inputs if is_back_edge(t.node)), ShapeHint())
 
     def _trips_of_frame(self, condition: Node) -> int:
         if condition not in self.trips:
             self.trips[condition] = _trips(
                 condition.inputs[0],
-                self.facts,
-                lambda node: _step(self.facts[node.outputs[0]], self._next(node)),
+                self.of,
+                lambda node: _step(self.of[node.outputs[0]], self._next(node)),
             )
         return self.trips[condition]
 
 
-def _trips(condition: Tensor, facts: Mapping[Tensor, Fact], step: Callable[[Node], int | None]) -> int:
+def _trips(condition: Tensor, hints: Mapping[Tensor, ShapeHint], step: Callable[[Node], int | None]) -> int:
     """A loop ends when a counter reaches its bound. Any other test is taken to allow the usual length."""
     counts, tests = [], [condition.node]
     for test in tests:
         if test.op in ("LogicalAnd", "Identity", "Squeeze"):
             tests += [tensor.node for tensor in test.inputs if tensor.node not in tests]
         elif test.op != "Const":
-            counts.append(_count(test, facts, step) if test.op in _BOUNDS else None)
+            counts.append(_count(test, hints, step) if test.op in _BOUNDS else None)
     return max(min([sizes.ASSUMED_LENGTH if n is None else n for n in counts or [None]]), 1)
 
 
-def _count(test: Node, facts: Mapping[Tensor, Fact], step: Callable[[Node], int | None]) -> int | None:
-    first, second = (facts[tensor].value for tensor in test.inputs)
+def _count(test: Node, hints: Mapping[Tensor, ShapeHint], step: Callable[[Node], int | None]) -> int | None:
+    first, second = (hints[tensor].value for tensor in test.inputs)
     if not first or not second:
         return None
     moves = []
@@ -223,11 +234,11 @@ def _count(test: Node, facts: Mapping[Tensor, Fact], step: Callable[[Node], int 
     return math.ceil((direction * (second[0] - first[0]) + extra) / speed) if speed > 0 else None
 
 
-def _step(before: Fact, after: Fact) -> int | None:
+def _step(before: ShapeHint, after: ShapeHint) -> int | None:
     return after.value[0] - before.value[0] if before.value and after.value and before.shape == () else None
 
 
-def _at_the_end(before: Fact, after: Fact, trips: int) -> Fact:
+def _at_the_end(before: ShapeHint, after: ShapeHint, trips: int) -> ShapeHint:
     if after.container:
         return after
     step = _step(before, after)

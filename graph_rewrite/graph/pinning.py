@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .body import Body
-from .marks import CLAIMED, KEEP_DTYPE
+from .marks import KEEP_DTYPE, PINNED
 from .output import Output
 from .scopes import Scopes
 
@@ -15,7 +15,7 @@ def mark(body: Body, claimed: Scopes | None) -> None:
         is_kept = body.keeps(node)
         if not (is_kept or (claimed and claimed.cover(body, node))) or node.op in ("_Arg", "_Retval"):
             continue
-        name = KEEP_DTYPE if is_kept else CLAIMED
+        name = KEEP_DTYPE if is_kept else PINNED
         if name not in node.proto.attr and (node.data() or node.results()):
             output = output or Output(body.graph)
             output.edit(node.name).attr[name].i = 1
