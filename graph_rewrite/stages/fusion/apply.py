@@ -44,10 +44,10 @@ def _program(fuse: Fuse, nodes: list[Node], stored: list[Node]) -> NodeDef:
     inputs = list(dict.fromkeys(t for node in nodes for t in node.inputs if t.node not in inside))
     controls = [f"^{name}" for name in fuse.waits]
     values: dict[Tensor, int] = {tensor: number for number, tensor in enumerate(inputs)}
-    program: list[steps.Step] = []
+    program: list[steps.ProgramStep] = []
     for node in nodes:
         operands = [values[tensor] for tensor in node.inputs]
-        values.update(dict.fromkeys(node.outputs, steps.Speller(node, program, len(inputs)).spell(operands)))
+        values.update(dict.fromkeys(node.outputs, steps.Emitter(node, program, len(inputs)).emit(operands)))
 
     def result(tensor: Tensor) -> int:
         value = values[tensor]

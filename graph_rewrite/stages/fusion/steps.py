@@ -1,4 +1,4 @@
-"""Spells TensorFlow's cheap ops as steps of a fused program (see ops/csrc/fusion/program.h)."""
+"""Lowers TensorFlow's cheap ops to the steps of a fused program (see ops/csrc/fusion/program.h)."""
 
 from __future__ import annotations
 
@@ -24,31 +24,31 @@ _COSTS = {
 }
 
 
-class Step(NamedTuple):
+class ProgramStep(NamedTuple):
     kind: str
     operands: tuple[int, ...]
     origin: str
     constant: float = 0.0
 
 
-class Speller:
+class Emitter:
     """Appends one node's steps to a program whose first `inputs` values are its inputs."""
 
-    def __init__(self, node: Node, steps: list[Step], inputs: int) -> None:
+    def __init__(self, node: Node, steps: list[ProgramStep], inputs: int) -> None:
         self.node = node
         self._steps = steps
         self._inputs = inputs
 
-    def spell(self, operands: list[int]) -> int:
-        """Returns the number of the node's result."""
-        return _RECIPES[self.node.op](self, *operands)
+    def emit(self, operands: list[int]) -> int:
+        """Emits the node's steps, and returns the number of its result."""
+        return _LOWERINGS[self.node.op](self, *operands)
 
     def exact(self, kind: str, *operands: int, constant: float = 0.0) -> int:
-        self._steps.append(Step(kind, operands, self.node.name, constant))
+        self._steps.append(ProgramStep(kind, operands, self.node.name, constant))
         return self._inputs + len(self._steps) - 1
 
     def rounded(self, kind: str, *operands: int, constant: float = 0.0) -> int:
-        """A 16-bit kernel computes in float32 too, and rounds after each operation."""
+        """Emits a step and its rounding, since a 16-bit kernel computes in float32 and rounds each time."""
         return self.round_to(self.node.outputs[0].slot.dtype, self.exact(kind, *operands, constant=constant))
 
     def round_to(self, dtype: int, x: int) -> int:
@@ -58,11 +58,11 @@ class Speller:
         return self.exact("Constant", constant=value)
 
 
-def is_known(node: Node) -> bool:
-    """Whether the node, with its types and attributes, has a spelling."""
+def can_lower(node: Node) -> bool:
+    """Whether the node, with its types and attributes, has a lowering."""
     if node.op in ON_VARIABLES:
         return bool(node.attr("dtype").type == DT_FLOAT)
-    if node.op not in _RECIPES or not node.slots or node.slots[0].dtype not in BYTES:
+    if node.op not in _LOWERINGS or not node.slots or node.slots[0].dtype not in BYTES:
         return False
     source, result = node.slots[0].dtype, node.outputs[0].slot.dtype
     if node.op == "Shape":
@@ -76,7 +76,7 @@ def is_known(node: Node) -> bool:
     if node.op == "Equal" and not _demands_broadcast(node):
         return False
     if node.op == "_UnaryOpsComposition":
-        return result == DT_FLOAT and all(name in _RECIPES for name in _composed(node))
+        return result == DT_FLOAT and all(name in _LOWERINGS for name in _composed(node))
     types = {slot.dtype for slot in (*node.slots, node.outputs[0].slot) if slot.attribute == "T"}
     if types <= {DT_FLOAT} or node.op in BROADCASTS or node.op == "Reshape":
         return True
@@ -84,7 +84,7 @@ def is_known(node: Node) -> bool:
 
 
 def is_final(node: Node) -> bool:
-    """Whether a program does best to end with this node, because its readers could not go tile by tile."""
+    """Whether a program does best to end with this node, because its consumers could not go tile by tile."""
     if node.op not in REDUCTIONS:
         return node.op == "Shape"
     # Where a size is unknown, a gradient has a sum for each operand that might have been broadcast.
@@ -97,125 +97,126 @@ def _demands_broadcast(equal: Node) -> bool:
 
 
 def cost(node: Node) -> int:
-    steps: list[Step] = []
-    Speller(node, steps, 1).spell([0] * len(node.inputs))
+    """The time of the node's steps, in multiplications."""
+    steps: list[ProgramStep] = []
+    Emitter(node, steps, 1).emit([0] * len(node.inputs))
     return sum(_COSTS.get(step.kind, 1) for step in steps)
 
 
 def _exact(kind: str) -> Callable[..., int]:
-    return lambda s, *operands: s.exact(kind, *operands)
+    return lambda e, *operands: e.exact(kind, *operands)
 
 
 def _rounded(kind: str) -> Callable[..., int]:
-    return lambda s, *operands: s.rounded(kind, *operands)
+    return lambda e, *operands: e.rounded(kind, *operands)
 
 
-def _reduction(s: Speller, x: int, axes: int) -> int:
-    return s.exact(s.node.op + "KeepDims" * s.node.attr("keep_dims").b, x, axes)
+def _reduction(e: Emitter, x: int, axes: int) -> int:
+    return e.exact(e.node.op + "KeepDims" * e.node.attr("keep_dims").b, x, axes)
 
 
-def _add_n(s: Speller, first: int, *others: int) -> int:
+def _add_n(e: Emitter, first: int, *others: int) -> int:
     total = first
     for other in others:
-        total = s.rounded("Add", total, s.exact("Match", other, first))
+        total = e.rounded("Add", total, e.exact("Match", other, first))
     return total
 
 
-def _maximum(s: Speller, a: int, b: int) -> int:
+def _maximum(e: Emitter, a: int, b: int) -> int:
     # 1.15 ignores a NaN in the second operand.
-    return s.exact("Select", s.exact("Less", a, b), b, a) if TF1 else s.exact("Maximum", a, b)
+    return e.exact("Select", e.exact("Less", a, b), b, a) if TF1 else e.exact("Maximum", a, b)
 
 
-def _minimum(s: Speller, a: int, b: int) -> int:
-    return s.exact("Select", s.exact("Less", b, a), b, a) if TF1 else s.exact("Minimum", a, b)
+def _minimum(e: Emitter, a: int, b: int) -> int:
+    return e.exact("Select", e.exact("Less", b, a), b, a) if TF1 else e.exact("Minimum", a, b)
 
 
-def _is_positive(s: Speller, x: int) -> int:
-    return s.exact("Less", s.number(0), x)
+def _is_positive(e: Emitter, x: int) -> int:
+    return e.exact("Less", e.number(0), x)
 
 
-def _relu_grad(s: Speller, dy: int, x: int) -> int:
+def _relu_grad(e: Emitter, dy: int, x: int) -> int:
     # A product, as in TensorFlow, so that an infinite gradient gives NaN where the unit is off.
-    return s.exact("Mul", s.exact("Match", dy, x), _is_positive(s, x))
+    return e.exact("Mul", e.exact("Match", dy, x), _is_positive(e, x))
 
 
-def _relu6_grad(s: Speller, dy: int, x: int) -> int:
-    return s.exact("Mul", _relu_grad(s, dy, x), s.exact("Less", x, s.number(6)))
+def _relu6_grad(e: Emitter, dy: int, x: int) -> int:
+    return e.exact("Mul", _relu_grad(e, dy, x), e.exact("Less", x, e.number(6)))
 
 
-def _leaky(s: Speller, y: int, x: int) -> int:
-    slope = s.rounded("Constant", constant=s.node.attr("alpha").f)
-    return s.exact("Select", _is_positive(s, x), s.exact("Match", y, x), s.rounded("Mul", y, slope))
+def _leaky(e: Emitter, y: int, x: int) -> int:
+    slope = e.rounded("Constant", constant=e.node.attr("alpha").f)
+    return e.exact("Select", _is_positive(e, x), e.exact("Match", y, x), e.rounded("Mul", y, slope))
 
 
-def _tanh_grad(s: Speller, y: int, dy: int) -> int:
-    return s.rounded("Mul", s.exact("Match", dy, y), s.rounded("Sub", s.number(1), s.rounded("Mul", y, y)))
+def _tanh_grad(e: Emitter, y: int, dy: int) -> int:
+    return e.rounded("Mul", e.exact("Match", dy, y), e.rounded("Sub", e.number(1), e.rounded("Mul", y, y)))
 
 
-def _sigmoid_grad(s: Speller, y: int, dy: int) -> int:
-    return s.rounded("Mul", s.exact("Match", dy, y), s.rounded("Mul", y, s.rounded("Sub", s.number(1), y)))
+def _sigmoid_grad(e: Emitter, y: int, dy: int) -> int:
+    return e.rounded("Mul", e.exact("Match", dy, y), e.rounded("Mul", y, e.rounded("Sub", e.number(1), y)))
 
 
-def _square(s: Speller, x: int) -> int:
-    return s.rounded("Mul", x, x)
+def _square(e: Emitter, x: int) -> int:
+    return e.rounded("Mul", x, x)
 
 
 def _adjust(kind: str) -> Callable[..., int]:
-    def recipe(s: Speller, variable: int, change: int) -> int:
-        old = s.exact("Read", variable)
-        return s.exact("Write", variable, s.exact(kind, old, s.exact("Match", change, old)))
+    def lowering(e: Emitter, variable: int, change: int) -> int:
+        old = e.exact("Read", variable)
+        return e.exact("Write", variable, e.exact(kind, old, e.exact("Match", change, old)))
 
-    return recipe
+    return lowering
 
 
-def _assign(s: Speller, variable: int, value: int) -> int:
-    validates = s.node.attr("validate_shape")
+def _assign(e: Emitter, variable: int, value: int) -> int:
+    validates = e.node.attr("validate_shape")
     if validates and validates.b:
-        value = s.exact("Match", value, s.exact("Read", variable))
-    return s.exact("Write", variable, value)
+        value = e.exact("Match", value, e.exact("Read", variable))
+    return e.exact("Write", variable, value)
 
 
 def _composed(node: Node) -> list[str]:
     return [name.decode() for name in node.attr("op_names").list.s]
 
 
-def _composition(s: Speller, x: int) -> int:
-    for name in _composed(s.node):
-        x = _RECIPES[name](s, x)
+def _composition(e: Emitter, x: int) -> int:
+    for name in _composed(e.node):
+        x = _LOWERINGS[name](e, x)
     return x
 
 
-# The ops whose 16-bit kernels round where these recipes do.
+# The ops whose 16-bit kernels round where these lowerings do.
 _IN_16_BITS: dict[str, Callable[..., int]] = {
     **{op: _exact(op) for op in ("Neg", "Abs", "Relu", "Less", "LessEqual", "Equal")},
     **{op: _rounded(op) for op in ("Add", "Sub", "Mul", "Tanh", "Erf", "Erfc")},
     "AddV2": _rounded("Add"),
     "AddN": _add_n,
-    "BiasAdd": lambda s, x, bias: s.rounded("Add", x, s.exact("Bias", bias, x)),
+    "BiasAdd": lambda e, x, bias: e.rounded("Add", x, e.exact("Bias", bias, x)),
     "Square": _square,
     "Maximum": _maximum,
     "Minimum": _minimum,
-    "Greater": lambda s, a, b: s.exact("Less", b, a),
-    "GreaterEqual": lambda s, a, b: s.exact("LessEqual", b, a),
+    "Greater": lambda e, a, b: e.exact("Less", b, a),
+    "GreaterEqual": lambda e, a, b: e.exact("LessEqual", b, a),
     "SelectV2": _exact("Select"),
-    "Relu6": lambda s, x: s.exact("Minimum", s.exact("Relu", x), s.number(6)),
-    "LeakyRelu": lambda s, x: _leaky(s, x, x),
+    "Relu6": lambda e, x: e.exact("Minimum", e.exact("Relu", x), e.number(6)),
+    "LeakyRelu": lambda e, x: _leaky(e, x, x),
     "ReluGrad": _relu_grad,
     "Relu6Grad": _relu6_grad,
     "LeakyReluGrad": _leaky,
     "TanhGrad": _tanh_grad,
     "SigmoidGrad": _sigmoid_grad,
 }
-_RECIPES: dict[str, Callable[..., int]] = {
+_LOWERINGS: dict[str, Callable[..., int]] = {
     **_IN_16_BITS,
     **{op: _exact(op) for op in ("Exp", "Sigmoid", "Sqrt", "Div", "Shape", "Reshape", *BROADCASTS)},
     "RealDiv": _exact("Div"),
-    "Reciprocal": lambda s, x: s.exact("Div", s.number(1), x),
-    "Rsqrt": lambda s, x: s.exact("Div", s.number(1), s.exact("Sqrt", x)),
-    "SquaredDifference": lambda s, a, b: _square(s, s.exact("Sub", a, b)),
+    "Reciprocal": lambda e, x: e.exact("Div", e.number(1), x),
+    "Rsqrt": lambda e, x: e.exact("Div", e.number(1), e.exact("Sqrt", x)),
+    "SquaredDifference": lambda e, a, b: _square(e, e.exact("Sub", a, b)),
     "_UnaryOpsComposition": _composition,
-    "Cast": lambda s, x: s.round_to(s.node.outputs[0].slot.dtype, x),
-    "CastwiseRound": lambda s, x: s.round_to(s.node.attr("to").type, x),
+    "Cast": lambda e, x: e.round_to(e.node.outputs[0].slot.dtype, x),
+    "CastwiseRound": lambda e, x: e.round_to(e.node.attr("to").type, x),
     "ReadVariableOp": _exact("Read"),
     "AssignVariableOp": _assign,
     "AssignAddVariableOp": _adjust("Add"),

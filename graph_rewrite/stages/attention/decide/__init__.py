@@ -12,19 +12,19 @@ from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.graph.walk import reachable, skip
 from castwise.graph_rewrite.plan.changes import Remark
 from castwise.graph_rewrite.stages import Context
 from castwise.graph_rewrite.stages.attention import edits
 from castwise.graph_rewrite.stages.attention.edits import Attention, Cudnn, Step
 
 from . import cudnn
-from .axes import is_product
-from .chains import Link
-from .matching import LeftAlone, Match, looks_like_attention
+from .chains import ChainOp
+from .matching import AttentionMatch, LeftAlone, is_matmul, looks_like_attention
 
 _ON_CPU = "attention runs as one op, which never stores its scores"
 _ON_GPU = "attention runs as cuDNN's fused call, which never stores its scores"
-# Beyond this the products are most of the work, and oneDNN's kernels are the better ones.
+# Beyond this the matmuls are most of the work, and oneDNN's kernels are the better ones.
 _WIDEST = 128
 # With fewer queries, rearranging the keys and values costs more than the scores do.
 _FEWEST_QUERIES = 16
@@ -37,7 +37,7 @@ def decide(body: Body, context: Context) -> Iterator[Attention | Remark]:
     taken: set[Node] = set()
     for softmax in (node for node in softmaxes if node in live):
         try:
-            match = Match(softmax, body.analysed, live)
+            match = AttentionMatch(softmax, body.analysed, live)
             if not taken.isdisjoint(match.nodes()):
                 raise LeftAlone("its scores are the result of another attention")
             edit = _edit(match, body, context, scaled)
@@ -50,16 +50,11 @@ def decide(body: Body, context: Context) -> Iterator[Attention | Remark]:
 
 
 def _live(body: Body) -> set[Node]:
-    """A trace also holds gradients that nobody asked for, such as those of masks."""
+    """The nodes whose values are needed. A trace also holds unused gradients, such as those of masks."""
     graph = body.analysed
     nodes = [graph.by_name[name] for name in body.must_run() if name in graph.by_name]
     nodes += [node for node in graph if _has_effect(node)]
-    live = set(nodes)
-    for node in nodes:
-        new = {tensor.node for tensor in node.inputs} - live
-        live |= new
-        nodes += new
-    return live
+    return set(reachable(nodes, lambda node: [tensor.node for tensor in node.inputs]))
 
 
 def _has_effect(node: Node) -> bool:
@@ -70,18 +65,18 @@ def _has_effect(node: Node) -> bool:
     )
 
 
-def _edit(match: Match, body: Body, context: Context, scaled: set[str]) -> Attention:
+def _edit(match: AttentionMatch, body: Body, context: Context, scaled: set[str]) -> Attention:
     nodes = list(match.nodes())
-    if any(_is_pinned(node, body, context) for node in nodes):
+    if any(_is_decided(node, body, context) for node in nodes):
         raise LeftAlone("a scope, a rule or another setting has decided the type of one of its ops")
     if len({node.proto.device for node in nodes}) > 1:
         raise LeftAlone("its ops are on several devices")
-    sides = [(phase, link) for phase, links in sorted(match.links.items()) for link in links]
-    if any(link.side and link.side.shape is None for _, link in sides):
+    steps = [(phase, op) for phase, ops in sorted(match.phases.items()) for op in ops]
+    if any(op.operand and op.operand.shape is None for _, op in steps):
         raise LeftAlone("the rank of its mask is unknown")
-    # The types that the precision stage has given the products' operands.
-    products = [node for node in nodes if is_product(node) and node.name not in scaled]
-    types = {_lowered(node, body).slots[0].dtype for node in products}
+    # The types that the precision stage has given the matmuls' operands.
+    matmuls = [node for node in nodes if is_matmul(node) and node.name not in scaled]
+    types = {_lowered(node, body).slots[0].dtype for node in matmuls}
     dtype = precision.NAME[types.pop()] if len(types) == 1 else FLOAT32
     form = None
     if context.device(body, match.softmax).kind == "CPU":
@@ -96,12 +91,12 @@ def _edit(match: Match, body: Body, context: Context, scaled: set[str]) -> Atten
         dtype,
         match.batch,
         tuple(
-            (role, _lowered(each.product, body).name, each.place, each.axes)
-            for role, each in match.operands.items()
+            (role, _lowered(node, body).name, place, axes)
+            for role, (node, place, axes) in match.operands.items()
         ),
-        tuple((role, _lowered(product, body).name, axes) for role, (product, axes) in match.results.items()),
-        tuple(tensor.node.name for tensor in match.inner if is_product(tensor.node)),
-        tuple(_step(phase, link, match.inner[link.at]) for phase, link in sides),
+        tuple((role, _lowered(node, body).name, axes) for role, (node, axes) in match.results.items()),
+        tuple(tensor.node.name for tensor in match.inner if is_matmul(tensor.node)),
+        tuple(_step(phase, op, match.inner[op.result]) for phase, op in steps),
         tuple(
             (_lowered(node, body).name, index, match.inner[node.inputs[index]])
             for node, index in match.measures
@@ -110,24 +105,21 @@ def _edit(match: Match, body: Body, context: Context, scaled: set[str]) -> Atten
     )
 
 
-def _step(phase: int, link: Link, axes: str) -> Step:
-    name, shape = (link.side.name, link.side.shape or ()) if link.side else ("", ())
-    return Step(phase, link.op, name, axes, tuple(max(size, -1) for size in shape), repr(link.constant))
+def _step(phase: int, op: ChainOp, axes: str) -> Step:
+    name, shape = (op.operand.name, op.operand.shape or ()) if op.operand else ("", ())
+    return Step(phase, op.kind, name, axes, tuple(max(size, -1) for size in shape), repr(op.constant))
 
 
 def _lowered(node: Node, body: Body) -> Node:
-    """A node that is fetched has given its name to the float32 copy of its result."""
-    found = body.graph.by_name[node.name]
-    while found.op in ("Identity", "Cast", "CastwiseRound"):
-        found = found.inputs[0].node
-    return found
+    """The node after the precision stage. A fetched one has given its name to the cast of its result."""
+    return skip(body.graph.by_name[node.name].outputs[0], ("Identity", "Cast", "CastwiseRound")).node
 
 
-def _is_pinned(node: Node, body: Body, context: Context) -> bool:
-    """The ops between the products run in float32, so a setting that asks for that is met."""
+def _is_decided(node: Node, body: Body, context: Context) -> bool:
+    """Whether a setting forbids fusing it. Between the matmuls, the fused op computes in float32 anyway."""
     rule = context.rules.for_node(body.path + node.name) or context.rules.for_op(node.op)
     is_marked = body.keeps(node) or PINNED in node.proto.attr or REWRITTEN in node.proto.attr
-    if not is_product(node):
+    if not is_matmul(node):
         return body.keeps(node) or bool(rule and rule.compute in precision.ENUM and rule.compute != FLOAT32)
     return (
         is_marked
@@ -136,14 +128,12 @@ def _is_pinned(node: Node, body: Body, context: Context) -> bool:
     )
 
 
-def _check_cpu(match: Match, body: Body, context: Context) -> None:
+def _check_cpu(match: AttentionMatch, body: Body, context: Context) -> None:
     if not context.runs_here(body):
         raise LeftAlone("this graph may be exported or compiled, so on a CPU it holds only stock ops")
-    size_of = {
-        name: size
-        for each in match.operands.values()
-        for name, size in zip(each.axes, each.tensor.shape_hint or ())
-    }
+    size_of: dict[str, int] = {}
+    for operand in match.operands.values():
+        size_of.update(zip(operand.axes, operand.tensor.shape_hint or ()))
     if max(size_of.get(name, 0) for name in (edits.WIDTH, edits.VALUE_WIDTH)) > _WIDEST:
         raise LeftAlone(f"its heads are wider than {_WIDEST} numbers")
     if context.options.mode.automatic and size_of.get(edits.QUERY, _FEWEST_QUERIES) < _FEWEST_QUERIES:
@@ -153,7 +143,7 @@ def _check_cpu(match: Match, body: Body, context: Context) -> None:
         raise LeftAlone("castwise's kernel for it is not available")
 
 
-def _cudnn_form(match: Match, dtype: str, body: Body, context: Context) -> Cudnn:
+def _cudnn_form(match: AttentionMatch, dtype: str, body: Body, context: Context) -> Cudnn:
     if not context.device(body, match.softmax).has_fused_attention or not internals.op_def("XlaCustomCallV2"):
         raise LeftAlone("cuDNN's call needs a GPU of compute capability 8.0 or more, and a recent TensorFlow")
     if not body.compiled:

@@ -1,4 +1,4 @@
-"""Whether cuDNN can compute a match: `softmax(scale * q k' + bias) v`, with or without a causal mask."""
+"""Checks that cuDNN can compute a match: `softmax(scale * q k' + bias) v`, with or without a causal mask."""
 
 from __future__ import annotations
 
@@ -9,33 +9,37 @@ import numpy as np
 
 from castwise.graph_rewrite.analysis.folding import value_of
 from castwise.graph_rewrite.analysis.ranges import Ranges
-from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages.attention import edits
 from castwise.graph_rewrite.stages.attention.edits import KEY, QUERY, SELECTIONS, Cudnn
 
-from .chains import Link
-from .matching import LeftAlone, Match, is_factor
+from .chains import ChainOp
+from .matching import AttentionMatch, LeftAlone, is_factor
 
 _WIDEST = 128
 # A key whose score is lowered by this much gets no weight. It is the smallest mask in common use.
 _MASKED = -1e4
 # Up to here, float32 keeps enough of a score beside the mask.
 _HARMLESS = -1e5
+_ARITHMETIC = {"mul": np.multiply, "div": np.divide, "add": np.add, "sub": np.subtract}
 
 
-def form(match: Match, ranges: Ranges, fed: Container[Node]) -> Cudnn:
+def form(match: AttentionMatch, ranges: Ranges, fed: Container[Node]) -> Cudnn:
     sizes = _sizes(match)
-    links = match.links[edits.SCORES]
+    ops = match.phases[edits.SCORES]
+    # The operand of each op, or None if it is known only at run time.
     values = {
-        link.side: value_of(link.side, fed) for each in match.links.values() for link in each if link.side
+        op: value_of(op.operand, fed) if op.operand else op.constant
+        for phase in match.phases.values()
+        for op in phase
     }
-    scale, masks = _factors(links, values, match)
+    scale, masks = _factors(ops, values, match)
     _check_other_phases(match, values, scale, masks)
-    varying = [link for link in links if link.side and not _is_number(link, values)]
+    varying = [op for op in ops if op.operand and not _is_number(op, values[op])]
     if not varying:
         return Cudnn(sizes, scale, "none")
-    weighs_masked, swallows = bool(masks), any(_may_swallow(link, values, ranges) for link in varying)
-    if all(values[link.side] is not None for link in varying if link.side):
+    weighs_masked, swallows = bool(masks), any(_may_swallow(op, values[op], ranges) for op in varying)
+    if all(values[op] is not None for op in varying):
         bias, is_live = _constant_mask(match, values, sizes[-3:-1])
         has_weight = is_live & (bias > _MASKED)
         weighs_masked &= not (has_weight | (bias <= _MASKED)).all() or not (bias > _MASKED / 10).any(-1).all()
@@ -58,7 +62,7 @@ def form(match: Match, ranges: Ranges, fed: Container[Node]) -> Cudnn:
     return Cudnn(sizes, scale, "bias", weighs_masked, swallows)
 
 
-def _sizes(match: Match) -> tuple[int, ...]:
+def _sizes(match: AttentionMatch) -> tuple[int, ...]:
     size_of: dict[str, int] = {}
     for operand in (match.operands[role] for role in "qkv"):
         if min(operand.tensor.shape or (-1,)) < 1:
@@ -76,23 +80,22 @@ def _sizes(match: Match) -> tuple[int, ...]:
     return tuple(size_of[name] for name in match.batch + QUERY + KEY + edits.WIDTH)
 
 
-def _is_number(link: Link, values: dict[Tensor, Any]) -> bool:
-    value = values[link.side] if link.side else link.constant
-    return link.op not in SELECTIONS and value is not None and np.size(value) == 1
+def _is_number(op: ChainOp, value: Any) -> bool:
+    return op.kind not in SELECTIONS and value is not None and np.size(value) == 1
 
 
-def _factors(links: Sequence[Link], values: dict[Tensor, Any], match: Match) -> tuple[float, Any]:
+def _factors(ops: Sequence[ChainOp], values: dict[ChainOp, Any], match: AttentionMatch) -> tuple[float, Any]:
     """What they multiply a matrix by: a number, and masks of zeros and ones."""
     scale, masks = 1.0, set()
-    for link in (link for link in links if link.op not in ("add", "sub")):
-        value = values[link.side] if link.side else link.constant
-        if _is_number(link, values):
+    for op in (op for op in ops if op.kind not in ("add", "sub")):
+        value = values[op]
+        if _is_number(op, value):
             number = float(np.ravel(value)[0])
-            scale = scale * number if link.op == "mul" else scale / number if number else math.inf
-        elif link.op in SELECTIONS or (
-            link.op == "mul" and value is not None and np.isin(value, (0, 1)).all()
+            scale = scale * number if op.kind == "mul" else scale / number if number else math.inf
+        elif op.kind in SELECTIONS or (
+            op.kind == "mul" and value is not None and np.isin(value, (0, 1)).all()
         ):
-            masks.add((link.op, link.side, match.inner[link.at]))
+            masks.add((op.kind, op.operand, match.inner[op.result]))
         else:
             raise LeftAlone("cuDNN needs a scale that is one constant")
     if not 0 < scale < math.inf:
@@ -100,49 +103,48 @@ def _factors(links: Sequence[Link], values: dict[Tensor, Any], match: Match) -> 
     return scale, masks
 
 
-def _check_other_phases(match: Match, values: dict[Tensor, Any], scale: float, masks: Any) -> None:
+def _check_other_phases(match: AttentionMatch, values: dict[ChainOp, Any], scale: float, masks: Any) -> None:
     """cuDNN has one gradient. After the softmax, only the same masks may come again."""
-    after = match.links[edits.PROBABILITIES]
+    after = match.phases[edits.PROBABILITIES]
     again = _factors(after, values, match)
     if not all(map(is_factor, after)) or again not in ((1, set()), (1, masks)):
         raise LeftAlone("cuDNN cannot change the probabilities before it applies them")
     for phase, expected in ((edits.PROBABILITY_GRADIENT, again), (edits.SCORE_GRADIENT, (scale, masks))):
-        links = match.links.get(phase)
-        found = expected if links is None else _factors(links, values, match)
+        ops = match.phases.get(phase)
+        found = expected if ops is None else _factors(ops, values, match)
         is_same = math.isclose(found[0], expected[0], rel_tol=1e-5) and found[1] == expected[1]
-        if not (is_same and all(map(is_factor, links or ()))):
+        if not (is_same and all(map(is_factor, ops or ()))):
             raise LeftAlone("its gradient is not the usual one")
 
 
-def _may_swallow(link: Link, values: dict[Tensor, Any], ranges: Ranges) -> bool:
-    if link.op not in ("add", "sub") or link.side is None:
+def _may_swallow(op: ChainOp, value: Any, ranges: Ranges) -> bool:
+    """Whether it may add a mask so large that float32 loses the scores beside it."""
+    if op.kind not in ("add", "sub") or op.operand is None:
         return False
-    if values[link.side] is not None:
-        return bool(np.abs(values[link.side]).max() > -_HARMLESS)
+    if value is not None:
+        return bool(np.abs(value).max() > -_HARMLESS)
     # A mask that is made elsewhere looks like an ordinary value.
-    return not -_MASKED / 10 <= ranges[link.side].size <= -_HARMLESS
+    return not -_MASKED / 10 <= ranges[op.operand].size <= -_HARMLESS
 
 
 def _constant_mask(
-    match: Match, values: dict[Tensor, Any], shape: Sequence[int]
+    match: AttentionMatch, values: dict[ChainOp, Any], shape: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """What the steps make of scores of zero, and where the scores count at all."""
     order = match.batch + QUERY + KEY
     bias, is_live = np.zeros(shape, np.float32), np.array(True)
-    for link in match.links[edits.SCORES]:
-        value = np.asarray(values[link.side] if link.side else np.float32(link.constant))
-        names = match.inner[link.at]
-        value = value.reshape((1,) * (len(names) - value.ndim) + value.shape).transpose(
-            list(map(names.index, order))
+    for op in match.phases[edits.SCORES]:
+        value, names = (
+            np.asarray(values[op] if op.operand else np.float32(op.constant)),
+            match.inner[op.result],
         )
-        if link.op in SELECTIONS:
-            is_kept = value == (link.op == "keep")
-            bias, is_live = np.where(is_kept, bias, np.float32(link.constant)), is_live & is_kept
+        value = np.array(value, ndmin=len(names)).transpose(list(map(names.index, order)))
+        if op.kind in SELECTIONS:
+            is_kept = value == (op.kind == "keep")
+            bias, is_live = np.where(is_kept, bias, np.float32(op.constant)), is_live & is_kept
         else:
             with np.errstate(all="ignore"):
-                bias = {"mul": np.multiply, "div": np.divide, "add": np.add, "sub": np.subtract}[link.op](
-                    bias, value
-                )
-            is_live = is_live & (value != 0 if link.op == "mul" else True)
+                bias = _ARITHMETIC[op.kind](bias, value)
+            is_live = is_live & (value != 0 if op.kind == "mul" else True)
     bias, is_live = np.broadcast_arrays(bias, is_live)
     return bias, is_live

@@ -1,21 +1,24 @@
-"""Finds the attention around a Softmax, with its gradient, and proves that nothing else reads it."""
+"""Finds the attention around a Softmax, with its gradient, and proves that it has no other consumers."""
 
 from __future__ import annotations
 
 import string
 from typing import Callable, Container, Iterable, Iterator, NamedTuple
 
-from castwise.graph_rewrite.graph import constants, opinfo
+from castwise.graph_rewrite.graph import constants, matmul, opinfo
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.transposes import untransposed
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.graph.walk import consumers, reachable
 from castwise.graph_rewrite.stages.attention import edits
 from castwise.graph_rewrite.stages.attention.edits import KEY, QUERY, VALUE_WIDTH, WIDTH
 
-from . import axes, chains
-from .axes import RESULT, is_product
-from .chains import Chain, Link
+from . import chains
+from .chains import Chain, ChainOp
 
+# The place of a matmul's result, after those of its operands.
+_RESULT = 2
+# The most nodes that a search visits, which keeps the stage linear.
 _NEARBY = 200
 _BETWEEN = "an op between its products and its softmax is neither a scale nor a mask"
 _AXES = "its softmax is not over the keys, or its axes are not those of attention"
@@ -23,77 +26,79 @@ _GRADIENT = "its gradient is not the usual one"
 
 
 class LeftAlone(Exception):
-    """Says why."""
+    """The attention cannot be fused, for the reason in the message."""
 
 
-class Operand(NamedTuple):
-    product: Node
+class MatmulInput(NamedTuple):
+    node: Node
     place: int
     axes: str
 
     @property
     def tensor(self) -> Tensor:
-        return self.product.inputs[self.place]
+        return self.node.inputs[self.place]
 
 
-class Match:
-    """Raises `LeftAlone` if there is none. Only the `live` nodes count as readers."""
+class AttentionMatch:
+    """The attention around a Softmax; raises `LeftAlone` if there is none. Only `live` consumers count."""
 
     def __init__(self, softmax: Node, graph: Graph, live: Container[Node]) -> None:
         self.softmax = softmax
         self.batch = ""
-        self.operands: dict[str, Operand] = {}
+        self.operands: dict[str, MatmulInput] = {}
         self.results: dict[str, tuple[Node, str]] = {}
-        self.links: dict[int, list[Link]] = {}
+        # For each matrix that `edits` numbers, the ops that are applied to it.
+        self.phases: dict[int, list[ChainOp]] = {}
         # Every tensor that would no longer be computed, with its axes.
         self.inner: dict[Tensor, str] = {}
+        # The consumers that want only an inner tensor's shape, with the index of that input.
         self.measures: list[tuple[Node, int]] = []
         self._graph, self._live = graph, live
-        self._like: list[Tensor] = []
+        self._same_shape: set[Tensor] = set()
         self._ends: set[tuple[Node, int]] = set()
         self._centred: dict[Tensor, tuple[Tensor, Chain]] = {}
 
         self._find_scores()
-        for product, index in self._nearby_products():
-            self._add_end(product, index)
+        for node, index in self._nearby_matmul_uses():
+            self._add_end(node, index)
         if not self.results:
             raise LeftAlone(_BETWEEN)
         # After a softmax over the queries, the result and the values' gradient look like each other.
         out = self.results.get("out")
         if out is None or (GRADIENT.match(out[0].name) and not GRADIENT.match(softmax.name)):
             raise LeftAlone(_AXES)
-        self._check_readers()
+        self._check_consumers()
 
     def _trace(self, top: Tensor, is_root: Callable[[Tensor], bool]) -> Chain | None:
         return chains.trace(top, is_root, self._graph.fed)
 
-    def _take(self, chain: Chain, known: Tensor, names: str) -> None:
+    def _add_chain(self, chain: Chain, known: Tensor, names: str) -> None:
         # A jacobian's gradients have one more axis than the probabilities.
         if len(chain.order[known] or ()) != len(names):
             raise LeftAlone(_GRADIENT)
         self.inner.update(chain.axes(known, names))
-        self._like += chain.like
+        self._same_shape.update(chain.same_shape)
 
-    def _set_links(self, phase: int, links: list[Link]) -> None:
-        if self.links.setdefault(phase, links) != links:
+    def _set_phase(self, phase: int, ops: list[ChainOp]) -> None:
+        if self.phases.setdefault(phase, ops) != ops:
             raise LeftAlone(_GRADIENT)
 
-    def _set_operand(self, role: str, operand: Operand) -> None:
+    def _set_operand(self, role: str, operand: MatmulInput) -> None:
         first = self.operands.setdefault(role, operand)
         if set(operand.axes) - set(self.batch) != set(edits.MATRICES[role]):
             raise LeftAlone(_AXES)
-        # Grappler folds a Transpose into some products and not others.
+        # Grappler folds a Transpose into some matmuls and not others.
         is_fed = self._graph.fed.__contains__
-        if len({untransposed(each.tensor, each.axes, is_fed) for each in (first, operand)}) > 1:
+        if len({untransposed(use.tensor, use.axes, is_fed) for use in (first, operand)}) > 1:
             raise LeftAlone(_GRADIENT)
 
     def _find_scores(self) -> None:
         top = self.softmax.inputs[0]
-        chain = self._trace(top, lambda tensor: is_product(tensor.node))
+        chain = self._trace(top, lambda tensor: is_matmul(tensor.node))
         if chain is None:
             raise LeftAlone(_BETWEEN if top.shape else "the rank of its scores is unknown")
-        product, letters = chain.root.node, string.ascii_lowercase[: len(chain.order[top] or ()) - 1]
-        found = axes.named(product, RESULT, chain.axes(top, letters + KEY)[chain.root], WIDTH)
+        node, letters = chain.root.node, string.ascii_lowercase[: len(chain.order[top] or ()) - 1]
+        found = _name_axes(node, _RESULT, chain.axes(top, letters + KEY)[chain.root], WIDTH)
         if found is None or (KEY in found[0]) == (KEY in found[1]):
             raise LeftAlone(_AXES)
         keys = int(KEY in found[1])
@@ -102,28 +107,28 @@ class Match:
         if not own:
             raise LeftAlone("it has one query for each head, so there are no scores to save")
         # The kernel works on blocks of queries, so the longest axis is theirs.
-        size_of = dict(zip(found[1 - keys], product.inputs[1 - keys].shape_hint or ()))
+        size_of = dict(zip(found[1 - keys], node.inputs[1 - keys].shape_hint or ()))
         query = max(own, key=lambda letter: (size_of.get(letter, 0), found[1 - keys].index(letter)))
         self.batch = letters.replace(query, "")
-        self._set_operand("q", Operand(product, 1 - keys, found[1 - keys].replace(query, QUERY)))
-        self._set_operand("k", Operand(product, keys, found[keys]))
-        self._take(chain, top, letters.replace(query, QUERY) + KEY)
-        self._set_links(edits.SCORES, chain.links)
+        self._set_operand("q", MatmulInput(node, 1 - keys, found[1 - keys].replace(query, QUERY)))
+        self._set_operand("k", MatmulInput(node, keys, found[keys]))
+        self._add_chain(chain, top, letters.replace(query, QUERY) + KEY)
+        self._set_phase(edits.SCORES, chain.ops)
         self.inner[self.softmax.outputs[0]] = self.inner[top]
 
-    def _nearby_products(self) -> list[tuple[Node, int]]:
-        products, nodes = [], [self.softmax]
-        for node in nodes:
-            for user, index in (use for use in node.outputs[0].uses if use[0] in self._live):
-                if is_product(user):
-                    products.append((user, index))
-                elif user.op in chains.OPS and user not in nodes and len(nodes) < _NEARBY:
-                    nodes.append(user)
-        return products
+    def _uses(self, tensor: Tensor) -> list[tuple[Node, int]]:
+        return [use for use in tensor.uses if use[0] in self._live]
 
-    def _add_end(self, product: Node, index: int) -> None:
-        """Takes a product of the probabilities, or of the scores' gradient. Any other is a second reader."""
-        top = product.inputs[index]
+    def _nearby_matmul_uses(self) -> list[tuple[Node, int]]:
+        def onward(tensor: Tensor) -> list[Tensor]:
+            return [user.outputs[0] for user, _ in self._uses(tensor) if user.op in chains.OPS]
+
+        nearby = reachable(self.softmax.outputs, onward, _NEARBY)
+        return [use for tensor in nearby for use in self._uses(tensor) if is_matmul(use[0])]
+
+    def _add_end(self, node: Node, index: int) -> None:
+        """Adds a matmul of the probabilities, or of the scores' gradient. Any other is a second consumer."""
+        top = node.inputs[index]
         chain = self._trace(top, self._is_centred)
         is_gradient = chain is not None
         chain = chain or self._probabilities(top)
@@ -132,20 +137,20 @@ class Match:
         if is_gradient:
             self._add_gradient(chain)
         else:
-            if any(link.side and _is_random(link.side) for link in chain.links):
+            if any(op.operand and _is_random(op.operand) for op in chain.ops):
                 raise LeftAlone("its dropout is active")
-            self._take(chain, chain.root, self.inner[chain.root])
-            self._set_links(edits.PROBABILITIES, chain.links)
-        found = axes.named(product, index, self.inner[top], WIDTH if is_gradient else VALUE_WIDTH)
+            self._add_chain(chain, chain.root, self.inner[chain.root])
+            self._set_phase(edits.PROBABILITIES, chain.ops)
+        found = _name_axes(node, index, self.inner[top], WIDTH if is_gradient else VALUE_WIDTH)
         if found is None:
             raise LeftAlone(_AXES)
         roles = (("k", "dq"), ("q", "dk")) if is_gradient else (("v", "out"), ("dy", "dv"))
-        operand, result = roles[KEY in found[RESULT]]
-        self._set_operand(operand, Operand(product, 1 - index, found[1 - index]))
+        operand, result = roles[KEY in found[_RESULT]]
+        self._set_operand(operand, MatmulInput(node, 1 - index, found[1 - index]))
         if result in self.results:
             raise LeftAlone(_GRADIENT if result != "out" else "two products read its probabilities")
-        self.results[result] = product, found[RESULT]
-        self._ends.add((product, index))
+        self.results[result] = node, found[_RESULT]
+        self._ends.add((node, index))
 
     def _probabilities(self, top: Tensor) -> Chain | None:
         return self._trace(top, lambda tensor: tensor.node is self.softmax)
@@ -161,7 +166,7 @@ class Match:
             return False
         for one, other in (terms.node.inputs, terms.node.inputs[::-1]) if terms.node.op == "Mul" else ():
             chain = self._probabilities(other) if one is gradient else None
-            if chain and not chain.links and chain.order[chain.root] == chain.order[other]:
+            if chain and not chain.ops and chain.order[chain.root] == chain.order[other]:
                 self._centred[tensor] = terms, chain
         return tensor in self._centred
 
@@ -169,28 +174,28 @@ class Match:
         names = self.inner[self.softmax.outputs[0]]
         (terms, weights), (gradient, total) = self._centred[chain.root], chain.root.node.inputs
         self.inner.update({terms: names, total: ""})
-        self._take(weights, weights.root, names)
-        self._take(chain, chain.root, names)
+        self._add_chain(weights, weights.root, names)
+        self._add_chain(chain, chain.root, names)
         # Grappler may have moved other factors onto the probabilities.
-        links, factors = [], 0
-        for link in chain.links:
-            factor = self._probabilities(link.side) if link.side and link.op == "mul" else None
-            if factor and link.side:
-                self._take(factor, factor.root, names)
-                factors += 1 if self.inner[link.side] == self.inner[link.at] else 2
-            links += factor.links if factor else [link]
-        source = self._trace(gradient, lambda tensor: is_product(tensor.node))
-        if factors != 1 or source is None or not all(map(is_factor, links)):
+        ops, factors = [], 0
+        for op in chain.ops:
+            factor = self._probabilities(op.operand) if op.operand and op.kind == "mul" else None
+            if factor and op.operand:
+                self._add_chain(factor, factor.root, names)
+                factors += 1 if self.inner[op.operand] == self.inner[op.result] else 2
+            ops += factor.ops if factor else [op]
+        source = self._trace(gradient, lambda tensor: is_matmul(tensor.node))
+        if factors != 1 or source is None or not all(map(is_factor, ops)):
             raise LeftAlone(_GRADIENT)
-        self._set_links(edits.SCORE_GRADIENT, links)
-        self._take(source, gradient, names)
-        self._set_links(edits.PROBABILITY_GRADIENT, source.links)
-        found = axes.named(source.root.node, RESULT, self.inner[source.root], VALUE_WIDTH)
+        self._set_phase(edits.SCORE_GRADIENT, ops)
+        self._add_chain(source, gradient, names)
+        self._set_phase(edits.PROBABILITY_GRADIENT, source.ops)
+        found = _name_axes(source.root.node, _RESULT, self.inner[source.root], VALUE_WIDTH)
         if found is None:
             raise LeftAlone(_GRADIENT)
         for index in (0, 1):
             self._set_operand(
-                "v" if KEY in found[index] else "dy", Operand(source.root.node, index, found[index])
+                "v" if KEY in found[index] else "dy", MatmulInput(source.root.node, index, found[index])
             )
 
     def _add_views(self) -> None:
@@ -201,83 +206,90 @@ class Match:
                 view = user.outputs[0]
                 chain = None if view in self.inner else self._trace(view, self.inner.__contains__)
                 if chain and self.inner[tensor]:
-                    self._take(chain, tensor, self.inner[tensor])
+                    self._add_chain(chain, tensor, self.inner[tensor])
                     tensors.append(view)
 
-    def _check_readers(self) -> None:
+    def _check_consumers(self) -> None:
         self._add_views()
         nodes = {tensor.node for tensor in self.inner}
-        pinned = nodes & (self._graph.fed | self._graph.fetched)
-        readers = []
+        escaping = []
         for tensor, names in self.inner.items():
-            for user, index in (use for use in tensor.uses if use[0] in self._live):
+            for user, index in self._uses(tensor):
                 if user.op in opinfo.IGNORE_VALUES and names:
                     self.measures.append((user, index))
                 elif user not in nodes and (user, index) not in self._ends:
-                    readers.append(tensor)
-        sides = [link.side for links in self.links.values() for link in links]
-        if (
-            pinned
-            or readers
-            or not all(tensor in self.inner for tensor in self._like)
-            or self.inner.keys() & sides
-        ):
-            is_gradient = readers and all(_upstream(t, lambda each: each in self._centred) for t in readers)
-            raise LeftAlone(
-                "its bias or its scale needs a gradient"
-                if is_gradient
-                else "something else reads its scores or probabilities"
-            )
-        for role, (product, names) in self.results.items():
-            self._check_result(role, product, names)
+                    escaping.append(tensor)
+        if escaping and all(any(map(self._centred.__contains__, _upstream(t))) for t in escaping):
+            raise LeftAlone("its bias or its scale needs a gradient")
+        is_pinned = nodes & (self._graph.fed | self._graph.fetched)
+        is_operand = any(op.operand in self.inner for ops in self.phases.values() for op in ops)
+        if escaping or is_pinned or is_operand or not self._same_shape <= self.inner.keys():
+            raise LeftAlone("something else reads its scores or probabilities")
+        for role, (node, names) in self.results.items():
+            self._check_result(role, node, names)
 
-    def _check_result(self, role: str, product: Node, names: str) -> None:
+    def _check_result(self, role: str, node: Node, names: str) -> None:
         """The fused gradient of a broadcast operand comes summed, so the graph must sum it anyway."""
         operand = self.operands.get(edits.RESULTS[role]) if role != "out" else None
         wanted = operand.axes if operand else self.batch + edits.MATRICES["dy"]
         if not set(wanted) <= set(names) <= set(self.batch + wanted):
             raise LeftAlone(_AXES)
         size_of = dict(zip(operand.axes, operand.tensor.shape or ())) if operand else {}
-        grown = (
-            size_of.get(name, 1) == 1 != size for name, size in zip(names, product.outputs[0].shape or ())
-        )
-        readers = {user.op for user, _ in product.outputs[0].uses if user in self._live}
-        if operand and any(grown) and readers != {"Sum"}:
+        grown = (size_of.get(name, 1) == 1 != size for name, size in zip(names, node.outputs[0].shape or ()))
+        if operand and any(grown) and {user.op for user, _ in self._uses(node.outputs[0])} != {"Sum"}:
             raise LeftAlone(_GRADIENT)
 
     def nodes(self) -> Iterator[Node]:
         yield from (tensor.node for tensor in self.inner)
-        yield from (product for product, _ in self.results.values())
+        yield from (node for node, _ in self.results.values())
 
 
-def is_factor(link: Link) -> bool:
-    return link.op in ("mul", "div") or (link.op in edits.SELECTIONS and link.constant == 0)
+def is_matmul(node: Node) -> bool:
+    return opinfo.info(node.op).kind is opinfo.Kind.MATMUL and len(node.data()) == 2
 
 
-def _is_random(side: Tensor) -> bool:
-    return _upstream(side, lambda tensor: opinfo.info(tensor.node.op).random)
+def _name_axes(node: Node, place: int, names: str, other: str) -> list[str] | None:
+    """The axes of a matmul's operands and result, given the `names` at one place.
+
+    None unless it has exactly one more axis, which gets the name `other`.
+    """
+    written = matmul.equation(node)
+    equation = written and written.expanded([len(tensor.shape or ()) for tensor in node.inputs])
+    if equation is None:
+        return None
+    terms = (*equation.operands, equation.result)
+    labels, name_of = "".join(terms), dict(zip(terms[place], names))
+    # No diagonal, and no axis that only one operand sums over.
+    is_plain = all(len(set(term)) == len(term) for term in terms) and 1 not in map(labels.count, labels)
+    if not is_plain or len(terms[place]) != len(names) or len(set(labels) - set(name_of)) != 1:
+        return None
+    return ["".join(name_of.get(label, other) for label in term) for term in terms]
 
 
-def _upstream(top: Tensor, is_wanted: Callable[[Tensor], bool]) -> bool:
-    """Searches the few tensors that it is made from, up to the matrix ops."""
-    tensors = [top]
-    for tensor in tensors:
-        if tensor.node.op not in opinfo.ALLOW | opinfo.IGNORE_VALUES and len(tensors) < _NEARBY:
-            tensors += [each for each in tensor.node.inputs if each not in tensors]
-    return any(map(is_wanted, tensors))
+def is_factor(op: ChainOp) -> bool:
+    return op.kind in ("mul", "div") or (op.kind in edits.SELECTIONS and op.constant == 0)
+
+
+def _is_random(operand: Tensor) -> bool:
+    return any(opinfo.info(tensor.node.op).random for tensor in _upstream(operand))
+
+
+def _upstream(top: Tensor) -> Iterator[Tensor]:
+    """The nearest tensors that `top` is computed from, up to the matrix ops."""
+    stops = opinfo.ALLOW | opinfo.IGNORE_VALUES
+    return reachable([top], lambda tensor: () if tensor.node.op in stops else tensor.node.inputs, _NEARBY)
 
 
 def looks_like_attention(softmax: Node) -> bool:
-    """Whether products are close on both sides, so that a user would want to know why it stays."""
+    """Whether matmuls are close before and after it, so that a user would want to know why it stays."""
 
-    def reaches_product(step: Callable[[Node], Iterable[Node]]) -> bool:
-        nodes = [softmax]
-        for node in nodes:
-            if node.op not in opinfo.ALLOW and len(nodes) < _NEARBY // 8:
-                nodes += [each for each in step(node) if each not in nodes and not GRADIENT.match(each.name)]
-        return any(map(is_product, nodes))
+    def reaches_matmul(neighbours: Callable[[Node], Iterable[Node]]) -> bool:
+        def step(node: Node) -> Iterable[Node]:
+            return (
+                () if node.op in opinfo.ALLOW else (n for n in neighbours(node) if not GRADIENT.match(n.name))
+            )
 
-    def readers(node: Node) -> Iterator[Node]:
-        return (user for tensor in node.outputs for user, _ in tensor.uses if user.data())
+        return any(map(is_matmul, reachable([softmax], step, _NEARBY // 8)))
 
-    return reaches_product(lambda node: (t.node for t in node.data())) and reaches_product(readers)
+    is_after_matmul = reaches_matmul(lambda node: (tensor.node for tensor in node.data()))
+    return is_after_matmul and reaches_matmul(lambda node: filter(Node.data, consumers(node)))

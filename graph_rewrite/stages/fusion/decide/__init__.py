@@ -7,6 +7,7 @@ from typing import Iterator
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Names, Node
+from castwise.graph_rewrite.graph.walk import reachable
 from castwise.graph_rewrite.stages import Context
 from castwise.graph_rewrite.stages.fusion import steps
 from castwise.graph_rewrite.stages.fusion.edits import Fuse
@@ -41,9 +42,9 @@ def decide(body: Body, context: Context) -> Iterator[Fuse]:
 
 def _gains(group: Group) -> bool:
     """Alone, only a sum or 16-bit arithmetic gains, since TensorFlow's kernels for those are slow."""
-    first = group.nodes[0]
-    if len(group.nodes) > 1 or first.op in steps.REDUCTIONS:
-        return len(group.nodes) > 1 or steps.is_final(first)
+    first, *others = group.nodes
+    if others or (first.op in steps.REDUCTIONS and steps.is_final(first)):
+        return True
     return first.op in opinfo.ARITHMETIC and first.outputs[0].slot.dtype in steps.ROUNDING
 
 
@@ -58,28 +59,26 @@ def _edits(
     roots = {root for group in groups for root in group.roots}
     stored = {root for root in roots if root.outputs and (root in read or not root.outputs[0].uses)}
 
-    pending = [*targets, *(control for node in kept for control in node.controls)]
-    pending += [node for group in groups for node in group.waits]
-    awaited: dict[Node, list[Node]] = {}
-    for node in pending:
-        if node in gone and node not in stored and node not in awaited:
-            awaited[node] = [] if node in roots else grouping.instead_of(node)
-            pending += awaited[node]
+    def replacements(node: Node) -> list[Node]:
+        return grouping.control_replacements(node) if node in gone and node not in roots else []
 
+    # A node that is gone may still be a control dependency, and then a NoOp stands in for it.
+    controls = [control for node in kept for control in node.controls]
+    controls += [control for group in groups for control in group.controls]
+    awaited = gone.intersection(reachable([*targets, *controls], replacements)) - stored
     names = Names(graph.by_name)
     for group in groups:
         name = names.fresh(f"{group.roots[-1].name}/castwise_fused")
         # An inlined node may be in several groups, and the first of them leaves its stand-in.
-        stand_ins = [
-            (node.name, _names(awaited.pop(node)) or (name,)) for node in group.nodes if node in awaited
-        ]
+        stand_ins = [(n.name, _names(replacements(n)) or (name,)) for n in group.nodes if n in awaited]
+        awaited.difference_update(group.nodes)
         yield Fuse(
             name,
             _UPDATE if any(node.op in steps.WRITES for node in group.nodes) else _REASON,
             _names(group.nodes),
             group.roots[0].proto.device,
             _names([root for root in group.roots if root in stored]),
-            _names(group.waits),
+            _names(group.controls),
             tuple(stand_ins),
         )
 

@@ -1,4 +1,4 @@
-"""Which nodes may be part of a fused op."""
+"""Finds the nodes that may be part of a fused op, and those among them that would gain."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def settings(body: Body, context: Context, fetched: set[Node]) -> dict[Node, Has
     return {
         node: (node.proto.device, when[node], feeds[node])
         for node in graph
-        if steps.is_known(node)
+        if steps.can_lower(node)
         and node not in graph.fed
         and _PINNING_ATTRIBUTES.isdisjoint(node.proto.attr)
         and _is_on_cpu(node, body, context)
@@ -41,19 +41,19 @@ def settings(body: Body, context: Context, fetched: set[Node]) -> dict[Node, Has
 
 def for_chains(nodes: Iterable[Node]) -> set[Node]:
     """Those of the nodes, which come producers first, that gain from being part of a chain."""
-    found: set[Node] = set()
+    chosen: set[Node] = set()
     for node in nodes:
-        if node.op not in steps.ON_VARIABLES and _is_worth_it(node, found):
-            found.add(node)
-    return found
+        if node.op not in steps.ON_VARIABLES and _is_worth_it(node, chosen):
+            chosen.add(node)
+    return chosen
 
 
-def _is_worth_it(node: Node, found: set[Node]) -> bool:
+def _is_worth_it(node: Node, chosen: set[Node]) -> bool:
     if node.op in ("Shape", "Reshape"):
         # Otherwise a tensor would have to be written only to be measured, or to be read again.
         source = node.inputs[0]
         goes_on = node.op == "Shape" or extents.may_be_alike(source.shape_hint, node.outputs[0].shape_hint)
-        return goes_on and source.node in found and not steps.is_final(source.node)
+        return goes_on and source.node in chosen and not steps.is_final(source.node)
     if node.op in steps.BROADCASTS:
         return extents.is_large(node.outputs[0]) and not (
             node.op == "Tile" and extents.repeats_elements(node)
@@ -65,8 +65,8 @@ def _is_worth_it(node: Node, found: set[Node]) -> bool:
 
 def _joins_filter_gradient(node: Node) -> bool:
     """oneDNN computes a bias's gradient along with the filter's, if both read the same tensor."""
-    readers = ((user.op, index) for user, index in node.inputs[0].uses)
-    return node.op == "BiasAddGrad" and ("Conv2DBackpropFilter", 2) in readers and internals.onednn_enabled()
+    uses = ((user.op, index) for user, index in node.inputs[0].uses)
+    return node.op == "BiasAddGrad" and ("Conv2DBackpropFilter", 2) in uses and internals.onednn_enabled()
 
 
 def _ends_matrix_op(node: Node) -> bool:

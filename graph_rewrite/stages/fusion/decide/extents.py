@@ -18,13 +18,13 @@ def has_large(graph: Graph) -> bool:
 
 
 def is_large(tensor: Tensor) -> bool:
-    """In a graph that has large tensors, one of unknown rank may well be large."""
+    """Whether it may outgrow the cache. Among large tensors, one of unknown rank may well do so."""
     margin = _MARGIN_OF_A_GUESS if tensor.guessed else 1
     return tensor.shape_hint is None or sizes.product(tensor.shape_hint) * margin >= LARGE
 
 
 def may_be_alike(a: Shape, b: Shape) -> bool:
-    """Whether one sweep can serve both shapes: they differ at most in how they divide their rows."""
+    """Whether one loop nest can serve both shapes: they differ at most in how they divide their rows."""
     return a is None or b is None or (a[-1:] == b[-1:] and sizes.product(a) == sizes.product(b))
 
 

@@ -1,6 +1,6 @@
 """Gathers the update of each variable into a group: its reads, its arithmetic and its writes.
 
-An optimizer spells an update as a dozen ops, each a pass over memory. As one op it reads the gradient, the
+An optimizer writes an update as a dozen ops, each a pass over memory. As one op it reads the gradient, the
 slots and the variable once, and writes them in place. No optimizer is known by name.
 
 A group runs in the turn of its last node, its *exit*. A node joins only if the group alone reads its
@@ -13,6 +13,7 @@ from __future__ import annotations
 from typing import Hashable, Mapping
 
 from castwise.graph_rewrite.graph.view import Graph, Node
+from castwise.graph_rewrite.graph.walk import consumers, dependencies, reachable
 from castwise.graph_rewrite.stages.fusion import steps
 
 from . import extents
@@ -27,16 +28,16 @@ _MOST_NODES = 64
 def groups(graph: Graph, setting: Mapping[Node, Hashable], fetched: set[Node]) -> list[Group]:
     """`setting` has the nodes that may be fused, each with where and when it runs."""
     position = {node: index for index, node in enumerate(graph)}
-    waiters: dict[Node, list[Node]] = {}
+    control_outputs: dict[Node, list[Node]] = {}
     for node in graph:
         for control in node.controls:
-            waiters.setdefault(control, []).append(node)
+            control_outputs.setdefault(control, []).append(node)
     exit_of: dict[Node, Node] = {}
     members: dict[Node, list[Node]] = {}
 
     def exit_to_join(node: Node) -> Node | None:
-        users = [user for tensor in node.outputs for user, _ in tensor.uses]
-        later = waiters.get(node, [])
+        users = consumers(node)
+        later = control_outputs.get(node, [])
         # A write hands its value on to the next op on the same variable.
         linked = users or [other for other in later if _share_variable(node, other)]
         last = exit_of.get(min(linked, key=position.__getitem__)) if linked else None
@@ -62,8 +63,8 @@ def groups(graph: Graph, setting: Mapping[Node, Hashable], fetched: set[Node]) -
     for last, backwards in members.items():
         nodes = backwards[::-1]
         if len(nodes) >= (2 if extents.is_large(last.inputs[-1]) else _FEWEST_NODES):
-            waits = {control for node in nodes for control in node.controls}.difference(nodes)
-            found.append(Group(nodes, nodes, sorted(waits, key=position.__getitem__)))
+            controls = {control for node in nodes for control in node.controls}.difference(nodes)
+            found.append(Group(nodes, nodes, sorted(controls, key=position.__getitem__)))
     return found[::-1]
 
 
@@ -76,18 +77,14 @@ def _share_variable(write: Node, other: Node) -> bool:
 
 
 def _follows_read(assignment: Node) -> bool:
-    """Then the variable exists. A first assignment would have to create it."""
-    before = [assignment]
-    for node in before:
-        if node is not assignment and _share_variable(assignment, node):
-            return True
-        if len(before) < _MOST_NODES:
-            before += [*node.controls, *(tensor.node for tensor in node.inputs)]
-    return False
+    """Whether the variable is sure to exist. A first assignment would have to create it."""
+    before = reachable(dependencies(assignment), dependencies, _MOST_NODES)
+    return any(_share_variable(assignment, node) for node in before)
 
 
 def _narrows_weights(node: Node) -> bool:
-    """Once a sparse op has used a variable, TensorFlow copies it for every read. A fused read does not."""
+    """Whether it is the only consumer of a large variable's read, and casts it."""
+    # Once a sparse op has used a variable, TensorFlow copies it for every read. A fused read does not.
     if node.op != "Cast" or node.inputs[0].node.op != "ReadVariableOp":
         return False
     return len(node.inputs[0].uses) == 1 and extents.is_large(node.inputs[0])

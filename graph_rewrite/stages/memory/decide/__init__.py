@@ -1,4 +1,4 @@
-"""Decides whether a body is worth the stage, and then asks `storage` and `order`."""
+"""Decides whether a body has enough memory to save, and if so what to recompute and in which order."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages import Context
 from castwise.graph_rewrite.stages.memory.edits import Drop, Recompute, Wait
 
-from .order import Order
+from .order import Timeline
 from .storage import Storage
 
 # A body in which less than this could be freed is left alone.
@@ -35,25 +35,25 @@ def decide(body: Body, context: Context) -> Iterator[Recompute | Drop | Wait]:
         return
     graph = body.sized()
     goals = _goals(body)
-    waits = ControlDependencies(graph, goals)
-    needed = [node for node in graph if waits.is_needed(node)]
+    dependencies = ControlDependencies(graph, goals)
+    needed = [node for node in graph if dependencies.is_needed(node)]
     large = Large(graph.nodes, _SMALLEST_BYTES)
     order = frugal_order(needed, large)
     pinned = graph.fed.union(*goals)
     storage = Storage(graph, order, large, pinned)
     if storage.saved >= worthwhile:
-        yield from Order(graph, large, waits, storage).edits(order, pinned)
+        yield from Timeline(graph, large, dependencies, storage).edits(order, pinned)
 
 
 def _costs_speed(context: Context) -> bool:
-    """On a device that computes in 16 bits, its work shows, and most tensors have shrunk already."""
+    """Whether recomputing would slow the step. In native 16 bits it shows, and tensors are small already."""
     where = context.machine.device()
     is_native = context.options.dtype_on(where) in where.fast
     return is_native and not context.options.limits_memory
 
 
 def _goals(body: Body) -> list[list[Node]]:
-    """A graph's fetches may be asked for one at a time. A function runs as a whole."""
+    """The groups of nodes that may be run separately: each fetch of a graph, or a function as a whole."""
     goals = [body.graph.by_name[name] for name in body.must_run()]
     if body.is_function:
         return [[*goals, *(node for node in body.graph if node.op == "_Retval")]]

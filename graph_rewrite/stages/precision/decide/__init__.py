@@ -2,85 +2,49 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Container, Iterator, Mapping, Sequence
-
-from tensorflow.core.framework import types_pb2
+from typing import Any, Iterator, Mapping, Sequence
 
 from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.analysis import statistics
-from castwise.graph_rewrite.analysis.network import Network
-from castwise.graph_rewrite.analysis.scaling import Unscaled
-from castwise.graph_rewrite.analysis.sensitivity import Sensitivity
 from castwise.graph_rewrite.graph import opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
-from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.stages import Context, Decide
 from castwise.graph_rewrite.stages.precision.edits import Detach, Guard, Hoist, Narrow, Order, Round
 
 from . import scales
-from .choice import Choice, Choices, Shared
-from .planner import Planner
-
-_FLOAT_NAMES = {**precision.NAME, types_pb2.DT_DOUBLE: "float64"}
+from .choice import Choice, Choices
+from .planner import Planner, ProgramFacts, written_type
 
 
 def decide(bodies: Sequence[Body], context: Context) -> dict[Body, list[Any]]:
-    shared = _shared(context)
-    for body in context.program.forward_bodies:
-        shared.earlier.update(Planner(body, context, shared).decide().of)
-    planned = {}
-    for body in bodies:
-        planned[body] = Planner(body, context, shared).decide()
-        shared.earlier.update(planned[body].of)
-    chosen = [choice for choices in planned.values() for choice in choices.of.values()]
+    facts, planned = ProgramFacts(context), {}
+    # A backward function's choices depend on those for its forward function, which is not rewritten here.
+    for body in (*context.program.forward_bodies, *bodies):
+        planned[body] = Planner(body, context, facts).decide()
+        facts.earlier.update(planned[body].of)
+    chosen = [choice for body in bodies for choice in planned[body].of.values()]
     lowers = any(choice.lowered or choice.round_results for choice in chosen)
     may_overflow = any(choice.dtype == precision.FLOAT16 for choice in chosen)
     runs = context.program.runs()
     return {
         body: [
-            *_decisions(
-                body, choices.of, choices.settled if lowers else (), choices.open_to_rules, runs[body]
-            ),
-            *_edits(body, choices, context, may_overflow),
+            *_decisions(body, planned[body], runs[body], lowers),
+            *_edits(body, planned[body], context, may_overflow),
         ]
-        for body, choices in planned.items()
+        for body in bodies
     }
 
 
-def _shared(context: Context) -> Shared:
-    program = context.program
-    needs = Sensitivity(program)
-    logits = needs.logits() if any(body.compiled for body in program.bodies) else set()
-    last: set[Node] = set()
-    outside: set[Node] = set()
-    if context.options.mode.automatic and program.backward.forward:
-        network = Network(program.flow, program.backward, program.roles, program.outputs)
-        last, outside = network.last, network.outside
-    authored = next(filter(_is_written_in_16_bits, program.flow.body), None)
-    unscaled = functools.lru_cache(maxsize=None)(lambda: Unscaled(program))
-    exact = needs.around_gradients()
-    return Shared(needs, logits | last, last, outside, authored, exact, set(), unscaled, {})
-
-
-def _is_written_in_16_bits(node: Node) -> bool:
-    if not (node.op in opinfo.ALLOW or node.op in opinfo.REMAPPED):
-        return False
-    # The remapper drops the mark of an op that castwise has lowered, but not those of its casts.
-    is_ours = any(REWRITTEN in each.proto.attr for each in (node, *(tensor.node for tensor in node.inputs)))
-    return not is_ours and _written_type(node) in (precision.FLOAT16, precision.BFLOAT16)
-
-
 def idle(reason: str) -> Decide:
+    """Takes the place of `decide` where the stage is left out, so that the plan still lists every node."""
+
     def describe(bodies: Sequence[Body], context: Context) -> dict[Body, Iterator[Decision]]:
         runs = context.program.runs()
-        return {
-            body: _decisions(body, dict.fromkeys(body.graph, Choice(reason)), (), (), runs[body])
-            for body in bodies
-        }
+        choices = {body: Choices(dict.fromkeys(body.graph, Choice(reason))) for body in bodies}
+        return {body: _decisions(body, choices[body], runs[body], marks=False) for body in bodies}
 
     return describe
 
@@ -93,7 +57,7 @@ def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -
         if choices.of[node].lowered:
             reason = "a variable is cast only after the writes that its reader waits for"
             yield Order(node.name, reason, tuple(inputs))
-    for node in (node for node in body.graph if node in choices.unscaled_followers):
+    for node in (node for node in body.graph if node in choices.unscaled_infer_ops):
         narrow = tuple(i for i, tensor in enumerate(node.inputs) if choices.is_stored_in_16_bits(tensor))
         if narrow and not context.is_compiled(body):
             yield Order(node.name, "a value waits in 16 bits until its float32 gradient arrives", narrow)
@@ -113,21 +77,16 @@ def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -
         yield Round("", "values are rounded by one op of castwise's, in place of two casts")
 
 
-def _decisions(
-    body: Body,
-    choices: Mapping[Node, Choice],
-    settled: Container[Node],
-    open_to_rules: Container[Node],
-    runs: int,
-) -> Iterator[Decision]:
+def _decisions(body: Body, choices: Choices, runs: int, marks: bool) -> Iterator[Decision]:
+    """The plan's entry for each node. Without `marks`, no float32 node is marked as rewritten."""
     for node in body.graph:
-        choice = choices[node]
+        choice = choices.of[node]
         lowered = choice.lowered
-        dtype = choice.dtype if lowered else _written_type(node)
+        dtype = choice.dtype if lowered else written_type(node)
         is_matrix_op = dtype and (node.op in opinfo.ALLOW or node.op in opinfo.REMAPPED)
         once = (node.op in opinfo.ALLOW and sizes.flops(node)) or 0
         if node.op == "Const" and dtype == precision.FLOAT32:
-            dtype = _type_of_readers(node, choices)
+            dtype = _type_of_consumers(node, choices.of)
         yield Decision(
             node.name,
             node.op,
@@ -141,18 +100,12 @@ def _decisions(
             tuple([tensor.node.name for tensor in node.inputs]),
             body.number,
             choice.round_results or (precision.FLOAT32 if choice.float32_results else ""),
-            node.op in opinfo.ALLOW if lowered else node in settled,
-            policy.ALLOW if not lowered and node in open_to_rules else "",
+            node.op in opinfo.ALLOW if lowered else marks and node in choices.to_mark,
+            policy.ALLOW if not lowered and node in choices.open_to_rules else "",
         )
 
 
-def _written_type(node: Node) -> str:
-    emulated = node.proto.attr[REWRITTEN].s if REWRITTEN in node.proto.attr else b""
-    slots = (*(tensor.slot for tensor in node.outputs), *node.slots)
-    return emulated.decode() or next((_FLOAT_NAMES[s.dtype] for s in slots if s.dtype in _FLOAT_NAMES), "")
-
-
-def _type_of_readers(constant: Node, choices: Mapping[Node, Choice]) -> str:
+def _type_of_consumers(constant: Node, choices: Mapping[Node, Choice]) -> str:
     uses = constant.outputs[0].uses
     types = {choices[user].dtype if user.slots[i].lowerable else precision.FLOAT32 for user, i in uses}
     return types.pop() if len(types) == 1 else precision.FLOAT32

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Callable, NamedTuple
+from typing import NamedTuple
 
-from castwise.graph_rewrite.analysis.scaling import Unscaled
-from castwise.graph_rewrite.analysis.sensitivity import Sensitivity
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
 
 class Choice(NamedTuple):
+    """The type of one node, and why it has it."""
+
     reason: str
     detail: str = ""
     dtype: str = FLOAT32
@@ -30,28 +30,7 @@ class Choice(NamedTuple):
         return self.dtype != FLOAT32
 
 
-class Shared(NamedTuple):
-    """What the planners of all bodies know."""
-
-    needs: Sensitivity
-    # The products that get a float32 result where that is free, and those that must have one.
-    logits: set[Node]
-    last: set[Node]
-    # The products that `auto` leaves alone, since they are no part of a network.
-    outside: set[Node]
-    # A matrix op that the program's author has written in 16 bits, if there is one.
-    written_in_16_bits: Node | None
-    # Ops in the backward pass whose terms cancel.
-    exact: set[Node]
-    # The gradients of the matrix ops that the user keeps in float32.
-    pinned: set[Node]
-    # The gradients that have no loss scale. Only float16 needs to know them.
-    unscaled: Callable[[], Unscaled]
-    # The choices for the bodies that have been planned.
-    earlier: dict[Node, Choice]
-
-
-class Entry(NamedTuple):
+class LoopEntry(NamedTuple):
     """Where a tensor that is the same in every iteration comes into its loop, as in `edits.Hoist`."""
 
     enter: Node
@@ -60,17 +39,19 @@ class Entry(NamedTuple):
 
 @dataclass
 class Choices:
+    """The choices for one body."""
+
     of: dict[Node, Choice] = field(default_factory=dict)
-    # Nodes that a second pass could decide otherwise, once their surroundings have changed.
-    settled: set[Node] = field(default_factory=set)
+    # Nodes to mark as rewritten, since a second pass could decide otherwise among their new surroundings.
+    to_mark: set[Node] = field(default_factory=set)
     # The matrix ops that the rule "allow" would lower.
     open_to_rules: set[Node] = field(default_factory=set)
     # The inputs, by index, whose cast must wait until the node could have run.
     ordered: dict[Node, list[int]] = field(default_factory=dict)
-    # The ops that would follow their input, but for a gradient that has no loss scale.
-    unscaled_followers: set[Node] = field(default_factory=set)
-    hoisted: dict[Tensor, Entry] = field(default_factory=dict)
-    # For the Enter of an empty list that is to hold 16 bits, their type.
+    # The infer-list ops that would be lowered, but for a gradient that has no loss scale.
+    unscaled_infer_ops: set[Node] = field(default_factory=set)
+    hoisted: dict[Tensor, LoopEntry] = field(default_factory=dict)
+    # For the Enter of an empty TensorList that is to hold 16 bits, their type.
     narrowed_lists: dict[Node, str] = field(default_factory=dict)
     # Recurrent ops that would be lowered, were their partner not in another function.
     apart: list[Node] = field(default_factory=list)

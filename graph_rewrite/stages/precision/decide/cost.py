@@ -9,6 +9,7 @@ from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 
 from .choice import Choice, Choices
 
@@ -29,7 +30,7 @@ def drop_unprofitable(
 ) -> None:
     """Puts back in float32 each connected group of lowered ops that would not pay.
 
-    `origins` has, for a tensor that is taken from a loop's list, the one that is cast in its place.
+    `origins` has, for a tensor that is taken from a TensorList, the one that is cast in its place.
     `fuses` says whether a CPU will run a cast as part of the elementwise op beside it.
     """
     regions = _regions(body, choices)
@@ -42,7 +43,7 @@ def drop_unprofitable(
             continue
         device = device_of(region[0])
         saved = sum(device.costs.saved(node) * node.runs for node in matrix_ops)
-        saved += sum(_saved_by_follower(node, device) for node in region if node.op in opinfo.IN_PLACE)
+        saved += sum(_saved_by_elementwise(node, device) for node in region if node.op in opinfo.IN_PLACE)
         spent = sum(
             _cast_time(tensor, choices, device, fuses and device.kind == "CPU") / sharers[tensor]
             for tensor in boundary
@@ -64,8 +65,9 @@ def _may_well_pay(matrix_op: Node) -> bool:
     return any(tensor.guessed for tensor in tensors) and weights >= _LARGE_WEIGHTS
 
 
-def _saved_by_follower(node: Node, device: Device) -> float:
-    """Two bytes less for each element, where a cast moves six. A CPU spends that on converting them."""
+def _saved_by_elementwise(node: Node, device: Device) -> float:
+    """The time saved by moving two bytes less for each element, where a cast moves six."""
+    # A CPU spends that on converting them.
     if device.kind == "CPU":
         return 0
     return (device.costs.cast(sizes.traffic(node)) - device.costs.cast(0)) / 3 * node.runs
@@ -84,20 +86,16 @@ def _cast_time(tensor: Tensor, choices: Choices, device: Device, fuses: bool) ->
 
 
 def _regions(body: Body, choices: Choices) -> list[list[Node]]:
-    regions, seen = [], set()
-    for start in body.graph:
-        if start in seen or not choices.of[start].lowered:
-            continue
-        seen.add(start)
-        region = [start]
-        for node in region:
-            producers = [tensor.node for tensor in node.data() if tensor.slot.lowerable]
-            for other in producers + [user for tensor in node.results() for user, _ in tensor.uses]:
-                if other not in seen and choices.of[other].lowered:
-                    seen.add(other)
-                    region.append(other)
-        regions.append(region)
-    return regions
+    """The connected groups of lowered ops."""
+
+    def neighbours(node: Node) -> list[Node]:
+        producers = [tensor.node for tensor in node.data() if tensor.slot.lowerable]
+        users = [user for tensor in node.results() for user, _ in tensor.uses]
+        return [other for other in producers + users if choices.of[other].lowered]
+
+    seen: set[Node] = set()
+    starts = (node for node in body.graph if choices.of[node].lowered and node not in seen)
+    return [list(reachable([start], neighbours, seen=seen)) for start in starts]
 
 
 def _boundary(region: list[Node]) -> set[Tensor]:

@@ -1,4 +1,4 @@
-"""Under XLA, has the backward pass read 16 bits of what it keeps from the forward pass.
+"""Under XLA, lowers the backward ops that read a float32 activation, so that it is kept in 16 bits.
 
 XLA fuses casts away, so a step's cost lies in the tensors that are stored. It also drops a cast there and
 back, so the gradient's op itself has to be a 16-bit one. The forward pass keeps its numbers.
@@ -12,6 +12,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.graph.walk import skip
 
 from .choice import Choice, Choices
 
@@ -21,10 +22,10 @@ _TOLERANT = opinfo.MULTIPLICATIONS | {"Neg", "ReluGrad", "Relu6Grad", "LeakyRelu
 _CENTRING = ("Sub", "Square", "SquaredDifference")
 
 
-def lower_readers(
+def lower_consumers(
     graph: Graph, choices: Choices, candidates: Mapping[Node, Choice], gradients: Container[Node]
 ) -> None:
-    """`candidates` has the choice that each follower would get, if no safety rule objects to it."""
+    """`candidates` has the choice that each infer-list op would get, if no safety rule objects to it."""
     backward: set[Node] = set()
     activations: dict[Node, None] = {}
     for node in graph:
@@ -38,21 +39,17 @@ def lower_readers(
     for tensor in (t for node in activations if not choices.of[node].lowered for t in node.outputs):
         if tensor.slot.dtype != DT_FLOAT or (sizes.elements(tensor.shape_hint) or 0) < sizes.LARGE:
             continue
-        readers = [
+        consumers = [
             user
             for user, _ in tensor.uses
             if user in backward and not choices.of[user].lowered and user.op not in opinfo.IGNORE_VALUES
         ]
-        if all(user in candidates and user.op in _TOLERANT for user in readers) and not _is_normed(tensor):
-            choices.of.update({user: candidates[user]._replace(reason=_REASON) for user in readers})
+        if all(user in candidates and user.op in _TOLERANT for user in consumers) and not _is_normed(tensor):
+            choices.of.update({user: candidates[user]._replace(reason=_REASON) for user in consumers})
 
 
 def _is_normed(tensor: Tensor) -> bool:
     """Whether a norm may take an offset out of it. So would its gradient, and bare the rounding error."""
-    if tensor.node.op == "Sub":
-        mean = tensor.node.inputs[1].node
-        while mean.op in opinfo.VIEWS:
-            mean = mean.inputs[0].node
-        if mean.op == "Mean":
-            return False
+    if tensor.node.op == "Sub" and skip(tensor.node.inputs[1], opinfo.VIEWS).node.op == "Mean":
+        return False
     return any(user.op in _CENTRING or user.inputs == [tensor] * 2 for user, _ in tensor.uses)

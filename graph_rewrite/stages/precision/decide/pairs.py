@@ -18,7 +18,7 @@ _SAVED = slice(3, None)
 class Pair(NamedTuple):
     # The forward op comes first. A gradient whose forward op is elsewhere stands alone.
     ops: list[Node]
-    # What hands on a buffer under the ops' float type.
+    # The Identity ops that pass a buffer on under the ops' float type.
     carriers: list[Node]
     # False if the buffer comes from, or goes to, anything else.
     is_whole: bool

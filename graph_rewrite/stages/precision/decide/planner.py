@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+
 from tensorflow.core.framework import types_pb2
 
 from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
+from castwise.graph_rewrite.analysis.network import Network
+from castwise.graph_rewrite.analysis.scaling import Unscaled
+from castwise.graph_rewrite.analysis.sensitivity import Sensitivity
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import mixed, opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
-from castwise.graph_rewrite.graph.precision import FLOAT16, FLOAT32
+from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.stages import Context
 
-from . import cost, kept, loops, pairs, rules, scales, tapes
-from .choice import Choice, Choices, Shared
-from .followers import Followers
+from . import cost, kept, loops, pairs, rules, scales
+from .choice import Choice, Choices
+from .infer import InferList
 
 _USER_RULE = "your rule says so, which overrides the analysis"
 _NOT_FLOAT32 = Choice("it has no float32 inputs or results")
@@ -27,6 +32,7 @@ _CONTROL_FLOW = Choice("branches and loops carry their values in float32")
 _OUT_OF_SCOPE = Choice("it is outside the initialized model")
 _UNLISTED = Choice("castwise does not know this kind of op to be safe in 16 bits")
 _SMALL_WINDOW = 9
+_FLOAT_NAMES = {**precision.NAME, types_pb2.DT_DOUBLE: "float64"}
 _LOGITS = "it is a last matrix op, whose results may differ by less than 16 bits can show"
 _OUTSIDE = Choice("auto lowers only the layers of a network and the attention between them")
 _AROUND = "its operands are rounded around the float32 kernel, so that its result is float32"
@@ -34,9 +40,36 @@ _CARRIER = "it hands on a buffer that must not be cast"
 _UNPAIRED = Choice("it and its gradient share a buffer, and cannot both be lowered")
 
 
+class ProgramFacts:
+    """What the planners of all bodies share."""
+
+    def __init__(self, context: Context) -> None:
+        program = context.program
+        self.sensitivity = Sensitivity(program)
+        # The last matrix ops of a network, and those that are no part of one. Only `auto` tells them apart.
+        self.last: set[Node] = set()
+        self.outside: set[Node] = set()
+        if context.options.mode.automatic and program.backward.forward:
+            network = Network(program.flow, program.backward, program.roles, program.outputs)
+            self.last, self.outside = network.last, network.outside
+        # The matrix ops that get a float32 result where that is free.
+        is_compiled = any(body.compiled for body in program.bodies)
+        self.logits = self.last.union(self.sensitivity.logits() if is_compiled else ())
+        # A matrix op that the program's author has written in 16 bits, if there is one.
+        self.written_in_16_bits = next(filter(_is_written_in_16_bits, program.flow.body), None)
+        # Ops in the backward pass whose terms cancel.
+        self.exact = self.sensitivity.around_gradients()
+        # The gradients of the matrix ops that the user keeps in float32.
+        self.pinned: set[Node] = set()
+        # The gradients that have no loss scale. Only float16 needs to know them.
+        self.unscaled = functools.lru_cache(maxsize=None)(lambda: Unscaled(program))
+        # The choices for the bodies that have been planned.
+        self.earlier: dict[Node, Choice] = {}
+
+
 class Planner:
-    def __init__(self, body: Body, context: Context, shared: Shared) -> None:
-        self._shared = shared
+    def __init__(self, body: Body, context: Context, facts: ProgramFacts) -> None:
+        self._facts = facts
         self._body = body
         self._context = context
         self._options = context.options
@@ -44,35 +77,36 @@ class Planner:
         self._backward = context.program.backward
         self._variables = Variables(body.graph)
         self._choices = Choices()
-        self._followers: dict[Node, Choice] = {}
+        # The infer-list ops that are still open, each with the choice that it gets if it is lowered.
+        self._candidates: dict[Node, Choice] = {}
         self._insisted: set[Node] = set()
 
     def decide(self) -> Choices:
         body, choices = self._body, self._choices
         for node in body.graph:
             self._classify(node)
-        leaders = {node: pair.ops[0] for pair in pairs.find(body.graph) for node in self._join(pair)}
-        Followers(
-            body.graph, self._ranges, choices, self._followers, leaders, self._float32_activation
+        norms = {node: pair.ops[0] for pair in pairs.find(body.graph) for node in self._join(pair)}
+        InferList(
+            body.graph, self._ranges, choices, self._candidates, norms, self._float32_activation
         ).decide()
         # XLA fuses the casts away. On a CPU it has few 16-bit kernels, so the costs still count there.
         for_xla = self._context.is_compiled(body) and self._context.machine.device().kind == "GPU"
         if for_xla:
-            tolerant = {n: choice for n, choice in self._followers.items() if n not in self._shared.exact}
-            kept.lower_readers(body.graph, choices, tolerant, self._backward.ops)
+            tolerant = {n: choice for n, choice in self._candidates.items() if n not in self._facts.exact}
+            kept.lower_consumers(body.graph, choices, tolerant, self._backward.ops)
         self._place_casts()
-        saved = list(tapes.find(body))
+        saved = list(loops.saved_lists(body.graph))
         if self._options.mode.automatic and not for_xla:
-            origins = {tape.restored: tape.saved for tape in saved}
+            origins = {pop.outputs[1]: push.inputs[1] for _, pop, push in saved}
             fuses = not TF1 and self._context.runs_here(body) and "fusion" not in self._options.skip_stages
             fuses |= self._context.is_compiled(body)
             cost.drop_unprofitable(body, choices, self._device, self._insisted, origins, fuses)
-        for tape in saved:
-            tapes.narrow(tape, choices, self._device)
+        for tensor_list in saved:
+            loops.narrow(tensor_list, choices, self._device)
         return choices
 
     def _classify(self, node: Node) -> None:
-        """Gives the node its choice, or leaves it to follow its input."""
+        """Gives the node its choice, or makes it a candidate for `InferList`."""
         matcher, calls = self._context.rules, self._body.path
         rule = matcher.for_node(node.name, calls) or matcher.for_op(node.op)
         measured = matcher.range_of(node.name, calls)
@@ -84,49 +118,49 @@ class Planner:
             choice = choice or (self._by_rule(node, rule) if rule else self._by_lists(node))
             choice = self._with_scale(node, choice)
             if rule or measured or node.op in opinfo.ALLOW or self._options.mode.forced:
-                self._choices.settled.add(node)
+                self._choices.to_mark.add(node)
             if dtype and node.op in opinfo.ALLOW:
                 self._choices.open_to_rules.add(node)
         if node.op in opinfo.ALLOW and (is_pinned or (rule and rule.compute == FLOAT32)):
-            self._shared.pinned.update(gradient for gradient, _ in self._backward.gradients_of([node]))
+            self._facts.pinned.update(gradient for gradient, _ in self._backward.gradients_of([node]))
         if choice is not None:
             self._choices.of[node] = choice
 
     def _with_scale(self, node: Node, choice: Choice | None) -> Choice | None:
-        wanted = choice or self._followers[node]
+        wanted = choice or self._candidates[node]
         if FLOAT16 not in (wanted.dtype, wanted.round_results):
             return choice
-        scaled = scales.instead_of(wanted, node, self._shared.unscaled())
-        if scaled and self._followers.pop(node, None):
-            self._choices.unscaled_followers.add(node)
+        scaled = scales.instead_of(wanted, node, self._facts.unscaled())
+        if scaled and self._candidates.pop(node, None):
+            self._choices.unscaled_infer_ops.add(node)
         return scaled or choice
 
     def _join(self, pair: pairs.Pair) -> list[Node]:
-        """Gives a pair one type. Returns the followers that must get the forward op's, once it has one."""
+        """Gives a pair one type. Returns the candidates that must get the forward op's, once it has one."""
         choices, members = self._choices, [*pair.ops, *pair.carriers]
-        wanted = [self._followers.get(node) or choices.of[node] for node in members]
+        wanted = [self._candidates.get(node) or choices.of[node] for node in members]
         # Emulation would round the buffer, which a recurrent op gives under its float type.
         is_exact = pair.ops[0].op in opinfo.NORMS or not any(choice.emulated for choice in wanted)
         agree = len({choice.dtype for choice in wanted[: len(pair.ops)]}) == 1 and wanted[0].lowered
-        if pair.is_whole and is_exact and agree and pair.ops[0] in self._followers:
-            self._followers.update(zip(members, wanted))
+        if pair.is_whole and is_exact and agree and pair.ops[0] in self._candidates:
+            self._candidates.update(zip(members, wanted))
             return members[1:]
         for node, choice in zip(members, wanted):
-            self._followers.pop(node, None)
+            self._candidates.pop(node, None)
             if pair.is_whole and is_exact and agree:
                 choices.of[node] = choice if node in pair.ops else wanted[0]._replace(reason=_CARRIER)
             else:
                 choices.open_to_rules.discard(node)
                 choices.of[node] = _UNPAIRED if choice.lowered or choice.round_results else choice
                 # Grappler may yet inline a pair's two functions, and offer the graph again.
-                (choices.settled.add if pair.is_whole else choices.settled.discard)(node)
+                (choices.to_mark.add if pair.is_whole else choices.to_mark.discard)(node)
                 if choice.lowered and is_exact and not pair.is_whole and node.op in opinfo.ALLOW:
                     choices.apart.append(node)
         return []
 
     def _float32_activation(self, tensor: Tensor) -> Node | None:
-        source = self._shared.needs.flow.origin(tensor).node
-        choice = self._choices.of.get(source) or self._shared.earlier.get(source)
+        source = self._facts.sensitivity.flow.origin(tensor).node
+        choice = self._choices.of.get(source) or self._facts.earlier.get(source)
         return source if choice and not choice.lowered and source.op in opinfo.SATURATING else None
 
     def _untouchable(self, node: Node) -> Choice | None:
@@ -178,7 +212,7 @@ class Planner:
         if not self._device(node).has_kernel(node, dtype):
             choice = choice._replace(emulated=True)
         if rule.compute == policy.FOLLOW:
-            self._followers[node] = choice._replace(insisted=True)
+            self._candidates[node] = choice._replace(insisted=True)
             return None
         self._insisted.add(node)
         return self._unrounded(node, choice) if rule.results == FLOAT32 else choice
@@ -200,11 +234,11 @@ class Planner:
             return excluded
         if mode.forced:
             return self._lowered(node, dtype, "force_fp16 lowers whatever has a kernel")
-        need = self._shared.needs.of.get(node)
+        need = self._facts.sensitivity.of.get(node)
         if need and need.bits > precision.SIGNIFICANT_BITS[dtype]:
             return Choice(need.reason, need.detail)
         is_gradient = node in self._backward.gradients
-        scaled = is_gradient and dtype == FLOAT16 and self._shared.unscaled().operands.get(node)
+        scaled = is_gradient and dtype == FLOAT16 and self._facts.unscaled().operands.get(node)
         if scaled:
             objection = scales.objection(node, scaled, self._ranges)
         else:
@@ -212,9 +246,9 @@ class Planner:
             objection = rules.objection(node, dtype, self._ranges, is_gradient) if is_judged else None
         if objection:
             return objection
-        if node in self._shared.outside:
+        if node in self._facts.outside:
             return _OUTSIDE
-        if node in self._shared.last and not self._has_mixed_kernel(node):
+        if node in self._facts.last and not self._has_mixed_kernel(node):
             return Choice(_LOGITS, "only jit_compile=True has a 16-bit kernel with a float32 result")
         choice = self._lowered(
             node,
@@ -225,21 +259,21 @@ class Planner:
             return Choice("the device has no usable 16-bit kernel for it", device.description)
         if mode.automatic and device.kind == "CPU" and node.op in opinfo.SLOW_ON_CPU:
             return Choice("it is slower in 16 bits on this device", device.description)
-        if is_matrix_op and mode.float32_results:
+        if not is_matrix_op:
+            self._candidates[node] = choice
+            return None
+        if mode.float32_results:
             return self._unrounded(node, choice)
-        if is_matrix_op and node in self._shared.logits and mode.followers and self._has_mixed_kernel(node):
+        if node in self._facts.logits and mode.followers and self._has_mixed_kernel(node):
             return self._unrounded(node, choice._replace(reason=_LOGITS))
-        if is_matrix_op:
-            return choice
-        self._followers[node] = choice
-        return None
+        return choice
 
     def _excluded(self, node: Node, dtype: str, device: Device) -> Choice | None:
         """Reasons, other than safety, to leave a listed op in float32."""
         if node.op in opinfo.ALLOW:
-            if node in self._shared.pinned:
+            if node in self._facts.pinned:
                 return Choice("it is the gradient of an op that you keep in float32")
-            authored = self._shared.written_in_16_bits
+            authored = self._facts.written_in_16_bits
             if authored and not self._options.mode.forced:
                 reason = "the program has mixed precision of its own, which keeps it in float32"
                 return Choice(reason, f"{authored.name} is written in 16 bits")
@@ -292,3 +326,18 @@ class Planner:
 def _is_short_pool(node: Node, device: Device) -> bool:
     is_pool = node.op in opinfo.POOLS and device.kind == "GPU"
     return is_pool and sizes.product(node.attr("ksize").list.i) <= _SMALL_WINDOW
+
+
+def written_type(node: Node) -> str:
+    """The float type that the node computes in, or emulates, as the pass finds it; empty if it has none."""
+    emulated = node.proto.attr[REWRITTEN].s if REWRITTEN in node.proto.attr else b""
+    slots = (*(tensor.slot for tensor in node.outputs), *node.slots)
+    return emulated.decode() or next((_FLOAT_NAMES[s.dtype] for s in slots if s.dtype in _FLOAT_NAMES), "")
+
+
+def _is_written_in_16_bits(node: Node) -> bool:
+    if not (node.op in opinfo.ALLOW or node.op in opinfo.REMAPPED):
+        return False
+    # The remapper drops the mark of an op that castwise has lowered, but not those of its casts.
+    is_ours = any(REWRITTEN in near.proto.attr for near in (node, *(tensor.node for tensor in node.inputs)))
+    return not is_ours and written_type(node) in (FLOAT16, BFLOAT16)

@@ -1,6 +1,6 @@
 """The safety rules: each says why a listed op must stay in float32, or returns None.
 
-They judge an op by the values around it. What its readers need is the matter of followers.py and
+They judge an op by the values around it. What its consumers need is the matter of infer.py and
 analysis/sensitivity.py.
 """
 
@@ -12,18 +12,22 @@ from castwise.graph_rewrite.analysis.ranges import Ranges, piles_up
 from castwise.graph_rewrite.analysis.values import Value
 from castwise.graph_rewrite.graph import opinfo, precision, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 from castwise.graph_rewrite.policy import Range
 
 from .choice import Choice
 
+_TOO_LARGE = "a value is too large for 16 bits"
+_TOO_SMALL = "a value is too small for 16 bits"
 # An estimate is a typical size, and the largest of many elements is several times that.
 _HEADROOM = 4
 # A factor up to this size cannot carry an ordinary value out of range.
 _MODEST_FACTOR = 8
 # Stands in for the length of a sum that is known only at run time.
 _ANY_LENGTH = 1 << 24
+_CENTRING = opinfo.NORMS | {"Sub", "SquaredDifference"}
 
-Rule = Callable[[Node, str, Ranges], Optional[Choice]]
+SafetyRule = Callable[[Node, str, Ranges], Optional[Choice]]
 
 
 def _too_large(value: Value, dtype: str) -> bool:
@@ -36,9 +40,9 @@ def _too_small(value: Value, dtype: str) -> bool:
 
 def measured_out_of_range(measured: Range, dtype: str) -> Choice | None:
     if measured.overflows(dtype):
-        return Choice("on your data, a value is too large for 16 bits", f"it reached {measured.high:.3g}")
+        return Choice(f"on your data, {_TOO_LARGE}", f"it reached {measured.high:.3g}")
     if measured.vanishes(dtype):
-        return Choice("on your data, a value is too small for 16 bits", f"it stayed below {measured.low:.3g}")
+        return Choice(f"on your data, {_TOO_SMALL}", f"it stayed below {measured.low:.3g}")
     return None
 
 
@@ -53,18 +57,14 @@ def value_vanishes(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
 def overflows(tensors: Iterable[Tensor], dtype: str, ranges: Ranges) -> Choice | None:
     for tensor in tensors:
         if _too_large(ranges[tensor], dtype):
-            return Choice(
-                "a value is too large for 16 bits", f"{tensor.name} reaches {ranges[tensor].size:.3g}"
-            )
+            return Choice(_TOO_LARGE, f"{tensor.name} reaches {ranges[tensor].size:.3g}")
     return None
 
 
 def vanishes(tensors: Iterable[Tensor], dtype: str, ranges: Ranges) -> Choice | None:
     for tensor in tensors:
         if _too_small(ranges[tensor], dtype):
-            return Choice(
-                "a value is too small for 16 bits", f"{tensor.name} is near {ranges[tensor].size:.3g}"
-            )
+            return Choice(_TOO_SMALL, f"{tensor.name} is near {ranges[tensor].size:.3g}")
     return None
 
 
@@ -75,9 +75,9 @@ def matrix_product_leaves_range(node: Node, dtype: str, ranges: Ranges) -> Choic
     left, right = (ranges[tensor] for tensor in node.data())
     size = left.size * right.size
     if _too_large(Value(0, size * _HEADROOM), dtype):
-        return Choice("a value is too large for 16 bits", f"it sums products near {size:.3g}")
+        return Choice(_TOO_LARGE, f"it sums products near {size:.3g}")
     if _too_small(Value(0, size, scaled=left.scaled or right.scaled), dtype):
-        return Choice("a value is too small for 16 bits", f"it sums products near {size:.3g}")
+        return Choice(_TOO_SMALL, f"it sums products near {size:.3g}")
     return None
 
 
@@ -117,18 +117,14 @@ def offset_swamps_operand(node: Node, dtype: str, ranges: Ranges) -> Choice | No
 
 
 def _is_centred_later(node: Node) -> bool:
-    pending, seen = [node], {node}
-    while pending:
-        for user, _ in pending.pop().outputs[0].uses:
-            if user.op in ("Sub", "SquaredDifference") or user.op in opinfo.NORMS:
-                return True
-            if user not in seen and (user.op in opinfo.EXACT or user.op in opinfo.SUMS):
-                seen.add(user)
-                pending.append(user)
-    return False
+    def users(source: Node) -> list[Node]:
+        keeps_offset = source is node or source.op in opinfo.EXACT or source.op in opinfo.SUMS
+        return [user for user, _ in source.outputs[0].uses] if keeps_offset else []
+
+    return any(user.op in _CENTRING for user in reachable([node], users))
 
 
-RULES: tuple[Rule, ...] = (
+RULES: tuple[SafetyRule, ...] = (
     value_overflows,
     value_vanishes,
     matrix_product_leaves_range,

@@ -19,21 +19,22 @@ _NO_SCALE = Choice("its gradient has no loss scale, and castwise can supply one 
 
 
 def instead_of(choice: Choice, node: Node, unscaled: Unscaled) -> Choice | None:
-    """What becomes of a choice of float16; None if it stands."""
+    """The choice that replaces one of float16 for an op on an unscaled gradient; None if it stands."""
     operands = unscaled.operands.get(node)
     if operands and choice.lowered and _is_bounded_by_norms(node):
         return choice._replace(scaled=operands)
     return _NO_SCALE if operands or (node in unscaled.ops and node.op not in opinfo.ALLOW) else None
 
 
-def objection(product: Node, scaled: Container[int], ranges: Ranges) -> Choice | None:
-    """The safety rules for a product whose gradients will fit, whatever their size."""
-    others = [t for index, t in enumerate(product.inputs) if index not in scaled and t in product.data()]
+def objection(node: Node, scaled: Container[int], ranges: Ranges) -> Choice | None:
+    """The safety rules for a matrix op whose gradients will fit, whatever their size."""
+    others = [t for index, t in enumerate(node.inputs) if index not in scaled and t in node.data()]
     return rules.overflows(others, FLOAT16, ranges) or rules.vanishes(others, FLOAT16, ranges)
 
 
 def edits(choices: Choices) -> Iterator[Scale]:
-    """An input's gradient gets a scale for each example, since a confident one's may be far the smaller."""
+    """The scale of each matrix op that reads an unscaled gradient."""
+    # An input's gradient gets a scale for each example, since a confident one's may be far the smaller.
     scaled = {node: choice.scaled for node, choice in choices.of.items() if choice.scaled}
     apart = {node for node, operands in scaled.items() if _keeps_examples_apart(node, operands)}
     # Beside a gradient of weights, one scaled copy serves both. A trace also holds those that nothing reads.
@@ -44,23 +45,22 @@ def edits(choices: Choices) -> Iterator[Scale]:
         yield Scale(node.name, _SCALED, operands, ranks, per_example)
 
 
-def _keeps_examples_apart(product: Node, operands: tuple[int, ...]) -> bool:
+def _keeps_examples_apart(node: Node, operands: tuple[int, ...]) -> bool:
     """Whether its one gradient and its result have the same rank and first axis."""
-    rank = len(product.inputs[operands[0]].shape or ())
-    if len(operands) > 1 or not 1 < rank == len(product.outputs[0].shape or ()):
+    rank = len(node.inputs[operands[0]].shape or ())
+    if len(operands) > 1 or not 1 < rank == len(node.outputs[0].shape or ()):
         return False
-    if "MatMul" in product.op:
-        return rank > 2 or (operands == (0,) and not matmul.transposes(product)[0])
-    if product.op == "Einsum":
-        terms, _, result = product.attr("equation").s.decode().partition("->")
-        return bool(terms.split(",")[operands[0]][0] == result[0] != ".")
-    return "BackpropInput" in product.op and operands == (2,)
+    equation = matmul.equation(node)
+    if equation is None:
+        return node.op in opinfo.CONV_INPUT_GRADIENTS and operands == (2,)
+    if node.op in opinfo.MATMULS:
+        return rank > 2 or (operands == (0,) and not matmul.transposes(node)[0])
+    return equation.operands[operands[0]][0] == equation.result[0] != "."
 
 
-def _is_bounded_by_norms(product: Node) -> bool:
+def _is_bounded_by_norms(node: Node) -> bool:
     """Whether it has two operands, and each element of its result uses no element of theirs twice."""
-    if product.op != "Einsum" or len(product.data()) != 2:
-        return len(product.data()) == 2
-    terms, _, result = product.attr("equation").s.decode().partition("->")
-    left, right = map(set, terms.split(","))
-    return left ^ right <= set(result)
+    if len(node.data()) != 2:
+        return False
+    equation = matmul.equation(node)
+    return equation is None or set(equation.operands[0]) ^ set(equation.operands[1]) <= set(equation.result)

@@ -1,11 +1,11 @@
-"""The followers alone: every MatMul is lowered, and every other listed op is a candidate."""
+"""The infer-list ops alone: every MatMul is lowered, and every other listed op is a candidate."""
 
 import pytest
 import tensorflow as tf
 
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.stages.precision.decide.choice import Choice, Choices
-from castwise.graph_rewrite.stages.precision.decide.followers import Followers
+from castwise.graph_rewrite.stages.precision.decide.infer import InferList
 from support import v1
 from support.analysis import analysed
 
@@ -18,14 +18,14 @@ def x():
         yield v1.placeholder(tf.float32, [4, 4])
 
 
-def choice_for(follower, result, dtype="bfloat16"):
+def choice_for(tensor, result, dtype="bfloat16"):
     graph, ranges = analysed(result)
     candidates = {node: Choice("follows", dtype=dtype) for node in graph if node.op in CANDIDATES}
     choices = Choices()
     for node in (node for node in graph if node not in candidates):
         choices.of[node] = Choice("given", dtype=dtype if node.op == "MatMul" else "float32")
-    Followers(graph, ranges, choices, candidates, {}, lambda _: None).decide()
-    return choices.of[graph.by_name[follower.op.name]]
+    InferList(graph, ranges, choices, candidates, {}, lambda _: None).decide()
+    return choices.of[graph.by_name[tensor.op.name]]
 
 
 def test_it_follows_between_two_lowered_ops(x):
@@ -33,7 +33,7 @@ def test_it_follows_between_two_lowered_ops(x):
     assert choice_for(h, h @ x).dtype == "bfloat16"
 
 
-def test_any_float32_reader_keeps_it_in_float32_and_is_named(x):
+def test_any_float32_consumer_keeps_it_in_float32_and_is_named(x):
     h = tf.tanh(x @ x)
     choice = choice_for(h, (h @ x) + tf.exp(h, name="reader"))
     assert (choice.dtype, choice.detail) == ("float32", "read by reader (Exp)")

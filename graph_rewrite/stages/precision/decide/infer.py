@@ -1,8 +1,8 @@
-"""Decides the ops that follow their input.
+"""Decides the infer-list ops, which take their type from their neighbours.
 
-A follower gains little from 16 bits, so it is lowered only on the way from one lowered op to
-another, where its result is about to be rounded anyway. If anything else reads that result, the
-follower stays in float32 and the cast moves in front of it.
+Such an op gains little from 16 bits, so it is lowered only on the way from one lowered op to another, where
+its result is about to be rounded anyway. If that result has any other consumer, the op stays in float32 and
+the cast moves in front of it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .choice import Choice, Choices
 _LONGEST_CHAIN = 8
 
 
-class Need(enum.IntEnum):
+class Demand(enum.IntEnum):
     """What a tensor's consumers ask of it, from the least to the most."""
 
     # They round it to 16 bits in any case.
@@ -33,11 +33,12 @@ class Need(enum.IntEnum):
     FLOAT32 = 3
 
 
-class Followers:
-    """`candidates` holds the choice that each would get if lowered; all other nodes have theirs.
+class InferList:
+    """Gathers backwards what each candidate's consumers need, and then decides the candidates forwards.
 
-    `leaders` has, for a norm's gradient, the norm whose type it must take. `float32_activation` gives the
-    saturating op that computed a tensor, if that op stays in float32.
+    `candidates` holds the choice that each would get if lowered; all other nodes have theirs. `norms` has,
+    for a norm's gradient, the norm whose type it must take. `float32_activation` gives the saturating op
+    that computed a tensor, if that op stays in float32.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Followers:
         ranges: Ranges,
         choices: Choices,
         candidates: Mapping[Node, Choice],
-        leaders: Mapping[Node, Node],
+        norms: Mapping[Node, Node],
         float32_activation: Callable[[Tensor], Node | None],
     ) -> None:
         self._float32_activation = float32_activation
@@ -54,8 +55,8 @@ class Followers:
         self._ranges = ranges
         self._choices = choices
         self._candidates = candidates
-        self._leaders = leaders
-        self._need: dict[Node, tuple[Need, Node | None]] = {}
+        self._norms = norms
+        self._demand: dict[Node, tuple[Demand, Node | None]] = {}
         self._leads_to_lowered: set[Node] = set()
         self._has_offset: set[Node] = set()
         self._chain: dict[Node, int] = {}
@@ -63,45 +64,45 @@ class Followers:
     def decide(self) -> None:
         for node in reversed(self._graph.nodes):
             if node in self._candidates:
-                self._gather_needs(node)
+                self._gather_demands(node)
         for node in self._graph:
             if node in self._candidates:
                 self._trace_rounding(node)
                 self._choices.of[node] = self._objection(node) or self._candidates[node]
 
-    def _gather_needs(self, node: Node) -> None:
-        need, needy = Need.FLOAT32 if node in self._graph.fetched else Need.NOTHING, None
+    def _gather_demands(self, node: Node) -> None:
+        demand, consumer = Demand.FLOAT32 if node in self._graph.fetched else Demand.NOTHING, None
         for tensor in node.results():
             for user, index in tensor.uses:
                 asked = self._asked_by(user, index)
-                if asked > need:
-                    need, needy = asked, user
+                if asked > demand:
+                    demand, consumer = asked, user
                 if user in self._leads_to_lowered or user.op in opinfo.NORMS or self._is_lowered_anyway(user):
                     self._leads_to_lowered.add(node)
-        self._need[node] = need, needy
+        self._demand[node] = demand, consumer
 
     def _is_lowered_anyway(self, node: Node) -> bool:
         return node not in self._candidates and self._choices.of[node].lowered
 
-    def _asked_by(self, user: Node, index: int) -> Need:
+    def _asked_by(self, user: Node, index: int) -> Demand:
         if user.op in opinfo.SHAPE_ONLY or index in opinfo.STEERING_INPUTS.get(user.op, ()):
-            return Need.NOTHING
+            return Demand.NOTHING
         if not user.slots[index].lowerable:
-            return Need.FLOAT32
+            return Demand.FLOAT32
         if self._is_lowered_anyway(user):
-            return Need.NOTHING
+            return Demand.NOTHING
         if user.op == "BiasAddGrad" or (user.op in opinfo.AVERAGES and user not in self._candidates):
-            return Need.NO_OFFSET
-        if user in self._choices.unscaled_followers:
-            return Need.NO_OFFSET if user.op in opinfo.SUMS else Need.RELATIVE
+            return Demand.NO_OFFSET
+        if user in self._choices.unscaled_infer_ops:
+            return Demand.NO_OFFSET if user.op in opinfo.SUMS else Demand.RELATIVE
         if user not in self._candidates:
-            return Need.FLOAT32
+            return Demand.FLOAT32
         if user.op in opinfo.NORMS or user.op in opinfo.NORM_GRADIENTS:
-            return Need.NO_OFFSET
-        later = self._need[user][0]
+            return Demand.NO_OFFSET
+        later = self._demand[user][0]
         if user.op in opinfo.EXACT:
             return later
-        return max(later, Need.NO_OFFSET if user.op in opinfo.SUMS else Need.RELATIVE)
+        return max(later, Demand.NO_OFFSET if user.op in opinfo.SUMS else Demand.RELATIVE)
 
     def _trace_rounding(self, node: Node) -> None:
         data = node.data()
@@ -131,10 +132,10 @@ class Followers:
         return [t for t in self._carried(node) if self._choices.dtype(t) != dtype and ranges[t].size > 0]
 
     def _objection(self, node: Node) -> Choice | None:
-        if node in self._leaders:
-            is_lowered = self._choices.of[self._leaders[node]].lowered
+        if node in self._norms:
+            is_lowered = self._choices.of[self._norms[node]].lowered
             return None if is_lowered else Choice("the norm that it differentiates is float32")
-        need, needy = self._need[node]
+        demand, consumer = self._demand[node]
         dtype = self._candidates[node].dtype
         slope = opinfo.SLOPE_FROM_RESULT.get(node.op)
         activation = None if slope is None else self._float32_activation(node.inputs[slope])
@@ -143,7 +144,9 @@ class Followers:
             return Choice("a saturated activation would round to its limit, and lose its gradient", detail)
         if not any(self._choices.dtype(tensor) == dtype for tensor in node.data()):
             # Moving the cast in front of a transpose or a ReLU halves what that op writes.
-            moves_up = node.op in opinfo.REARRANGE and need == Need.NOTHING and node in self._leads_to_lowered
+            moves_up = (
+                node.op in opinfo.REARRANGE and demand == Demand.NOTHING and node in self._leads_to_lowered
+            )
             return None if moves_up else Choice("its inputs are float32")
         # Like a matrix op, a norm gains by itself, and gives results of ordinary size.
         if node.op in opinfo.SHAPE_ONLY or node.op in opinfo.NORMS or self._candidates[node].insisted:
@@ -154,21 +157,21 @@ class Followers:
             if shared and node not in self._leads_to_lowered:
                 return Choice("no 16-bit op reads its result")
             return None
-        if need == Need.FLOAT32 or (need == Need.NO_OFFSET and node in self._has_offset):
-            detail = f"read by {needy.name} ({needy.op})" if needy else "it is fetched"
+        if demand == Demand.FLOAT32 or (demand == Demand.NO_OFFSET and node in self._has_offset):
+            detail = f"read by {consumer.name} ({consumer.op})" if consumer else "it is fetched"
             return Choice("what reads its result needs float32", detail)
         if node not in self._leads_to_lowered:
             return Choice("no 16-bit op reads its result")
         if self._chain[node] > _LONGEST_CHAIN:
             return Choice("it accumulates, and would add up its rounding errors")
         for tensor in unrounded:
-            if dtype == FLOAT16 and not self._ranges[tensor].proven and not _is_bias(node, tensor, need):
+            if dtype == FLOAT16 and not self._ranges[tensor].proven and not _is_bias(node, tensor, demand):
                 return Choice("a float32 input of unknown size might not fit float16", tensor.name)
         return None
 
 
-def _is_bias(node: Node, tensor: Tensor, need: Need) -> bool:
+def _is_bias(node: Node, tensor: Tensor, demand: Demand) -> bool:
     """Whether the tensor is a term that cannot overflow unless the sum is lost as well."""
     if node.op not in opinfo.SUMS:
         return False
-    return need == Need.NOTHING or node.op.startswith("BiasAdd") or len(tensor.shape or ()) == 1
+    return demand == Demand.NOTHING or node.op.startswith("BiasAdd") or len(tensor.shape or ()) == 1
