@@ -61,6 +61,8 @@ def __getattr__(name: str) -> _typing.Any:
         raise AttributeError(f"module 'castwise' has no attribute {name!r}")
     from castwise.base.tf import private_api
 
+    # A TensorFlow that fails to load must not be taken for a changed private API.
+    _importlib.import_module("tensorflow")
     with private_api(f"provide {name}"):
         return globals().setdefault(name, getattr(_importlib.import_module(f"castwise.{_HOMES[name]}"), name))
 

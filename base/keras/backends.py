@@ -5,13 +5,12 @@ A script that `castwise run` starts may never import TensorFlow, so this module 
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any, Callable
 
 from castwise.base import import_hooks, notices
+from castwise.base.tf import patches
 
-_STEP_MAKERS = ("make_train_function", "make_test_function", "make_predict_function")
 # The entry point that applies to every model now, if one does.
 _process_wide: str | None = None
 
@@ -44,13 +43,10 @@ def warn_of_other_backend(caller: str, keras: Any) -> None:
 def _guard_steps(keras: Any) -> None:
     if _process_wide and _other_backend(keras):
         warn_of_other_backend(_process_wide, keras)
-        for name in _STEP_MAKERS:
-            if hasattr(keras.Model, name) and name not in vars(keras.Model):
-                setattr(keras.Model, name, _guarded(getattr(keras.Model, name)))
+        patches.install(patches.KERAS_STEPS, _guarded, keras=keras)
 
 
 def _guarded(make_step: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(make_step)
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
         if _process_wide:
             require_tensorflow(_process_wide, model)

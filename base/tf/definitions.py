@@ -19,7 +19,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.eager import context, execute
 
-from castwise.base.tf import VERSION, Shape, private_api, tracing
+from castwise.base.tf import VERSION, Shape, patches, private_api, tracing
 from castwise.base.tf.internals import argument_shape
 
 # From 2.13 on, only the eager runtime holds a function's definition.
@@ -221,20 +221,19 @@ def defined_so_far() -> list[Traced]:
     ]
 
 
-@private_api(_REWRITE)
 def on_definition(listener: Callable[[Traced], None]) -> None:
-    """From now on, shows `listener` every function that TensorFlow defines from a trace."""
-    home = importlib.import_module(_HOME)
-    owner, name = (home, "from_func_graph") if _IS_ATOMIC else (home._EagerDefinedFunction, "__init__")
-    define = getattr(owner, name)
+    """From now on, calls `listener` with every function that TensorFlow defines from a trace."""
+    patches.install(patches.FUNCTION_DEFINITION, _notifying, listener)
+
+
+def _notifying(define: Callable[..., Any], listener: Callable[[Traced], None]) -> Callable[..., Any]:
     signature = inspect.signature(define)
     # Raises here if a parameter is gone, and not in each of the user's traces.
     signature.bind_partial(graph=None, attrs=None)
 
-    @functools.wraps(define)
-    def define_and_show(*args: Any, **kwargs: Any) -> Any:
-        made, given = define(*args, **kwargs), signature.bind(*args, **kwargs).arguments
-        listener(Traced(given.get("self", made), given["graph"], given["attrs"] or {}))
-        return made
+    def define_and_notify(*args: Any, **kwargs: Any) -> Any:
+        function, given = define(*args, **kwargs), signature.bind(*args, **kwargs).arguments
+        listener(Traced(given.get("self", function), given["graph"], given["attrs"] or {}))
+        return function
 
-    setattr(owner, name, define_and_show)
+    return define_and_notify

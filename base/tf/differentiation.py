@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from typing import Any, Callable, List, Sequence
 
 import tensorflow as tf
-from tensorflow.python.eager import imperative_grad
-from tensorflow.python.ops import gradients_util
 
-from castwise.base.tf import private_api, tf_compat
+from castwise.base.tf import patches, tf_compat
 
 # Takes the targets, the gradients that they start with, the handles of the variables among the sources, and
 # what computes the result, which it must return.
 Around = Callable[[List[Any], List[Any], List[Any], Callable[[], List[Any]]], List[Any]]
 
 
-@private_api("follow the loss scale through gradients")
 def on_gradients(around: Around) -> None:
-    """From now on, `around` sees each backward pass."""
-    for module, name, parameters in (
-        (imperative_grad, "imperative_grad", ("target", "output_gradients", "sources")),
-        (gradients_util, "_GradientsHelper", ("ys", "grad_ys", "xs")),
-    ):
-        setattr(module, name, _watched(getattr(module, name), parameters, around))
+    """From now on, each backward pass runs through `around`."""
+    patches.install(patches.TAPE_BACKWARD_PASS, _watched, ("target", "output_gradients", "sources"), around)
+    patches.install(patches.GRAPH_BACKWARD_PASS, _watched, ("ys", "grad_ys", "xs"), around)
 
 
 def _watched(function: Callable[..., Any], parameters: Sequence[str], around: Around) -> Callable[..., Any]:
     signature = inspect.signature(function)
 
-    @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         # With a source graph, it derives the backward function of a whole function.

@@ -14,14 +14,9 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
-from tensorflow.python.ops import gen_math_ops
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from castwise.base.tf import private_api
-
-# The module through which generated ops reach the fast path.
-_runtime = getattr(gen_math_ops, "pywrap_tfe", None) or gen_math_ops._pywrap_tensorflow
-_execute = _runtime.TFE_Py_FastPathExecute
+from castwise.base.tf import patches, private_api
 
 Listener = Callable[[str, Any, Any, bool], None]
 
@@ -81,17 +76,18 @@ def calls_configured(adjust: Callable[[bytes], bytes]) -> Iterator[None]:
         options._config_proto_serialized = before
 
 
-@private_api("change the config of the whole process")
 def before_start(action: Callable[[], None]) -> None:
     """Calls `action` once, just before the eager runtime starts."""
-    start = context.Context.ensure_initialized
 
-    def act_and_start(runtime: Any) -> None:
-        context.Context.ensure_initialized = start
-        action()
-        start(runtime)
+    def preceded(start: Callable[[Any], None]) -> Callable[[Any], None]:
+        def act_and_start(runtime: Any) -> None:
+            undo()
+            action()
+            start(runtime)
 
-    context.Context.ensure_initialized = act_and_start
+        return act_and_start
+
+    undo = patches.install(patches.RUNTIME_START, preceded)
 
 
 def is_default_mode() -> bool:
@@ -163,14 +159,11 @@ class _Hold:
 
     def __init__(self) -> None:
         self.callbacks: set[_Callback] = set()
-        _runtime.TFE_Py_FastPathExecute = _execute_with_reads
-
-    def __del__(self) -> None:
-        _runtime.TFE_Py_FastPathExecute = _execute
+        weakref.finalize(self, patches.install(patches.EAGER_FAST_PATH, _reading_first)).atexit = False
 
 
-def _execute_with_reads(*arguments: Any) -> Any:
-    return _execute(*map(_read, arguments))
+def _reading_first(fast_path: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: fast_path(*map(_read, arguments))
 
 
 def _read(argument: Any) -> Any:
@@ -185,6 +178,7 @@ class _Callback:
     installed: ClassVar[weakref.WeakSet[_Callback]] = weakref.WeakSet()
 
     def __init__(self, registries: list[list[Any]]) -> None:
+        # TensorFlow's own switch, which `add_op_callback` sets too.
         execute.execute = execute.execute_with_callbacks
         self._registries = registries
         self._listeners: list[Listener] = []

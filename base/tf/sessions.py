@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 from tensorflow.python.client import session
 from tensorflow.python.training import session_run_hook
 
-from castwise.base.tf import private_api
+from castwise.base.tf import patches
 
 # Ascend's adapter hands these on to scripts.
 MODULES = {"session": session, "session_run_hook": session_run_hook}
 
 
-@private_api("change the config of every session")
 def adjust_openings(adjust: Callable[[Any, Any], tuple[Any, Any]]) -> None:
     """Each later session opens with what `adjust` makes of its target and config, which may be None."""
-    open_session = session.BaseSession.__init__
+    patches.install(patches.SESSION_OPENING, _adjusted, adjust)
 
-    @functools.wraps(open_session)
+
+def _adjusted(open_session: Callable[..., None], adjust: Callable[..., Any]) -> Callable[..., None]:
     def open_adjusted(sess: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
         target, config = adjust(target, config)
         open_session(sess, target, graph, config)
 
-    session.BaseSession.__init__ = open_adjusted
+    return open_adjusted
 
 
 def innermost(sess: Any) -> tf.compat.v1.Session:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any, Callable, ContextManager, Hashable
 
 import tensorflow as tf
@@ -12,36 +11,25 @@ from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.framework import func_graph
 from tensorflow.python.util import tf_decorator
 
-from castwise.base.tf import VERSION, private_api
-
-# From a release on: the module and the function that make a trace's key, and a field of the key.
-_KEY_MAKERS = {
-    (1, 15): ("function", "Function._cache_key", "colocation_stack"),
-    (2, 8): ("function_cache", "_make_execution_context", "colocation_stack"),
-    (2, 9): ("function_context", "make_function_context", "context"),
-    (2, 11): ("polymorphic_function.function_context", "make_function_context", "context"),
-}
+from castwise.base.tf import patches, private_api
 
 
-@private_api("tell the traces of a tf.function apart")
 def trace_by(key: Callable[[], Hashable]) -> None:
     """From now on, a tf.function has a trace of its own for each value of `key` but None."""
-    module, path, field = _KEY_MAKERS[max(first for first in _KEY_MAKERS if first <= VERSION)]
-    owner, (kind, _, name) = (
-        importlib.import_module(f"tensorflow.python.eager.{module}"),
-        path.rpartition("."),
-    )
-    owner = getattr(owner, kind) if kind else owner
-    make = getattr(owner, name)
+    patches.install(patches.TRACE_KEY, _extended, key)
 
-    def make_key(*args: Any, **kwargs: Any) -> Any:
-        made, extra = make(*args, **kwargs), key()
+
+def _extended(make_key: Callable[..., Any], key: Callable[[], Hashable]) -> Callable[..., Any]:
+    def make_extended_key(*args: Any, **kwargs: Any) -> Any:
+        stock, extra = make_key(*args, **kwargs), key()
         if extra is None:
-            return made
-        with private_api("tell the traces of a tf.function apart"):
-            return made._replace(**{field: (getattr(made, field), extra)})
+            return stock
+        with private_api(patches.TRACE_KEY.purpose):
+            # TensorFlow only compares and hashes this field.
+            field = "context" if "context" in stock._fields else "colocation_stack"
+            return stock._replace(**{field: (getattr(stock, field), extra)})
 
-    setattr(owner, name, make_key)
+    return make_extended_key
 
 
 def calling_within(

@@ -10,12 +10,7 @@ import tensorflow as tf
 from castwise.base.keras import backends, keras_compat
 from castwise.scale import fused
 from castwise.scale.adapters import guards
-from castwise.scale.adapters.keras_adapters import (
-    Keras2Adapter,
-    Keras3Adapter,
-    LegacyAdapter,
-    swap_masters_too,
-)
+from castwise.scale.adapters.keras_adapters import Keras2Adapter, Keras3Adapter, LegacyAdapter
 from castwise.scale.adapters.session_adapter import SessionAdapter
 from castwise.scale.optimizer import LossScaleOptimizer, concrete_class
 
@@ -66,6 +61,3 @@ def _register(keras: Any) -> None:
     classes = [fused.concrete_class(public, keras) for public in (fused.FusedAdam, fused.FusedSGD)]
     for cls in (concrete_class(LossScaleOptimizer, bases), *classes):
         keras.utils.get_custom_objects()[cls.__name__] = cls
-    callback = getattr(getattr(keras, "callbacks", None), "SwapEMAWeights", None)
-    if hasattr(callback, "_swap_variables"):
-        swap_masters_too(callback)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
-from castwise.base.tf import tf_compat
+from castwise.base.tf import patches, tf_compat
 from castwise.scale import managers, replicas
 from castwise.scale.optimizer import LossScaleOptimizer, forwarded
 
@@ -258,6 +258,10 @@ class Keras2Adapter(ModernAdapter):
 class Keras3Adapter(ModernAdapter):
     stateless_apply = forwarded("stateless_apply")
 
+    def _adopt(self) -> None:
+        patches.install(patches.EMA_SWAP, _swapping_masters_too, keras=self._keras)
+        super()._adopt()
+
     def build(self, var_list: Sequence[Any]) -> None:
         for variable in var_list:
             if getattr(variable, "overwrite_with_gradient", False):
@@ -301,18 +305,16 @@ class Keras3Adapter(ModernAdapter):
         return [*self._inner.variables, *views.values()]
 
 
-def swap_masters_too(callback: Any) -> None:
+def _swapping_masters_too(swap: Callable[[Any], None]) -> Callable[[Any], None]:
     """`SwapEMAWeights` reaches past the wrapper, and would swap the masters but not the model's variables."""
-    swap = callback._swap_variables
 
-    @functools.wraps(swap)
     def swap_variables(self: Any) -> None:
         optimizer = self.model.optimizer
         is_ours = isinstance(optimizer, ModernAdapter)
         with optimizer._on_masters(optimizer._known.values()) if is_ours else contextlib.nullcontext():
             swap(self)
 
-    callback._swap_variables = swap_variables
+    return swap_variables
 
 
 @functools.lru_cache(maxsize=None)

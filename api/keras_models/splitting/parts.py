@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat, keras_model
-from castwise.base.tf import editing, traced_functions
+from castwise.base.tf import editing, patches, traced_functions
 from castwise.keras_models.splitting.coupling import Analysis, Write, scaled, variable_id
 from castwise.keras_models.splitting.values import (
     Counted,
@@ -49,22 +49,22 @@ class Part:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        differentiate = tf.GradientTape.gradient
-
-        def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-            if tf.compat.v1.get_default_graph() is not self._analysis.graph:
-                return differentiate(tape, target, sources, *args, **kwargs)
-            return self._gradient(differentiate, tape, target, sources, *args, **kwargs)
-
         with contextlib.ExitStack() as stack:
             for layer in keras_model.layers_of(self._model):
                 if hasattr(layer, "moving_mean") and hasattr(layer, "moving_variance"):
                     converts = keras_model.converts_calls(layer)
                     call = traced_functions.calling_within(self._in_batch_norm, layer.call, converts)
                     stack.enter_context(keras_model.replaced(layer, "call", call))
-            tf.GradientTape.gradient = gradient
-            stack.callback(setattr, tf.GradientTape, "gradient", differentiate)
+            stack.callback(patches.install(patches.TAPE_GRADIENT, self._followed))
             yield
+
+    def _followed(self, differentiate: Callable[..., Any]) -> Callable[..., Any]:
+        def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+            if tf.compat.v1.get_default_graph() is not self._analysis.graph:
+                return differentiate(tape, target, sources, *args, **kwargs)
+            return self._gradient(differentiate, tape, target, sources, *args, **kwargs)
+
+        return gradient
 
     def _in_batch_norm(self, *_: Any) -> contextlib.AbstractContextManager:
         self._analysis.batch_norms.add(f"{tf.compat.v1.get_default_graph().get_name_scope()}/")
