@@ -13,7 +13,6 @@ __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
     from castwise import ops, scale
-    from castwise.comparison import compare
     from castwise.entry.graphs import apply_plan, rewrite
     from castwise.entry.keep_dtype import keep_dtype_scope
     from castwise.entry.one_function import function
@@ -23,6 +22,8 @@ if _typing.TYPE_CHECKING:
     from castwise.graph_rewrite.plan import Plan
     from castwise.graph_rewrite.policy import Policy
     from castwise.keras_models.initialization import initialize
+    from castwise.measure.comparison import compare
+    from castwise.measure.tuning import tune
     from castwise.scale import (
         ExponentialUpdateLossScaleManager,
         FixedLossScaleManager,
@@ -31,12 +32,11 @@ if _typing.TYPE_CHECKING:
         LossScaleLogger,
         LossScaleOptimizer,
     )
-    from castwise.tuning import tune
 
 # Each loads on first use, from this module.
 _HOMES = {
-    "compare": "comparison",
-    "tune": "tuning",
+    "compare": "measure.comparison",
+    "tune": "measure.tuning",
     "apply_plan": "entry.graphs",
     "rewrite": "entry.graphs",
     "keep_dtype_scope": "entry.keep_dtype",

@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write them."""
+"""Amounts of memory and percentages, as people write them."""
 
 from __future__ import annotations
 
@@ -34,3 +34,7 @@ def to_text(amount: float) -> str:
             return f"{amount:.3g} {unit}"
         amount /= 1000
     return f"{amount:.3g} TB"
+
+
+def percent(share: float) -> str:
+    return "not finite" if math.isinf(share) else f"{float(f'{share * 100:.2g}'):g}%"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from castwise import model_files, tuning
+from castwise import model_files
 from castwise.cli import CommandError, models, options_in
-from castwise.trials.judges import Judge
-from castwise.tuning import saved
+from castwise.measure import saved, tuning
+from castwise.measure.judges import Judge
 
 # A converted model holds only stock ops.
 _NOT_IN_FILES = ("attention", "fusion")

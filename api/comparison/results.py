@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Iterator, NamedTuple, cast
 
+from castwise.base.amounts import percent
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.policy import Policy
-from castwise.trials.distances import percent
 
 
 class Parting(NamedTuple):

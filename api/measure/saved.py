@@ -15,8 +15,9 @@ from castwise.base.spelling import suggestion
 from castwise.graph_rewrite.graph import graph_state
 from castwise.graph_rewrite.graph.view import Graph, Names, node_name
 from castwise.model_files import Model
-from castwise.trials import batches, subjects
-from castwise.trials.subjects import Ends, Subject
+
+from . import batches, subjects
+from .subjects import Ends, Subject
 
 LARGEST_DATA = 2 << 30
 _USUAL_BATCH = 32

@@ -11,9 +11,9 @@ from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.policy import Policy, Rule
 from castwise.graph_rewrite.policy.matching import Matcher
-from castwise.trials.probes import Site
 
 from .bench import Bench, Diagnosis, Trial
+from .probes import Site
 
 # Each costs a rewrite and a run, and only makes a working policy smaller.
 _TRIALS_TO_SHRINK = 12

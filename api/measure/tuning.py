@@ -9,15 +9,15 @@ from typing import Any, Callable
 
 from castwise.base import notices
 from castwise.base.keras import backends
-from castwise.comparison.bench import Bench
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
-from castwise.trials import subjects
-from castwise.trials.judges import Judge, JudgeOption
-from castwise.trials.progress import Progress
 
-from .contest import Contest
-from .results import Tuning
+from . import subjects
+from .bench import Bench
+from .candidates import Tuning
+from .judges import Judge, JudgeOption
+from .progress import Progress
+from .search import Contest
 
 
 @table.entry_point

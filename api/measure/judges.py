@@ -12,11 +12,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from castwise.base.amounts import percent
 from castwise.base.spelling import suggestion
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import node_name
 
-from .distances import Choices, Difference, percent, ratio
+from .distances import Choices, Difference, ratio
 from .subjects import THE_LOSS, Subject
 
 JudgeOption = Union[str, Callable[..., Any], None]

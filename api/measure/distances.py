@@ -181,10 +181,6 @@ def ratio(difference: float, size: float) -> float:
     return difference / size if size else float(difference > 0)
 
 
-def percent(share: float) -> str:
-    return "not finite" if math.isinf(share) else f"{float(f'{share * 100:.2g}'):g}%"
-
-
 def _pieces(expected: np.ndarray, actual: np.ndarray, width: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     expected, actual, step = expected.reshape(-1, width), actual.reshape(-1, width), max(_PIECE // width, 1)
     return ((expected[at : at + step], actual[at : at + step]) for at in range(0, len(expected), step))

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from castwise.trials.progress import Progress
-from castwise.tuning import timing
+from castwise.measure import timing
+from castwise.measure.progress import Progress
 
 
 class Scripted:

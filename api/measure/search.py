@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from castwise import calibration
-from castwise.comparison import proposal
-from castwise.comparison.bench import Bench, Trial
 from castwise.entry import compiling
 from castwise.graph_rewrite.devices.device import Machine
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
@@ -17,12 +14,12 @@ from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten
 from castwise.graph_rewrite.policy import Policy
-from castwise.trials import batches
-from castwise.trials.judges import TOP1
-from castwise.trials.progress import OutOfTime
 
-from . import timing
-from .results import Candidate, Tuning
+from . import batches, calibration, proposal, timing
+from .bench import Bench, Trial
+from .candidates import Candidate, Tuning
+from .judges import TOP1
+from .progress import OutOfTime
 from .timing import MARGIN, Runner
 
 _FLOAT32 = "must_keep_origin_dtype"

@@ -14,9 +14,10 @@ from castwise.entry import session
 from castwise.graph_rewrite import history
 from castwise.graph_rewrite.graph.view import node_name
 from castwise.graph_rewrite.options.checked import Options
-from castwise.trials.progress import Progress
-from castwise.trials.sandbox import Sandbox
-from castwise.trials.subjects import Subject
+
+from .progress import Progress
+from .sandbox import Sandbox
+from .subjects import Subject
 
 _SHORTEST_SAMPLE, _LONG_RUN = 0.02, 1.0
 _FEWEST_ROUNDS, _FEWEST_IN_DOUBT, _MOST_ROUNDS = 3, 7, 60

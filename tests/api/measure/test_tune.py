@@ -12,8 +12,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import castwise
 from castwise.cli import main
-from castwise.trials import batches
-from castwise.tuning import timing
+from castwise.measure import batches, timing
 from support import TF1, graphs, needs_cpu_clusters, needs_tf2, v1
 
 FP16, BF16 = "allow_mix_precision", "allow_mix_precision_bf16"
@@ -171,7 +170,7 @@ def test_ctrl_c_gives_the_best_so_far(costs):
 
 
 def test_the_budget_ends_the_search_once_there_is_an_answer(capsys, monkeypatch):
-    monkeypatch.setattr("castwise.trials.progress._DELAY", 0)
+    monkeypatch.setattr("castwise.measure.progress._DELAY", 0)
     free, given = (castwise.tune(product, X, mode, budget=1e-3) for mode in (None, FP16))
     assert (
         free.best.label == "float32" and "budget" in str(free) and "castwise tune" in capsys.readouterr().err

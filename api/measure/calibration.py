@@ -7,7 +7,8 @@ from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import LARGEST
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.policy import Range
-from castwise.trials.traces import Peaks
+
+from .traces import Peaks
 
 
 def ranges(peaks: Peaks, plan: Plan | None = None) -> dict[str, Range]:

@@ -8,22 +8,22 @@ from typing import Any, Iterable, NamedTuple
 import numpy as np
 
 from castwise.base.tf import gpus
+from castwise.comparison.results import Measurement, Parting
 from castwise.graph_rewrite.graph import graph_state, opinfo, precision
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
-from castwise.trials import sandbox, traces
-from castwise.trials.judges import Hearing, Judge, Verdict
-from castwise.trials.names import Names
-from castwise.trials.probes import Listener, Probed, Site
-from castwise.trials.progress import Progress
-from castwise.trials.sandbox import Sandbox
-from castwise.trials.subjects import Subject
-from castwise.trials.traces import Peaks, Sketch, Trace
 
-from .results import Measurement, Parting
+from . import sandbox, traces
+from .judges import Hearing, Judge, Verdict
+from .names import Names
+from .probes import Listener, Probed, Site
+from .progress import Progress
+from .sandbox import Sandbox
+from .subjects import Subject
+from .traces import Peaks, Sketch, Trace
 
 # Later batches have larger gradients than the sample.
 _SCALE_HEADROOM = 8

@@ -7,10 +7,10 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 import castwise
+from castwise import compare
 from castwise.base.tf import gpus
-from castwise.comparison import compare
 from castwise.graph_rewrite.graph import precision
-from castwise.trials import sandbox
+from castwise.measure import sandbox
 from support import TF1, needs_tf1, needs_tf2, seed, v1
 
 FP16, BF16 = "allow_mix_precision", "allow_mix_precision_bf16"

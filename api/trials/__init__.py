@@ -1,1 +1,0 @@
-"""Runs a copy of a computation on data."""
