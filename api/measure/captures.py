@@ -9,7 +9,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import internals, sessions
-from castwise.graph_rewrite.graph import graph_state
+from castwise.graph_rewrite.graph import graph_state, opinfo
 
 
 def detach(graph: Any, session: Any) -> tuple[GraphDef, dict[str, Any], graph_state.State]:
@@ -33,7 +33,7 @@ def detach(graph: Any, session: Any) -> tuple[GraphDef, dict[str, Any], graph_st
 
 def state_of(graph_def: GraphDef, graph: tf.Graph) -> graph_state.State:
     """What the variables and tables of `graph_def` hold in the default session, which runs `graph`."""
-    holders = [node for node in graph_def.node if node.op in (*graph_state.VARIABLES, *graph_state.TABLES)]
+    holders = [node for node in graph_def.node if node.op in (*opinfo.VARIABLES, *graph_state.TABLES)]
     if not holders:
         return {}
     session = tf.compat.v1.get_default_session()

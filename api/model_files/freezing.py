@@ -16,7 +16,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph import functions, graph_state
+from castwise.graph_rewrite.graph import functions, graph_state, opinfo
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, copy, node_name
 
 from .weights import Weights, make_whole_constant
@@ -36,7 +36,7 @@ _STALE = ("_output_shapes", "_input_shapes", "_read_only_resource_inputs", "_gra
 
 def frozen(graph_def: GraphDef, state: graph_state.State, needed: list[str], weights: Weights) -> GraphDef:
     graph_def = _inlined(graph_def, needed)
-    variables = {n.name: n for n in graph_def.node if n.op in graph_state.VARIABLES and n.name in state}
+    variables = {n.name: n for n in graph_def.node if n.op in opinfo.VARIABLES and n.name in state}
     while True:
         freezer = _Freezer(graph_def.library.function)
         nodes, _ = freezer.convert(graph_def.node, variables)

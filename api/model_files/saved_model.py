@@ -19,7 +19,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from castwise.base import notices
 from castwise.graph_rewrite.analysis import buffers
-from castwise.graph_rewrite.graph import graph_state, sizes
+from castwise.graph_rewrite.graph import graph_state, opinfo, sizes
 from castwise.graph_rewrite.graph.view import Names, node_name
 
 from . import freezing
@@ -132,14 +132,14 @@ def _variable_bytes(graph_def: GraphDef) -> int:
         sizes.product(max(dim.size, 0) for dim in node.attr["shape"].shape.dim)
         * buffers.item_size(node.attr["dtype"].type)
         for node in graph_def.node
-        if node.op in graph_state.VARIABLES
+        if node.op in opinfo.VARIABLES
     )
 
 
 def _restored(original: MetaGraphDef, used: GraphDef, folder: Path) -> graph_state.State:
     """What the checkpoint puts in the variables and tables of `used`."""
     saver = original.saver_def
-    holders = [node for node in used.node if node.op in (*graph_state.VARIABLES, *graph_state.MUTABLE_TABLES)]
+    holders = [node for node in used.node if node.op in (*opinfo.VARIABLES, *graph_state.MUTABLE_TABLES)]
     if not holders or not saver.restore_op_name:
         return {}
     restoring = graph_state.pruned(original.graph_def, [saver.restore_op_name])
@@ -158,7 +158,7 @@ def _restored(original: MetaGraphDef, used: GraphDef, folder: Path) -> graph_sta
 def _add_init_op(graph_def: GraphDef, state: graph_state.State, setup: list[str], weights: Weights) -> str:
     """Adds an op that runs `setup`, and fills the variables and tables that could not become constants."""
     names = Names(node.name for node in graph_def.node)
-    holders = [node for node in graph_def.node if node.op in (*graph_state.VARIABLES, *graph_state.TABLES)]
+    holders = [node for node in graph_def.node if node.op in (*opinfo.VARIABLES, *graph_state.TABLES)]
     # Python's loader would let any two models in a process share what has one name.
     suffix, steps = f"_{uuid.uuid4().hex}".encode(), list(setup)
     for holder in holders:

@@ -1,8 +1,9 @@
 """Finds the ops of the backward pass, and the matrix op that each gradient belongs to.
 
-A name only suggests a gradient, since anyone may open a scope called "gradients". The data flow must agree.
-For `y = x @ w`, the op `x^T @ dy` shares the operand `x`, reads a tensor shaped like `y`, and gives one
-shaped like `w`. The same test finds a gradient's own gradients. Any other op counts as a forward one.
+The domain is sets of ops, and it runs forward from each matrix op's operands. A name only suggests a
+gradient, since anyone may open a scope called "gradients". The data flow must agree. For `y = x @ w`, the op
+`x^T @ dy` shares the operand `x`, reads a tensor shaped like `y`, and gives one shaped like `w`. The same
+test finds a gradient's own gradients. Any other op counts as a forward one, except in `possible_gradients`.
 """
 
 from __future__ import annotations
@@ -12,17 +13,20 @@ import re
 from typing import Iterable, Iterator, NamedTuple
 
 from castwise.base.tf import TF1, Shape
-from castwise.graph_rewrite.graph import matmul, opinfo
+from castwise.graph_rewrite.graph import functions, matmul, opinfo
 from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
 
-from .flow import Flow
+from .flow import Flow, is_real
 
 # The scopes that a tape and `tf.gradients` open for the gradient of one op.
 _DERIVED = re.compile(r"(^|/)gradient_tape/|_grad(_\d+)?/")
 # Grappler folds these into some matrix ops and not into others.
 _LAYOUT = opinfo.VIEWS | {"Transpose"}
+# They are not linear, so what they make of a gradient is a forward value again.
+_NONLINEAR = opinfo.ACTIVATIONS | opinfo.CHOICES | {"Sign"}
+MOVES = opinfo.EXACT | opinfo.CONTROL_FLOW | functions.CALLS | {"_Arg", "IdentityN"}
 
 
 class _Operand(NamedTuple):
@@ -37,7 +41,7 @@ class _Operand(NamedTuple):
 class Backward:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        products = [node for node in flow.body if node.op in opinfo.ALLOW and node.data()]
+        products = [node for node in flow.nodes(opinfo.ALLOW) if node.data()]
         candidates = self._candidates(products)
         self._consumers: dict[Tensor, list[Node]] = collections.defaultdict(list)
         for node in candidates:
@@ -67,6 +71,41 @@ class Backward:
             found = self._derived(product, seen)
             yield from ((gradient, product) for gradient in found if gradient in self.gradients)
 
+    def possible_gradients(self) -> set[Tensor]:
+        """Every tensor that may be a gradient, for callers to whom a missed one is the greater harm."""
+        seeds = {tensor for node in self._flow.body for tensor in self._gradients_made_by(node)}
+        return set(reachable([*seeds, *self._before_updates(seeds)], self.linear_results))
+
+    def linear_results(self, tensor: Tensor) -> Iterator[Tensor]:
+        """The results that are still gradients if `tensor` is one."""
+        return (result for result in self._flow.results(tensor) if result.node.op not in _NONLINEAR)
+
+    def _gradients_made_by(self, node: Node) -> list[Tensor]:
+        if node.op in opinfo.CROSS_ENTROPIES:
+            return node.outputs[1:]
+        if opinfo.info(node.op).gradient:
+            return list(filter(is_real, node.outputs))
+        # A gradient's scope also moves the forward pass's values.
+        moves = node.op in MOVES or node.op in opinfo.IGNORE_VALUES or not any(map(is_real, node.inputs))
+        if moves or not (node in self.ops or _is_named_as_gradient(node)):
+            return []
+        return [tensor for tensor in node.outputs if is_real(tensor) and self._flow.origin(tensor) is tensor]
+
+    def _before_updates(self, seeds: set[Tensor]) -> set[Tensor]:
+        """What may be a gradient without the name: one written by hand, or that of a tape in 1.15."""
+        flow = self._flow
+        ends = [tensor for node in flow.body for tensor in _steps_taken_by(node)]
+        for node in flow.body:
+            if opinfo.info(node.op).gradient and not _is_named_as_gradient(node):
+                ends += filter(is_real, node.inputs)
+        named = {tensor for tensor in seeds if _is_named_as_gradient(tensor.node)}
+        before = reachable(
+            ends, lambda t: (s for s in flow.sources(t) if s.node.op not in _NONLINEAR), seen=named
+        )
+        results = (tensor for node in (*self.forward, *self.gradients) for tensor in node.outputs)
+        made = set(reachable(results, flow.results))
+        return {tensor for tensor in before if tensor in made and tensor.node.op not in _NONLINEAR}
+
     def _candidates(self, products: list[Node]) -> dict[Node, None]:
         named = [
             node for node in products if _DERIVED.search(node.name) or node.op in opinfo.RECURRENT_GRADIENTS
@@ -77,11 +116,11 @@ class Backward:
         """In 1.15, a tape's ops have no scope. They follow a gradient op, and repeat no op before that."""
 
         def form(node: Node) -> tuple:
-            flips = matmul.transposes(node) if "MatMul" in node.op else None
+            flips = matmul.transposes(node) if node.op in opinfo.MATMULS else None
             return node.op, flips, self.source(node.data()[-1])
 
         starts = [tensor for node in self._flow.body if "Grad" in node.op for tensor in node.outputs]
-        starts += [node.outputs[1] for node in self._flow.body if node.op in opinfo.CROSS_ENTROPIES]
+        starts += [node.outputs[1] for node in self._flow.nodes(opinfo.CROSS_ENTROPIES)]
         later = set(reachable(starts, self._flow.results))
         earlier = {form(node) for node in products if later.isdisjoint(node.data())}
         return [node for node in products if form(node) not in earlier]
@@ -95,7 +134,7 @@ class Backward:
                 if operand not in seen:
                     seen.add(operand)
                     consumers = self._consumers.get(operand.source, ())
-                    found += [each for each in consumers if each is not node and self._fits(each, operand)]
+                    found += [user for user in consumers if user is not node and self._fits(user, operand)]
         return found[1:]
 
     def _fits(self, gradient: Node, operand: _Operand) -> bool:
@@ -112,8 +151,8 @@ class Backward:
     def source(self, tensor: Tensor) -> Tensor:
         """Where its values were computed, whatever their layout."""
 
-        def moved_from(each: Tensor) -> list[Tensor]:
-            return [self._flow.origin(each.node.inputs[0])] if each.node.op in _LAYOUT else []
+        def moved_from(view: Tensor) -> list[Tensor]:
+            return [self._flow.origin(view.node.inputs[0])] if view.node.op in _LAYOUT else []
 
         return list(reachable([self._flow.origin(tensor)], moved_from))[-1]
 
@@ -125,8 +164,16 @@ class Backward:
         return (self._flow.body[node], node.name.partition("/")[0]) if "_grad/" in node.name else None
 
 
-def is_named_as_gradient(node: Node) -> bool:
+def _is_named_as_gradient(node: Node) -> bool:
     return bool("grad" in node.name and (GRADIENT.match(node.name) or _DERIVED.search(node.name)))
+
+
+def _steps_taken_by(node: Node) -> list[Tensor]:
+    """What it adds to a matrix of weights. Statistics and metrics have fewer axes."""
+    is_sum = node.op in opinfo.ASSIGNMENTS and node.inputs[1].node.op in opinfo.SUMS
+    if not (is_sum or node.op in opinfo.ADJUSTMENTS or opinfo.info(node.op).optimizes):
+        return []
+    return [t for t in node.inputs[1:] if is_real(t) and (t.shape is None or len(t.shape) > 1)]
 
 
 def _alike(one: Shape, other: Shape) -> bool:

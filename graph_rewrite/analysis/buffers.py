@@ -16,16 +16,16 @@ _CHEAP = opinfo.VIEWS | opinfo.CHEAP_ELEMENTWISE | {"Cast", "CastwiseRound"}
 _CHEAP |= {"Softmax", "LogSoftmax", "Transpose", "Tile", "BroadcastTo", "Fill"}
 
 # These hold their memory whether or not the graph is running.
-RESIDENT = frozenset({"Placeholder", "PlaceholderV2", "Const", "Variable", "VariableV2", "VarHandleOp"})
+RESIDENT = opinfo.PLACEHOLDERS | opinfo.VARIABLES | {"Const"}
 SOURCES = RESIDENT | {"_Arg", "ReadVariableOp"}
 
 _OPAQUE = (types_pb2.DT_INVALID, types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT, types_pb2.DT_STRING)
 
 
 def shares_input(node: Node) -> bool:
-    if node.op in opinfo.VIEWS or node.op in opinfo.CONTROL_FLOW:
-        return True
-    return bool(node.inputs and node.outputs and node.outputs[0].slot.is_ref)
+    """Whether its results live in its first input's buffer."""
+    returns_variable = bool(node.inputs and node.outputs and node.outputs[0].slot.is_ref)
+    return returns_variable or opinfo.info(node.op).aliases_input
 
 
 def is_cheap(node: Node) -> bool:
@@ -49,18 +49,16 @@ def resident_bytes(source: Node) -> int:
 
 
 def tensor_bytes(order: Iterable[Node]) -> dict[Tensor, int]:
-    """The likely size of each result of the nodes, which come producers first."""
+    """The size of each result of the nodes, by its shape hint. They come producers first."""
     counts: dict[Tensor, int] = {}
     size: dict[Tensor, int] = {}
     for node in order:
         for tensor in node.outputs:
             count = sizes.elements(tensor.shape_hint)
-            if count is None:
-                count = (
-                    0 if tensor.port else max((counts.get(source, 0) for source in node.inputs), default=0)
-                )
-            counts[tensor] = count
-            size[tensor] = count * item_size(tensor.slot.dtype)
+            if count is None and not tensor.port:
+                count = max((counts.get(source, 0) for source in node.inputs), default=0)
+            counts[tensor] = count or 0
+            size[tensor] = counts[tensor] * item_size(tensor.slot.dtype)
         if node.op == "TensorListFromTensor":
             size[node.outputs[0]] = size[node.inputs[0]]
     return size

@@ -1,13 +1,15 @@
-"""Reads each tensor as a polynomial, to find the matrix ops that a subtraction cancels, or that count.
+"""Finds the matrix ops whose result a subtraction cancels, and those that count whole numbers.
 
-A variance is `mean(x * x) - mean(x) * mean(x)`, and a distance `x * x - 2 * x @ y + y * y`. What they
-share is a matrix op on one side only, and another side that is built on that op's own operands. A norm
-after a layer has the same matrix op on both sides, so its rounding cancels too.
+The domain is a `Polynomial` for each tensor: the variables and the matrix ops that it is built on. It runs
+forward through the whole program. A variance is `mean(x * x) - mean(x) * mean(x)`, and a distance
+`x * x - 2 * x @ y + y * y`. What they share is a matrix op on one side only, and another side that is built
+on that op's own operands. A norm after a layer has the same matrix op on both sides, so its rounding cancels.
 """
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from typing import Mapping, NamedTuple, Sequence
 
@@ -40,13 +42,13 @@ _POLYNOMIAL = _KEEP_WHOLE - {"Relu"} | _SQUARES | _DIVISIONS | opinfo.AVERAGES |
 _SUBTRACTIONS = ("Sub", "SquaredDifference")
 
 
+@dataclasses.dataclass(eq=False)
 class MatmulTerm:
     """One evaluation of a matrix op, and the variables that its operands are built on."""
 
-    def __init__(self, node: Node, variables: frozenset[object], is_layer: bool) -> None:
-        self.node = node
-        self.variables = variables
-        self.is_layer = is_layer
+    node: Node
+    variables: frozenset[object]
+    is_layer: bool
 
 
 class Polynomial(NamedTuple):
@@ -89,38 +91,48 @@ class Cancellation:
         self._readings[body] += 1
         if self._readings[body] > _MOST_READINGS:
             return []
-        known = dict(zip(body.arguments(), arguments))
+        # A loop's variable counts as the value that it starts with.
+        known, fed = dict(zip(body.arguments(), arguments)), body.analysed.fed
         for node in body.analysed:
-            # A loop's variable counts as the value that it starts with.
             if is_write(node):
                 self._write(node, known)
-            inputs = [self._held_by(tensor) or known.get(tensor) for tensor in node.inputs]
             if node in body.callees:
-                passed = [known.get(tensor) or Polynomial() for tensor in functions.arguments_of(node)]
-                for name, callee in body.callees[node].items():
-                    for tensor, result in zip(node.outputs, self._read(callee, passed)):
-                        if functions.returns_from(node, name):
-                            known[tensor] = _joined([known[tensor], result]) if tensor in known else result
+                self._call(node, body.callees[node], known)
             elif node.op == "IdentityN":
-                known.update((tensor, terms) for tensor, terms in zip(node.outputs, inputs) if terms)
+                known.update((node.outputs[i], term) for i, term in self._operands(node, known).items())
             elif node.outputs and is_real(node.outputs[0]) and node.outputs[0] not in known:
-                operands = {index: terms for index, terms in enumerate(inputs) if terms}
-                terms = None if node in body.analysed.fed else self._evaluate(body, node, operands)
-                known.update((tensor, terms) for tensor in node.outputs if terms and is_real(tensor))
-            known.update((t, _variable()) for t in node.outputs if t not in known and is_real(t))
+                result = None if node in fed else self._evaluate(body, node, self._operands(node, known))
+                if result:
+                    known.update(dict.fromkeys(filter(is_real, node.outputs), result))
+            for tensor in node.outputs:
+                if tensor not in known and is_real(tensor):
+                    known[tensor] = _variable()
         return [known.get(tensor) or Polynomial() for tensor in body.results()]
+
+    def _call(self, call: Node, callees: Mapping[str, Body], known: dict[Tensor, Polynomial]) -> None:
+        passed = [known.get(tensor) or Polynomial() for tensor in functions.arguments_of(call)]
+        for name, callee in callees.items():
+            results = self._read(callee, passed)
+            for tensor, result in zip(call.outputs, results if functions.returns_from(call, name) else ()):
+                known[tensor] = _joined([known[tensor], result]) if tensor in known else result
 
     def _write(self, node: Node, known: Mapping[Tensor, Polynomial]) -> None:
         variable = self._flow.origin(node.inputs[0])
         for terms in (known[t] for t in node.inputs[1:] if t in known and t in self._written[variable]):
             # A norm's moving statistics are taken from a layer, and subtracted from it again.
-            products = frozenset(each for each in terms.products if not each.is_layer)
-            terms = terms._replace(products=products, negated=terms.negated != ("Sub" in node.op))
+            products = frozenset(product for product in terms.products if not product.is_layer)
+            terms = terms._replace(products=products, negated=terms.negated != (node.op in opinfo.DECREMENTS))
             self._held[variable] = _joined([known.get(node.inputs[0]) or _variable(), terms])
 
-    def _held_by(self, tensor: Tensor) -> Polynomial | None:
-        is_variable = tensor.slot.is_ref or tensor.slot.dtype == types_pb2.DT_RESOURCE
-        return self._held.get(self._flow.origin(tensor)) if is_variable else None
+    def _operands(self, node: Node, known: Mapping[Tensor, Polynomial]) -> dict[int, Polynomial]:
+        """By the input's index. A variable stands for what has been written to it."""
+        found = {}
+        for index, tensor in enumerate(node.inputs):
+            is_variable = tensor.slot.is_ref or tensor.slot.dtype == types_pb2.DT_RESOURCE
+            term = (is_variable and self._held.get(self._flow.origin(tensor))) or known.get(tensor)
+            if term:
+                found[index] = term
+        return found
 
     def _evaluate(self, body: Body, node: Node, operands: Mapping[int, Polynomial]) -> Polynomial | None:
         op, terms = node.op, list(operands.values())
@@ -147,12 +159,11 @@ class Cancellation:
             return result._replace(squared=result.variables, negated=False)
         if op in _DIAGONALS:
             # Its elements are rounded apart from those that they are subtracted from.
-            copies = (MatmulTerm(each.node, each.variables, each.is_layer) for each in result.products)
-            return result._replace(products=frozenset(copies))
+            return result._replace(products=frozenset(map(dataclasses.replace, result.products)))
         if op in opinfo.ALLOW:
             self._check_counting(node, operands, result)
             return self._product(node, operands, result)
-        if op in opinfo.MULTIPLICATIONS and all(each.variables for each in terms):
+        if op in opinfo.MULTIPLICATIONS and all(term.variables for term in terms):
             return _multiplied(terms, result)._replace(negated=False)
         # Grappler turns `a - b + 1` into `a + (1 - b)`.
         if op == "Sub" and (terms[1].products - terms[0].products or not terms[0].variables):
@@ -167,7 +178,7 @@ class Cancellation:
         if weights:
             own = operands[node.inputs.index(weights)].variables
             # A matrix that is applied twice in a row projects.
-            if not any(own <= each.reach() for i, each in operands.items() if node.inputs[i] is not weights):
+            if not any(own <= term.reach() for i, term in operands.items() if node.inputs[i] is not weights):
                 return _variable()._replace(
                     products=frozenset([MatmulTerm(node, joined.variables, True)]), negated=joined.negated
                 )
@@ -176,7 +187,7 @@ class Cancellation:
         return _multiplied(list(operands.values()), joined)._replace(variables=variables, products=products)
 
     def _check_sum(self, body: Body, node: Node, operands: Mapping[int, Polynomial]) -> None:
-        if node.op not in _SUBTRACTIONS and len({each.negated for each in operands.values()}) < 2:
+        if node.op not in _SUBTRACTIONS and len({term.negated for term in operands.values()}) < 2:
             return
         sizes = [self._ranges[body][tensor].size for tensor in node.inputs]
         if max(sizes) > _LARGEST_RATIO * min(sizes) and max(sizes) > _LARGEST_RATIO:
@@ -184,7 +195,7 @@ class Cancellation:
         sides = list(operands.values())
         # In a sum of many, a term meets those of the other sign.
         if node.op not in _SUBTRACTIONS:
-            sides = [_joined([each for each in sides if each.negated is sign]) for sign in (False, True)]
+            sides = [_joined([term for term in sides if term.negated is sign]) for sign in (False, True)]
         if any(_cancels(one, other) for one, other in (sides, sides[::-1])):
             for product in sides[0].products ^ sides[1].products:
                 self.cancelled.setdefault(product.node, node)
@@ -193,11 +204,11 @@ class Cancellation:
         tensors = [node.inputs[index] for index in operands]
         # What meets weights or a hidden layer's values is a feature, whose rounding is as harmless as theirs.
         if result.whole is None and any(
-            self._is_learned(t, each) for t, each in zip(tensors, operands.values())
+            self._is_learned(t, term) for t, term in zip(tensors, operands.values())
         ):
             return
         found = zip((*operands.values(), result), (*tensors, node.outputs[0]))
-        wholes = [(each.whole, tensor) for each, tensor in found if each.whole is not None]
+        wholes = [(term.whole, tensor) for term, tensor in found if term.whole is not None]
         if wholes:
             self.counting[node] = max(wholes, key=lambda pair: pair[0])
 
@@ -208,14 +219,14 @@ class Cancellation:
 def _joined(terms: Sequence[Polynomial]) -> Polynomial:
     if len(terms) == 1:
         return terms[0]
-    wholes = [each.whole for each in terms if each.whole is not None]
+    wholes = [term.whole for term in terms if term.whole is not None]
     whole = max(wholes) if wholes and len(wholes) == len(terms) else None
-    variables = frozenset().union(*(each.variables for each in terms))
-    products = frozenset().union(*(each.products for each in terms))
+    variables = frozenset().union(*(term.variables for term in terms))
+    products = frozenset().union(*(term.products for term in terms))
     if max(len(variables), len(products)) > _MOST_VARIABLES:
         return _variable(whole)
-    squared = frozenset().union(*(each.squared for each in terms))
-    return Polynomial(variables, squared, products, any(each.negated for each in terms), whole)
+    squared = frozenset().union(*(term.squared for term in terms))
+    return Polynomial(variables, squared, products, any(term.negated for term in terms), whole)
 
 
 def _multiplied(factors: Sequence[Polynomial], joined: Polynomial) -> Polynomial:
@@ -233,7 +244,7 @@ def _cancels(one: Polynomial, other: Polynomial) -> bool:
 
 
 def _whole_result(node: Node, operands: Sequence[Polynomial]) -> float | None:
-    bounds = [each.whole for each in operands if each.whole is not None]
+    bounds = [term.whole for term in operands if term.whole is not None]
     if node.op not in _KEEP_WHOLE or len(bounds) < len(operands):
         return None
     if node.op in opinfo.SUMS:
@@ -256,8 +267,7 @@ def _largest_whole(constant: Node) -> float | None:
 def _largest_cast(integers: Tensor) -> float | None:
     if integers.node.op == "Const" and integers.slot.dtype in (types_pb2.DT_INT32, types_pb2.DT_INT64):
         return _largest_whole(integers.node)
-    if integers.slot.dtype == types_pb2.DT_BOOL:
-        return 1
-    if integers.node.op == "Cast" and integers.node.slots[0].dtype == types_pb2.DT_BOOL:
+    source = integers.node.inputs[0] if integers.node.op == "Cast" else integers
+    if types_pb2.DT_BOOL in (integers.slot.dtype, source.slot.dtype):
         return 1
     return 255 if tf.as_dtype(integers.slot.dtype).size == 1 else math.inf

@@ -1,4 +1,9 @@
-"""The conditions under which each node runs. An op with one dead input does not run at all."""
+"""Finds the conditions under which each node of a graph with lowered control flow runs.
+
+The domain is sets of conditions, and it runs forward. A node with one dead input does not run at all, so it
+has the union of its inputs' conditions. In `tf.cond(p, f, g)` the nodes of `f` have `{(p, 1)}`, those of `g`
+have `{(p, 0)}`, and the Merge after them has neither.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +13,7 @@ from tensorflow.core.framework.types_pb2 import DT_BOOL
 
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge, producers
+from castwise.graph_rewrite.graph.walk import skip
 
 # A predicate and the port that it must choose, a loop's frame, or a Merge that we cannot see through.
 Condition = Union[Tuple[Tensor, int], bytes, Node]
@@ -22,9 +28,9 @@ def frames(graph: Graph) -> dict[Node, tuple[bytes, ...]]:
     for node in graph:
         before = producers(node)
         frame = found[before[0]] if before else ()
-        if node.op in ("Enter", "RefEnter"):
+        if node.op in opinfo.ENTERS:
             frame = (*frame, node.attr("frame_name").s)
-        found[node] = frame[:-1] if node.op in ("Exit", "RefExit") else frame
+        found[node] = frame[:-1] if node.op in opinfo.EXITS else frame
     return found
 
 
@@ -33,7 +39,9 @@ def of_nodes(graph: Graph) -> dict[Node, Conditions]:
 
     def of_tensor(tensor: Tensor) -> Conditions:
         node = tensor.node
-        return of[node] | {(_predicate(node), tensor.port)} if node.op in opinfo.SWITCHES else of[node]
+        if node.op not in opinfo.SWITCHES:
+            return of[node]
+        return of[node] | {(skip(node.inputs[1], ("Identity",)), tensor.port)}
 
     for node in graph:
         given = [of_tensor(tensor) for tensor in node.inputs if not is_back_edge(tensor.node)]
@@ -42,19 +50,12 @@ def of_nodes(graph: Graph) -> dict[Node, Conditions]:
         needed = _ALWAYS
         for more in (*given, *(of[control] for control in node.controls)):
             needed = needed if more <= needed else needed | more
-        if node.op in ("Enter", "RefEnter"):
+        if node.op in opinfo.ENTERS:
             needed |= {node.attr("frame_name").s}
-        elif node.op in ("Exit", "RefExit"):
+        elif node.op in opinfo.EXITS:
             needed = _after_loop(node, of)
         of[node] = needed
     return of
-
-
-def _predicate(switch: Node) -> Tensor:
-    tensor = switch.inputs[1]
-    while tensor.node.op == "Identity":
-        tensor = tensor.node.inputs[0]
-    return tensor
 
 
 def _either(merge: Node, alternatives: list[Conditions]) -> Conditions:

@@ -1,18 +1,19 @@
-"""Says where a control dependency can be added without changing what a graph computes."""
+"""Says where a control dependency can be added without changing what a graph computes.
+
+The domain is sets of nodes, as bits. Blocking ops, which may never finish, are carried forward, and the goals
+that need a node are carried backward. An op that only the training step needs may not come before one that
+the loss needs, since fetching the loss alone would then run it.
+"""
 
 from __future__ import annotations
 
-import itertools
 from typing import Iterable
 
 from castwise.graph_rewrite.graph import opinfo
-from castwise.graph_rewrite.graph.view import Graph, Node, is_back_edge, producers
+from castwise.graph_rewrite.graph.view import Graph, Node, producers
+from castwise.graph_rewrite.graph.walk import propagate
 
 from . import conditions
-
-
-def is_random(node: Node) -> bool:
-    return opinfo.info(node.op).random
 
 
 def has_state(node: Node) -> bool:
@@ -25,13 +26,11 @@ class ControlDependencies:
     def __init__(self, graph: Graph, goals: Iterable[Iterable[Node]]) -> None:
         self._frames = conditions.frames(graph)
         self._conditions = conditions.of_nodes(graph)
-        # For each node, as bits: the ops before it that may never finish, and the goals that need it.
-        self._hurdles = _hurdles(graph)
-        self._goals = dict.fromkeys(graph, 0)
+        self._blocking = _blocking_ops(graph)
+        bits: dict[Node, int] = {}
         for index, goal in enumerate(goals):
-            for node in goal:
-                self._goals[node] |= 1 << index
-        self._spread_goals(graph)
+            bits.update({node: bits.get(node, 0) | 1 << index for node in goal})
+        self._goals = propagate(graph, bits, backwards=True, cut=graph.fed)
 
     def is_needed(self, node: Node) -> bool:
         return bool(self._goals[node])
@@ -41,26 +40,16 @@ class ControlDependencies:
         return (
             self._frames[first] == self._frames[then]
             and self._conditions[first] <= self._conditions[then]
-            and not self._hurdles[first] & ~self._hurdles[then]
+            and not self._blocking[first] & ~self._blocking[then]
             and not self._goals[then] & ~self._goals[first]
         )
 
-    def _spread_goals(self, graph: Graph) -> None:
-        again = True
-        while again:
-            again = False
-            for node in reversed(graph.nodes):
-                for producer in () if node in graph.fed else (*(t.node for t in node.inputs), *node.controls):
-                    goals = self._goals[producer] | self._goals[node]
-                    again |= goals != self._goals[producer] and is_back_edge(producer)
-                    self._goals[producer] = goals
 
-
-def _hurdles(graph: Graph) -> dict[Node, int]:
-    found: dict[Node, int] = {}
-    count = itertools.count()
+def _blocking_ops(graph: Graph) -> dict[Node, int]:
+    """For each node, those before it in the same iteration."""
+    blocking = [node for node in graph if node.op in opinfo.MERGES or _may_block(node)]
+    found = {**dict.fromkeys(graph, 0), **{node: 1 << index for index, node in enumerate(blocking)}}
     for node in graph:
-        found[node] = 1 << next(count) if node.op in opinfo.MERGES or _may_block(node) else 0
         for producer in producers(node):
             found[node] |= found[producer]
     return found
@@ -68,5 +57,5 @@ def _hurdles(graph: Graph) -> dict[Node, int]:
 
 def _may_block(node: Node) -> bool:
     """A queue or a collective may be waiting for the very op that would be made to wait for it."""
-    is_variable_op = "Variable" in node.op or node.op.startswith("Resource")
-    return has_state(node) and not (is_variable_op or is_random(node) or node.op == "_Arg")
+    facts = opinfo.info(node.op)
+    return has_state(node) and not (facts.on_variable or facts.random or node.op == "_Arg")

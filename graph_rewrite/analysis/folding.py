@@ -1,4 +1,8 @@
-"""The values of tensors that depend only on constants and on static shapes."""
+"""Computes the values of tensors that depend only on constants and on static shapes.
+
+The domain is concrete values, and it runs backward from one tensor on demand. `fill(shape(x), 2.0) * 3` is
+`uniform` with the value 6, and has a `value_of` if the shape of `x` is static.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,13 @@ from typing import Any, Container
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_FLOAT
 
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import constants, functions, opinfo, shapes, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 
 _MOST_NODES = 200
 _MOST_ELEMENTS = 1 << 26
@@ -25,44 +31,43 @@ def uniform(tensor: Tensor, fed: Container[Node], depth: int = 0) -> float | Non
     if node in fed or depth > _DEEPEST:
         return None
     if node.op == "Const":
-        stored = node.attr("value").tensor
-        numbers = (
-            tf.make_ndarray(stored).ravel() if stored.dtype == DT_BOOL else constants.stored_numbers(stored)
-        )
-        return (
-            float(numbers[0])
-            if numbers is not None and numbers.size and (numbers == numbers[0]).all()
-            else None
-        )
+        return _only_value(node.attr("value").tensor)
     if node.op in ("ZerosLike", "OnesLike"):
         return float(node.op == "OnesLike")
     if node.op in _REPEATS:
         return uniform(node.inputs[_REPEATS[node.op]], fed, depth + 1)
     if node.op not in ("Mul", "Neg", "Cast") or tensor.slot.dtype != DT_FLOAT:
         return None
-    values: list[Any] = [uniform(each, fed, depth + 1) for each in node.inputs]
-    return (
-        None if None in values else float(np.prod(values, dtype=np.float32)) * (-1 if node.op == "Neg" else 1)
-    )
+    values: list[Any] = [uniform(operand, fed, depth + 1) for operand in node.inputs]
+    sign = -1 if node.op == "Neg" else 1
+    return None if None in values else sign * float(np.prod(values, dtype=np.float32))
+
+
+def _only_value(stored: TensorProto) -> float | None:
+    numbers = tf.make_ndarray(stored).ravel() if stored.dtype == DT_BOOL else constants.stored_numbers(stored)
+    if numbers is None or not numbers.size or (numbers != numbers[0]).any():
+        return None
+    return float(numbers[0])
 
 
 def value_of(tensor: Tensor, fed: Container[Node]) -> np.ndarray | None:
     """Runs TensorFlow's kernels. None if the value is not constant, or would take long to compute."""
-    sketch, nodes = shapes.empty_sketch(), [tensor.node]
-    for node in nodes:
-        is_small = all((sizes.elements(each.shape) or 0) <= _MOST_ELEMENTS for each in node.outputs)
-        if node in fed or not _is_pure(node) or not is_small or len(nodes) > _MOST_NODES:
+
+    def operands(node: Node) -> list[Node]:
+        return [] if node.op in opinfo.SHAPE_ONLY else [source.node for source in node.inputs]
+
+    sketch = shapes.empty_sketch()
+    for count, node in enumerate(reachable([tensor.node], operands)):
+        is_small = all((sizes.elements(result.shape) or 0) <= _MOST_ELEMENTS for result in node.outputs)
+        if node in fed or not _is_pure(node) or not is_small or count >= _MOST_NODES:
             return None
-        proto = sketch.node.add(name=node.name, op=node.op)
-        for key in (key for key in node.proto.attr if key[0] != "_"):
-            proto.attr[key].CopyFrom(node.proto.attr[key])
+        attributes = {key: node.proto.attr[key] for key in node.proto.attr if key[0] != "_"}
+        proto = sketch.node.add(name=node.name, op=node.op, attr=attributes)
         for index, source in enumerate(node.inputs):
             if node.op in opinfo.SHAPE_ONLY:
                 stand_in = sketch.node.add(name=f"{node.name}/castwise_{index}", op="Placeholder")
                 stand_in.attr["dtype"].type = source.slot.dtype
                 shapes.write(stand_in.attr["shape"].shape, source.shape)
-            elif source.node not in nodes:
-                nodes.append(source.node)
             proto.input.append(stand_in.name if node.op in opinfo.SHAPE_ONLY else source.name)
     with tf.Graph().as_default():
         [result] = tf.import_graph_def(sketch, return_elements=[f"{tensor.node.name}:{tensor.port}"], name="")

@@ -101,7 +101,7 @@ class Inputs:
         fitting = [name for name, shape in self._measured.items() if _fits(known, shape)]
         if fitting:
             # Of `ids` and `decoder_ids`, the longer name says more.
-            best = max(fitting, key=lambda name: len(name) * any(name in each for each in names))
+            best = max(fitting, key=lambda name: len(name) * any(name in alias for alias in names))
             self.assumed[tensor.name] = self._measured[best]
         return self.assumed.get(tensor.name)
 

@@ -1,7 +1,8 @@
 """Finds the matrix ops that are inside a neural network, which are the only ones that `auto` lowers.
 
-It follows forward values through the whole program. A *layer* multiplies by weights. A network has an
-activation between two layers, and holds the layers on both sides of it and the attention between them.
+The domain is sets of the forward pass's tensors, which spread forward from the data and backward from the
+deep layers, through the whole program. A *layer* multiplies by weights. A network has an activation between
+two layers, and holds the layers on both sides of it and the attention between them.
 In `softmax(relu(x @ a) @ b) @ x`, the first product is a hidden layer, the second is the network's last
 product, and the third is outside.
 """
@@ -9,7 +10,7 @@ product, and the third is outside.
 from __future__ import annotations
 
 import collections
-from typing import Callable, Iterable
+from typing import Iterable
 
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
@@ -20,26 +21,14 @@ from .flow import Flow, is_real
 from .roles import Roles
 
 _NONLINEAR = opinfo.ACTIVATIONS | {"Maximum", "Minimum", "ClipByValue", "Abs", "Sin", "Cos"}
-_REDUCTIONS = frozenset(("Sum", "Mean", "Max", "Min", "Prod", "L2Loss", "EuclideanNorm"))
 # A softmax that is written out has an Exp.
 _SOFTMAXES = ("Softmax", "Exp")
 # What may lie between logits and their loss, and between the loss and its gradient.
-_BEFORE_LOSS = (
-    (
-        opinfo.EXACT
-        | opinfo.SUMS
-        | opinfo.MULTIPLICATIONS
-        | opinfo.CONTROL_FLOW
-        | opinfo.SHAPE_ONLY
-        | functions.CALLS
-    )
-    | {"Cast", "RealDiv", "Softmax", "LogSoftmax", "Log", "IdentityN", "_Retval", "InTopK", "InTopKV2"}
-    | {"_Arg", "OptionalFromValue", "OptionalGetValue"}
-    # Keras 3's argmax first looks for negative zeros.
-    | {"Equal", "Bitcast"}
-)
-
-Step = Callable[[Tensor], Iterable[Tensor]]
+_BEFORE_LOSS = opinfo.EXACT | opinfo.SUMS | opinfo.MULTIPLICATIONS | opinfo.SOFTMAXES | opinfo.SHAPE_ONLY
+_BEFORE_LOSS |= opinfo.CONTROL_FLOW | functions.CALLS | {"Cast", "RealDiv", "Log", "InTopK", "InTopKV2"}
+_BEFORE_LOSS |= {"IdentityN", "_Arg", "_Retval", "OptionalFromValue", "OptionalGetValue"}
+# Keras 3's argmax first looks for negative zeros.
+_BEFORE_LOSS |= {"Equal", "Bitcast"}
 
 
 class Network:
@@ -50,7 +39,9 @@ class Network:
         # A scalar is a setting, such as a rate of dropout.
         inputs = {tensor for tensor in roles.inputs if tensor.shape != ()}
         self._data = set(reachable(inputs, self._after))
-        made = reachable(_results(forward), lambda t: () if t.node.op in _REDUCTIONS else self._after(t))
+        made = reachable(
+            _results(forward), lambda t: () if t.node.op in opinfo.REDUCTIONS else self._after(t)
+        )
         activations = [tensor for tensor in made if tensor.node.op in _NONLINEAR]
         self._hidden = set(reachable(activations, self._after))
         layers = self._layers(roles, inputs, activations)
@@ -65,11 +56,11 @@ class Network:
         inner = set(reachable(self._into_deep, self._before))
         weighted = [node for node in weighted if node.outputs[0] in inner]
         weights = (tensor for node in weighted for tensor in node.data() if tensor in probabilities)
-        attending = set(reachable(weights, _up_to_products(self._before)))
+        attending = set(reachable(weights, self._back_to_matrix_ops))
         attention = [*weighted, *(node for node in scores if node.outputs[0] in attending)]
         operands = (tensor for node in attention for tensor in node.data() if tensor not in probabilities)
         # Queries, keys and values are hidden values, even where a cache of them is returned.
-        projections = set(reachable(operands, _up_to_products(self._before)))
+        projections = set(reachable(operands, self._back_to_matrix_ops))
 
         inside = deep.union(attention, (node for node in layers if node.outputs[0] in inner))
         ends = {node for node in inside if node.outputs[0] not in inner}
@@ -83,10 +74,13 @@ class Network:
         self.outside.update([gradient for gradient, _ in backward.gradients_of(self.outside)])
 
     def _after(self, tensor: Tensor) -> list[Tensor]:
-        return [each for each in self._flow.results(tensor) if each.node not in self._backward.ops]
+        return [result for result in self._flow.results(tensor) if result.node not in self._backward.ops]
 
     def _before(self, tensor: Tensor) -> list[Tensor]:
         return [] if tensor.node in self._backward.ops else self._flow.sources(tensor)
+
+    def _back_to_matrix_ops(self, tensor: Tensor) -> list[Tensor]:
+        return [] if tensor.node.op in opinfo.ALLOW else self._before(tensor)
 
     def _layers(self, roles: Roles, inputs: set[Tensor], activations: list[Tensor]) -> set[Node]:
         """A step of an optimizer leaves weights what they are, so data does not count through a gradient."""
@@ -99,7 +93,7 @@ class Network:
             data = set(reachable(inputs - stored, self._after))
         weights = set(reachable(stored, self._after)) - self._hidden - data
         # The first layer's input may be noise or a variable. Otherwise, weights give only other weights.
-        activated = set(reachable(activations, _up_to_products(self._before)))
+        activated = set(reachable(activations, self._back_to_matrix_ops))
         return {
             node
             for node in forward
@@ -111,7 +105,7 @@ class Network:
         """The products that may give scores, what a softmax makes of those, and the products of that."""
 
         def onward(tensor: Tensor) -> list[Tensor]:
-            return [each for each in self._after(tensor) if each.node.op not in opinfo.ALLOW]
+            return [result for result in self._after(tensor) if result.node.op not in opinfo.ALLOW]
 
         scores = [node for node in products if not self._learned.isdisjoint(node.data())]
         softmaxes = [tensor for tensor in reachable(_results(scores), onward) if tensor.node.op in _SOFTMAXES]
@@ -124,13 +118,8 @@ class Network:
         The search ends where a result has become a hidden value: a term of a residual stream, an activation
         or a statistic that goes on to another layer. A router's gates go on too, but only past its choice.
         """
-        choices = {
-            node
-            for node in self._flow.body
-            if node.op in opinfo.CHOICES
-            and node not in self._backward.ops
-            and node.outputs[0] not in attending
-        }
+        forward_choices = set(self._flow.nodes(opinfo.CHOICES)) - self._backward.ops
+        choices = {node for node in forward_choices if node.outputs[0] not in attending}
         passed_on = reachable(self._into_deep, lambda t: () if t.node in choices else self._before(t))
         inner = {tensor.node for tensor in passed_on}
 
@@ -138,7 +127,7 @@ class Network:
             node, sources = tensor.node, self._before(tensor)
             if node in inside or (node in inner and self._hides(node)):
                 return ()
-            return [each for each in sources if node.op not in _REDUCTIONS or each.node not in inner]
+            return [t for t in sources if node.op not in opinfo.REDUCTIONS or t.node not in inner]
 
         read = [*self._outputs, *(node.inputs[0] for node in choices)]
         read += [tensor for node in self._flow.body if self._is_error(node) for tensor in node.inputs]
@@ -187,7 +176,3 @@ def _is_part_of_loss(node: Node) -> bool:
 
 def _results(products: Iterable[Node]) -> list[Tensor]:
     return [tensor for node in products for tensor in node.outputs]
-
-
-def _up_to_products(step: Step) -> Step:
-    return lambda tensor: () if tensor.node.op in opinfo.ALLOW else step(tensor)

@@ -1,11 +1,15 @@
-"""Estimates the most memory that one run of a graph holds, from its shapes and its tensors' lifetimes.
+"""Estimates the most memory that one run of a graph holds, from its shape hints and its tensors' lifetimes.
 
-Each op is taken to run as soon as its inputs are there, as TensorFlow's executor has it. Kernels'
-scratch space and the allocator's waste are not counted, nor what XLA would save.
+The domain is buffers, each live from its first writer to its last consumer. Lifetimes are found backward, and
+buffers are handed out forward. `relu(x @ w)` needs one buffer beside `x` and `w`, since Relu works in place.
+Each op is taken to run as soon as its inputs are there, as TensorFlow's executor has it. Kernels' scratch
+space and the allocator's waste are not counted, nor what XLA would save.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from typing import Iterable, NamedTuple
 
 from tensorflow.core.framework import types_pb2
@@ -14,11 +18,11 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.graph.walk import dependencies, reachable
 
 from . import buffers
 from .inputs import Inputs, InputShapes
 from .program import Program
-from .shape_hints import ADDS_ITEM
 
 
 def estimate(
@@ -32,30 +36,30 @@ def estimate(
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}")
     program = Program(graph_def.library.function, Inputs(input_shapes, batch_size))
-    body = program.analyse(Body(Graph(graph_def.node, program.signatures, (), outputs), program.signatures))
+    main = program.analyse(Body(Graph(graph_def.node, program.signatures, (), outputs), program.signatures))
     usage: dict[Body, _Usage] = {}
-    for each in program.bodies:
-        usage[each] = _Run(each, usage, program.hints[each].trips).usage()
-    return usage[body].peak
+    for body in program.bodies:
+        usage[body] = _Run(body, usage, program.hints[body].trips).usage()
+    return usage[main].peak
 
 
 class _Usage(NamedTuple):
     peak: int
-    # What it leaves in lists, which outlives the call.
+    # What it leaves in TensorLists, which outlives the call.
     stored: int
     # The bytes of each result; None for an argument that it hands back.
     results: list[int | None]
 
 
+@dataclasses.dataclass(eq=False)
 class _Buffer:
-    def __init__(self, size: int, start: int, end: int) -> None:
-        self.size = size
-        self.start = start
-        self.end = end
+    size: int
+    start: int
+    end: int
 
 
 class _Run:
-    """Gives each tensor of a body a buffer, which lives from its first writer to its last reader."""
+    """Gives each tensor of a body its buffers."""
 
     def __init__(self, body: Body, usage: dict[Body, _Usage], trips: dict[Node, int]) -> None:
         self._trips = trips
@@ -80,12 +84,8 @@ class _Run:
         for buffer in self._buffers:
             change[buffer.start] += buffer.size
             change[buffer.end + 1] -= buffer.size
-        peak = live = 0
-        for step in change:
-            live += step
-            peak = max(peak, live)
         results = [self._bytes[t] if self._held.get(t) else None for t in self._body.results()]
-        return _Usage(peak, self._stored, results)
+        return _Usage(max(itertools.accumulate(change)), self._stored, results)
 
     def _end(self, tensor: Tensor) -> int:
         end = self._never if tensor.node in self._body.graph.fetched else self._time[tensor.node]
@@ -103,7 +103,7 @@ class _Run:
             self._new(buffers.resident_bytes(node), 0, self._never)
         elif node in self._body.callees:
             self._call(node)
-        elif node.op in ADDS_ITEM:
+        elif node.op in opinfo.ADDS_ITEM:
             self._store(node)
         elif buffers.shares_input(node):
             for tensor in node.outputs:
@@ -117,7 +117,7 @@ class _Run:
         now, callees = self._time[node], self._body.callees[node]
         is_loop = node.op in functions.LOOPS
         candidates = [callees[node.attr("body").func.name]] if is_loop else callees.values()
-        usage = max((self._usage[callee] for callee in candidates), key=lambda each: each.peak)
+        usage = max((self._usage[callee] for callee in candidates), key=lambda usage: usage.peak)
         stored = usage.stored * self._trips.get(node, 1)
         self._stored += stored
         lists = [self._new(stored, now), *self._lists(functions.arguments_of(node))]
@@ -133,8 +133,8 @@ class _Run:
         self._new(max(usage.peak - returned, 0), now)
 
     def _store(self, node: Node) -> None:
-        """A list shares its items' buffers, so it keeps one for each iteration that has written to it."""
-        item = node.inputs[ADDS_ITEM[node.op]]
+        """A TensorList shares its items' buffers, so it keeps one for each iteration that writes to it."""
+        item = node.inputs[opinfo.ADDS_ITEM[node.op]]
         kept = self._held.get(item, [])
         size = sum(buffer.size for buffer in kept) if kept else self._bytes[item] * _is_loop_state(item)
         size *= node.runs
@@ -186,10 +186,5 @@ def _needed(body: Body) -> list[Node]:
     """The nodes that run. A function also runs those with side effects, so all of its nodes count."""
     if body.caller:
         return body.graph.nodes
-    pending, needed = list(body.graph.fetched), set(body.graph.fetched)
-    for node in pending:
-        for producer in (*(tensor.node for tensor in node.inputs), *node.controls):
-            if producer not in needed:
-                needed.add(producer)
-                pending.append(producer)
+    needed = set(reachable(body.graph.fetched, dependencies))
     return [node for node in body.graph if node in needed]

@@ -1,4 +1,8 @@
-"""A graph and the functions that it calls, each analysed with what its caller passes in."""
+"""Analyses a graph and the functions that it calls, each with what its caller passes in.
+
+Static shapes, ranges and shape hints run forward together. At a call, a branch or a loop they go on into the
+callee, and its results become the call's. So `f(x)` and `f(x * 1e6)` give two bodies of one function.
+"""
 
 from __future__ import annotations
 
@@ -101,14 +105,14 @@ class Program:
         return Body(graph, self.signatures, argument_shapes=forward.shapes)
 
     def _analyse_body(
-        self, body: Body, arguments: Mapping[int, Value], hinted: Sequence[ShapeHint] = ()
+        self, body: Body, arguments: Mapping[int, Value], given: Sequence[ShapeHint] = ()
     ) -> None:
         self._prepare(body)
         graph = body.analysed = body.graph
         deep_call = self._deep_call(graph)
         shapes.annotate(graph, body.argument_shapes, self.library, deep_call)
         ranges = self.ranges[body] = Ranges(arguments)
-        hints = self.hints[body] = ShapeHints(hinted, self.inputs, self._contents, body.path)
+        hints = self.hints[body] = ShapeHints(given, self.inputs, self._contents, body.path)
         for node in graph:
             callees = self._follow_call(body, node)
             if node is deep_call:
@@ -116,8 +120,9 @@ class Program:
                     for tensor, result in zip(node.outputs, callee.results()):
                         tensor.shape = result.shape
                 shapes.annotate(graph, body.argument_shapes, self.library, node if callees else None)
-            ranges.add(node, self._values_returned(node, callees), node in graph.fed)
-            hints.add(node, self._hints_returned(body, node, callees), node in graph.fed)
+            returned_values, returned_hints = self._returned(body, node, callees) if callees else ((), ())
+            ranges.add(node, returned_values, node in graph.fed)
+            hints.add(node, returned_hints, node in graph.fed)
         hints.count_runs(graph)
         self.bodies.append(body)
 
@@ -166,11 +171,10 @@ class Program:
         inputs = self.ranges[body].inputs(node)[len(node.inputs) - len(passed) :]
         if node.op in functions.LOOPS:
             inputs = self._loop_arguments(node, inputs)
-        hinted = tuple(self.hints[body].of[tensor] for tensor in passed)
+        hints = tuple(self.hints[body].of[tensor] for tensor in passed)
+        static = tuple(_argument_shapes(node, passed))
         for name in names:
-            callee = self._callee(
-                name, (body, node), tuple(_argument_shapes(node, passed)), tuple(inputs), hinted
-            )
+            callee = self._callee(name, (body, node), static, tuple(inputs), hints)
             if callee is None:
                 return {}
             body.callees.setdefault(node, {})[name] = callee
@@ -182,7 +186,7 @@ class Program:
         caller: tuple[Body, Node],
         shapes: tuple[Shape, ...],
         arguments: tuple[Value, ...],
-        hinted: tuple[ShapeHint, ...],
+        hints: tuple[ShapeHint, ...],
     ) -> Body | None:
         function = self.library.get(name)
         # A recursive function, or one that is generic over types, stays as it is.
@@ -193,14 +197,14 @@ class Program:
         if "api_implements" in function.attr and self._keep_alternatives:
             return None
         compiled = caller[0].compiled, tracing.asks_for_xla(caller[1].proto.attr)
-        key = (name, shapes, arguments, hinted, compiled, self._call_site(*caller))
+        key = (name, shapes, arguments, hints, compiled, self._call_site(*caller))
         if key not in self._analysed:
             _check_nesting(name, len(self._open))
             graph = Graph(functions.to_nodes(function, self.signatures), self.signatures)
             body = Body(graph, self.signatures, function, shapes, caller, len(self._analysed) + 1)
             self._analysed[key] = body
             self._open.append(name)
-            self._analyse_body(body, dict(enumerate(arguments)), hinted)
+            self._analyse_body(body, dict(enumerate(arguments)), hints)
             self._open.pop()
         return self._analysed[key]
 
@@ -209,23 +213,17 @@ class Program:
         unchanged = functions.unchanged_arguments(function) if function else set()
         return [x if i in unchanged else values.hull(x, values.ORDINARY) for i, x in enumerate(inputs)]
 
-    def _values_returned(self, call: Node, callees: dict[str, Body]) -> list[Value]:
-        if not callees:
-            return []
-        results = [
-            [self.ranges[each][tensor] for tensor in each.results()] for each in _returning(call, callees)
-        ]
-        return [values.hull(*alternatives) for alternatives in zip(*results)]
-
-    def _hints_returned(self, body: Body, call: Node, callees: dict[str, Body]) -> list[ShapeHint]:
-        if not callees:
-            return []
-        callee = _returning(call, callees)[0]
-        hinted = [self.hints[callee].of[tensor] for tensor in callee.results()]
-        if call.op not in functions.LOOPS:
-            return hinted
-        condition = callees[call.attr("cond").func.name]
-        return self.hints[body].loop_results(call, (self.hints[condition], condition.results()[0]), hinted)
+    def _returned(
+        self, body: Body, call: Node, callees: dict[str, Body]
+    ) -> tuple[Sequence[Value], Sequence[ShapeHint]]:
+        """The ranges of a call's results hold for every branch. Their hints are those of the first."""
+        branches = [callee for name, callee in callees.items() if functions.returns_from(call, name)]
+        ranges = [[self.ranges[branch][tensor] for tensor in branch.results()] for branch in branches]
+        hints = [self.hints[branches[0]].of[tensor] for tensor in branches[0].results()]
+        if call.op in functions.LOOPS:
+            test = callees[call.attr("cond").func.name]
+            hints = self.hints[body].loop_results(call, (self.hints[test], test.results()[0]), hints)
+        return [values.hull(*alternatives) for alternatives in zip(*ranges)], hints
 
 
 def _check_nesting(name: str, depth: int) -> None:
@@ -233,11 +231,6 @@ def _check_nesting(name: str, depth: int) -> None:
         raise ValueError(
             f"function {name!r} is nested more than {DEEPEST_NESTING} calls deep, which is the limit"
         )
-
-
-def _returning(call: Node, callees: dict[str, Body]) -> list[Body]:
-    """The functions whose results may be the call's."""
-    return [callee for name, callee in callees.items() if functions.returns_from(call, name)]
 
 
 def _argument_shapes(call: Node, passed: list[Tensor]) -> Iterable[Shape]:

@@ -1,10 +1,14 @@
-"""Carries `Value`s from the constants through a graph, forward and gradient ops alike."""
+"""Estimates the range of every tensor's values.
+
+The domain is the intervals of `values.py`. It runs forward from the constants, through forward and gradient
+ops alike. With `x` of ordinary size, `x * 1000 + 5` lies in [-995, 1005].
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from typing import Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 from tensorflow.core.framework import types_pb2
@@ -12,6 +16,7 @@ from tensorflow.core.framework import types_pb2
 from castwise.graph_rewrite.graph import constants, matmul, opinfo, sizes
 from castwise.graph_rewrite.graph.precision import FLOAT16, SMALLEST
 from castwise.graph_rewrite.graph.view import Node, Tensor, is_back_edge
+from castwise.graph_rewrite.graph.walk import skip
 
 from . import values as v
 from .values import ORDINARY, UNIT, ZERO, Value
@@ -32,29 +37,29 @@ def _rectify(x: Value) -> Value:
     return v.maximum(x, ZERO)
 
 
-def _each(ops: str, rule: Callable[..., Value]) -> dict[str, Callable[..., Value]]:
+def _for_ops(ops: str, rule: Any) -> dict[str, Any]:
     return dict.fromkeys(ops.split(), rule)
 
 
 # Ops whose every result comes from the same position of their inputs.
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    **_each("Add AddV2 BiasAdd BiasAddV1", v.add),
-    **_each("Mul MulNoNan", v.multiply),
-    **_each("Div RealDiv DivNoNan Xdivy FloorDiv", v.divide),
-    **_each("Reciprocal Inv", lambda x: v.power(x, -1)),
-    **_each("Exp Expm1", v.exponential),
-    **_each("Cosh Sinh", lambda x: v.exponential(v.absolute(x))),
-    **_each("Tanh Erf Softsign Sin", v.odd_squash),
-    **_each("Cos Sign", v.squash(-1, 1)),
-    **_each("Elu Selu", lambda x: v.maximum(x, Value(-1.0, -1.0, proven=True))),
-    **_each("Floor Ceil Round Rint", lambda x: v.derived(np.floor(x.lo), np.ceil(x.hi), (x,))),
-    **_each("Identity Snapshot StopGradient PreventGradient EnsureShape CheckNumerics LeakyRelu", _same),
-    **_each("Reshape Squeeze ExpandDims Transpose CastwiseRound Real Imag Conj", _same),
+    **_for_ops("Add AddV2 BiasAdd BiasAddV1", v.add),
+    **_for_ops("Mul MulNoNan", v.multiply),
+    **_for_ops("Div RealDiv DivNoNan Xdivy FloorDiv", v.divide),
+    **_for_ops("Reciprocal Inv", lambda x: v.power(x, -1)),
+    **_for_ops("Exp Expm1", v.exponential),
+    **_for_ops("Cosh Sinh", lambda x: v.exponential(v.absolute(x))),
+    **_for_ops("Tanh Erf Softsign Sin", v.odd_squash),
+    **_for_ops("Cos Sign", v.squash(-1, 1)),
+    **_for_ops("Elu Selu", lambda x: v.maximum(x, Value(-1.0, -1.0, proven=True))),
+    **_for_ops("Floor Ceil Round Rint", lambda x: v.derived(np.floor(x.lo), np.ceil(x.hi), (x,))),
+    **_for_ops("Identity Snapshot StopGradient PreventGradient EnsureShape CheckNumerics LeakyRelu", _same),
+    **_for_ops("Reshape Squeeze ExpandDims Transpose CastwiseRound Real Imag Conj", _same),
     "Complex": v.hull,
     "AddN": lambda *terms: functools.reduce(v.add, terms),
     "Sub": v.subtract,
     "Neg": v.negate,
-    **_each("Abs ComplexAbs", v.absolute),
+    **_for_ops("Abs ComplexAbs", v.absolute),
     "Square": lambda x: v.power(v.absolute(x), 2),
     "SquaredDifference": lambda x, y: v.power(v.absolute(v.subtract(x, y)), 2),
     "Sqrt": lambda x: v.power(x, 0.5),
@@ -72,32 +77,34 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "Erfc": v.squash(0, 2),
     "SqrtGrad": lambda y, dy: v.divide(v.multiply(dy, _HALF), y),
     "RsqrtGrad": lambda y, dy: v.multiply(v.multiply(dy, v.negate(_HALF)), v.power(y, 3)),
-    **_each("ReciprocalGrad InvGrad", lambda y, dy: v.multiply(v.negate(dy), v.power(y, 2))),
-    **_each("TanhGrad SigmoidGrad", lambda _, dy: v.hull(dy, ZERO)),
+    **_for_ops("ReciprocalGrad InvGrad", lambda y, dy: v.multiply(v.negate(dy), v.power(y, 2))),
+    **_for_ops("TanhGrad SigmoidGrad", lambda _, dy: v.hull(dy, ZERO)),
 }
 
 # Ops whose results are about as large as one of their inputs, by its index, or else zero.
-_PASSES_ON = {
-    **dict.fromkeys(
-        """ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad Pad MatrixBandPart
-        BiasAddGrad SegmentSum UnsortedSegmentSum ResizeBilinear ResizeBilinearGrad LogSoftmax
-        FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3""".split(),  # noqa: SIM905
-        0,
+_PASSES_ON: dict[str, int] = {
+    **_for_ops("ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad", 0),
+    **_for_ops("Pad MatrixBandPart SegmentSum UnsortedSegmentSum ResizeBilinear LogSoftmax", 0),
+    **_for_ops(
+        "BiasAddGrad ResizeBilinearGrad FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3", 0
     ),
-    **dict.fromkeys(("AvgPoolGrad", "AvgPool3DGrad", "ScatterNd"), 1),
-    **dict.fromkeys(("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"), 2),
+    **_for_ops("AvgPoolGrad AvgPool3DGrad ScatterNd", 1),
+    **_for_ops("MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad", 2),
     "StridedSliceGrad": 4,
 }
-_MIXES = opinfo.EXACT | opinfo.CONTROL_FLOW | {"Mean", "AvgPool", "AvgPool3D", "Fill", "OneHot"}
-_BOUNDED = {
-    **dict.fromkeys(("Softmax", "RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"), UNIT),
+_MIXES = opinfo.EXACT | opinfo.CONTROL_FLOW | opinfo.AVERAGES
+_BOUNDED: dict[str, Value] = {
+    **_for_ops("Softmax RandomUniform StatelessRandomUniform StatelessRandomUniformV2", UNIT),
     "ZerosLike": ZERO,
     "OnesLike": Value(1.0, 1.0, proven=True),
 }
+# The results of any other op are taken to be of ordinary size.
+OPS_WITH_RULES = frozenset((*_ELEMENTWISE, *_PASSES_ON, *_MIXES, *_BOUNDED))
 _TRANSFORM = re.compile(r"(I?)R?FFT(?:([23])D)?")
 # Stands in for the points of a Fourier transform whose length is known only at run time.
 _ASSUMED_POINTS = 1024
 _CLAMPS = ("Relu", "Relu6", "Maximum", "ClipByValue")
+_LAYOUT = opinfo.VIEWS | {"Transpose", "Conj"}
 
 
 class Ranges:
@@ -182,7 +189,7 @@ class Ranges:
         rule = _ELEMENTWISE[node.op]
         # A clamp on a statistic, such as a variance, only guards against rounding.
         if node.op in _CLAMPS and node not in self._statistics:
-            bound = ZERO if node.op.startswith("Relu") else next((x for x in inputs if x.proven), None)
+            bound = ZERO if node.op in ("Relu", "Relu6") else next((x for x in inputs if x.proven), None)
             # A floor that cuts off next to nothing, as under a sum of squares, is seldom reached.
             if bound and any(bound.lo - x.lo > (x.hi - x.lo) / 64 for x in inputs):
                 self._at_bound[node.outputs[0]] = node, Value(bound.lo, bound.lo, proven=True)
@@ -207,9 +214,7 @@ def _constant(node: Node) -> Sequence[Value]:
     if not lo <= hi:
         return ()
     # Frozen weights count as the variables that they were: their extremes say little about a product.
-    if constants.look_trained(numbers):
-        return [ORDINARY]
-    return [v.derived(lo, hi, ())]
+    return [ORDINARY if constants.look_trained(numbers) else v.derived(lo, hi, ())]
 
 
 def _sum(node: Node, x: Value) -> Value:
@@ -228,19 +233,13 @@ def _has_one_sign(x: Value) -> bool:
 
 def piles_up(product: Node, operands: Sequence[Value]) -> bool:
     """Whether the terms that a matrix op sums share a sign, as those of a tensor with itself do."""
-    sources = [_before_moves(tensor) for tensor in product.data()]
+    sources = [skip(tensor, _LAYOUT) for tensor in product.data()]
     if len(sources) != 2 or any(tensor.node.op == "Softmax" for tensor in sources):
         return False
     left, right = product.data()
     # A matrix's square pairs its rows with its columns.
-    is_square = left is right and "MatMul" in product.op and len(set(matmul.transposes(product))) == 1
+    is_square = left is right and product.op in opinfo.MATMULS and len(set(matmul.transposes(product))) == 1
     return (sources[0] is sources[1] and not is_square) or all(map(_has_one_sign, operands))
-
-
-def _before_moves(tensor: Tensor) -> Tensor:
-    while tensor.node.op in opinfo.VIEWS or tensor.node.op in ("Transpose", "Conj"):
-        tensor = tensor.node.inputs[0]
-    return tensor
 
 
 def _transformed(node: Node, x: Value) -> Value:
@@ -261,7 +260,5 @@ def _loop_state(merge: Node, inputs: list[Value]) -> Value:
 
 def is_invariant(merge: Node) -> bool:
     """Whether a loop hands this variable to the next iteration unchanged."""
-    source = next(tensor.node for tensor in merge.inputs if is_back_edge(tensor.node)).inputs[0].node
-    while source.op in ("Identity", "Switch"):
-        source = source.inputs[0].node
-    return source is merge
+    returned = next(tensor.node for tensor in merge.inputs if is_back_edge(tensor.node)).inputs[0]
+    return skip(returned, ("Identity", "Switch")).node is merge

@@ -1,4 +1,9 @@
-"""Tells a neural layer from a matrix op that does plain arithmetic, by where its operands come from."""
+"""Tells a neural layer from a matrix op that does plain arithmetic, by where its operands come from.
+
+The domain is three marks on a tensor: data, stored weights and hidden. Each spreads forward through the whole
+program. In `relu(x @ w)`, `x` is data, `w` is weights, the product is a layer, and the Relu's result is
+hidden.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +15,16 @@ from castwise.graph_rewrite.graph.walk import reachable
 
 from .flow import Flow, is_real
 
-_VARIABLES = frozenset(("VariableV2", "Variable", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"))
-_ACTIVATIONS = opinfo.ACTIVATIONS | {"Softmax", "LogSoftmax"}
+_VARIABLES = opinfo.VARIABLE_READS | {"VariableV2", "Variable"}
+_ACTIVATIONS = opinfo.ACTIVATIONS | opinfo.SOFTMAXES
+_NOT_DATA = _VARIABLES | {"Const"}
 _OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
 
 
 class Roles:
-    def __init__(self, flow: Flow, products: list[Node]) -> None:
-        """`products` are the program's matrix ops."""
+    def __init__(self, flow: Flow, matrix_ops: list[Node]) -> None:
         self._flow = flow
-        made = [tensor for node in products for tensor in node.outputs]
+        made = [tensor for node in matrix_ops for tensor in node.outputs]
         activated = (t for t in reachable(made, flow.results) if t.node.op in _ACTIVATIONS)
         # What has been through a hidden layer, and so carries the rounding of 16 bits in any case.
         self.hidden = set(reachable(activated, flow.results))
@@ -48,12 +53,12 @@ class Roles:
 
     def _is_data(self, tensor: Tensor) -> bool:
         node = tensor.node
-        if node in self._flow.body[node].analysed.fed or node.op.startswith(("Iterator", "QueueDequeue")):
+        if node in self._flow.body[node].analysed.fed or opinfo.info(node.op).reads_dataset:
             return tensor.slot.dtype != types_pb2.DT_RESOURCE
         if node.op in ("ResourceGather", "GatherV2", "Gather", "OneHot", "Cast"):
             indices = node.inputs[0 if node.op in ("OneHot", "Cast") else 1]
-            return not is_real(indices) and indices.node.op not in ("Const", *_VARIABLES)
-        is_given = tensor.slot.dtype not in _OPAQUE and node.op not in ("Const", *_VARIABLES)
+            return not is_real(indices) and indices.node.op not in _NOT_DATA
+        is_given = tensor.slot.dtype not in _OPAQUE and node.op not in _NOT_DATA
         return is_given and not node.inputs and not self._flow.sources(tensor)
 
 

@@ -1,7 +1,8 @@
-"""An order of a graph's ops in which few large tensors are alive at once.
+"""Finds an order of a graph's ops in which few large tensors are alive at once.
 
-An op that frees as much as it allocates runs as soon as it can. A cheap op runs only when its result
-is about to be read. The rest keep the order in which they become ready.
+It is a forward list scheduler, whose state is the consumers that each large buffer still has. An op that
+frees as much as it allocates runs as soon as it can, as the Relu after a matrix op does. A cheap op runs only
+when its result is about to be read. The rest keep the order in which they become ready.
 """
 
 from __future__ import annotations
@@ -65,13 +66,13 @@ class _Scheduler:
         self._rank = {node: rank for rank, node in enumerate(nodes)}
         self._reads = {node: large.read_by(node) for node in nodes}
         self._missing = {node: {p for p in producers(node) if p in self._rank} for node in nodes}
-        self._followers: dict[Node, list[Node]] = {node: [] for node in nodes}
-        self._readers: dict[Tensor, set[Node]] = {}
+        self._dependents: dict[Node, list[Node]] = {node: [] for node in nodes}
+        self._consumers: dict[Tensor, set[Node]] = {}
         for node in nodes:
             for producer in self._missing[node]:
-                self._followers[producer].append(node)
+                self._dependents[producer].append(node)
             for tensor in self._reads[node]:
-                self._readers.setdefault(tensor, set()).add(node)
+                self._consumers.setdefault(tensor, set()).add(node)
         self._done: dict[Node, None] = {}
 
     def run(self) -> list[Node]:
@@ -102,16 +103,16 @@ class _Scheduler:
             self._done[node] = None
             woken: list[Node] = []
             for tensor in self._reads[node]:
-                readers = self._readers[tensor]
-                readers.remove(node)
-                woken += readers if len(readers) == 1 else ()
-            for follower in self._followers[node]:
-                self._missing[follower].remove(node)
-                woken.append(follower)
+                consumers = self._consumers[tensor]
+                consumers.remove(node)
+                woken += consumers if len(consumers) == 1 else ()
+            for dependent in self._dependents[node]:
+                self._missing[dependent].remove(node)
+                woken.append(dependent)
             stack += sorted(filter(self._is_free, woken), key=self._large.allocated_by, reverse=True)
 
     def _is_free(self, node: Node) -> bool:
         if self._missing[node] or node in self._done:
             return False
-        freed = sum([self._large.size(t) for t in self._reads[node] if len(self._readers[t]) == 1])
+        freed = sum([self._large.size(t) for t in self._reads[node] if len(self._consumers[t]) == 1])
         return self._large.allocated_by(node) <= freed

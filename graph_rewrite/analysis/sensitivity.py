@@ -1,7 +1,8 @@
-"""Works out which matrix ops need more than 16 bits, backwards from what reads their results.
+"""Finds the matrix ops whose consumers would magnify the rounding of 16 bits.
 
-It sees the whole program, and follows values through variables. A need ends at a hidden layer, whose values
-are noisy whatever follows. An op's gradients of every order have that op's need.
+The domain is a `Requirement` for each matrix op, or none. It runs backward from the consumers through the
+whole program, variables included. In `sin(t @ frequencies)` the product must stay in float32, and so must its
+gradients of every order. A requirement ends at a hidden layer, whose values are noisy whatever follows.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ _COUNTING = "it works on integers that 16 bits may not hold exactly"
 _SMALL_ANGLE = 4
 # Among more numbers, a sum of zero may be chance.
 _LARGEST_FILTER = 1 << 16
+_MOVES = opinfo.VIEWS | opinfo.CONTROL_FLOW | functions.CALLS | {"_Arg", "StridedSlice", "ReadVariableOp"}
 
 
 class Requirement(NamedTuple):
@@ -51,18 +53,18 @@ class Sensitivity:
         self._backward = backward = program.backward
         if not backward.forward:
             return
-        # An optimizer's step is noisy like a hidden value, so no need leads through it to the gradients.
+        # An optimizer's step is noisy like a hidden value, so no requirement leads through it.
         steps = reachable((t for node in backward.gradients for t in node.outputs), self._up_to_next_product)
         updates = set(steps) if flow.writes else set()
         self._written = {
             variable: [value for value in values if value not in updates]
             for variable, values in flow.writes.items()
         }
-        self._follow_readers()
+        self._follow_consumers()
         self._follow_solutions()
         self._follow_divisors()
-        reading = Cancellation(program, self._written)
-        for node, subtraction in reading.cancelled.items():
+        cancellation = Cancellation(program, self._written)
+        for node, subtraction in cancellation.cancelled.items():
             self.of.setdefault(node, Requirement(_CANCELLED, f"read by {_named(subtraction)}"))
         # Standardised weights add up to zero too, but they meet hidden values.
         for node in (node for node in backward.forward if self._roles.hidden.isdisjoint(node.data())):
@@ -70,17 +72,17 @@ class Sensitivity:
                 self.of.setdefault(
                     node, Requirement(_DIFFERENCES, f"the taps of {operand.name} add up to zero")
                 )
-        for node, (largest, tensor) in reading.counting.items():
+        for node, (largest, tensor) in cancellation.counting.items():
             size = f"reaches {largest:g}" if math.isfinite(largest) else "has no known bound"
             self.of.setdefault(
                 node, Requirement(_COUNTING, f"{tensor.name} {size}", math.log2(max(largest, 1)))
             )
-        neediest = sorted(self.of.keys() - backward.gradients, key=lambda n: (-self.of[n].bits, n.name))
-        for gradient, node in backward.gradients_of(neediest):
+        strictest = sorted(self.of.keys() - backward.gradients, key=lambda n: (-self.of[n].bits, n.name))
+        for gradient, node in backward.gradients_of(strictest):
             self.of.setdefault(gradient, self.of[node]._replace(detail=f"it is a gradient of {node.name}"))
 
     def around_gradients(self) -> set[Node]:
-        """The ops between a gradient that has a need and the next matrix ops, where its terms cancel."""
+        """The ops between a sensitive gradient and the next matrix ops, where its terms cancel."""
         kept = self._backward.gradients.intersection(self.of)
         after = reachable((tensor for node in kept for tensor in node.outputs), self._up_to_next_product)
         before = reachable(
@@ -93,7 +95,7 @@ class Sensitivity:
         """The last matrix ops of the forward pass, if a softmax, an argmax or an output reads them."""
         forward = self._backward.forward
         inner = set(reachable((tensor for node in forward for tensor in node.data()), self.flow.sources))
-        ends = [node.inputs[0] for node in self.flow.body if node.op in opinfo.CHOICES]
+        ends = [node.inputs[0] for node in self.flow.nodes(opinfo.CHOICES)]
         ends += self._program.outputs
         read = reachable(
             (tensor for tensor in ends if is_real(tensor)),
@@ -102,71 +104,72 @@ class Sensitivity:
         return {tensor.node for tensor in read if tensor not in inner}.intersection(forward)
 
     def _up_to_next_product(self, tensor: Tensor) -> Iterator[Tensor]:
-        return (each for each in self.flow.results(tensor) if each.node.op not in opinfo.ALLOW)
+        return (result for result in self.flow.results(tensor) if result.node.op not in opinfo.ALLOW)
 
     def _sources(self, tensor: Tensor) -> list[Tensor]:
         return [*self.flow.sources(tensor), *self._written.get(tensor, ())]
 
-    def _follow_readers(self) -> None:
+    def _follow_consumers(self) -> None:
         seen: set[Tensor] = set()
-        for reader, reason, operands in self._magnifiers():
+        for consumer, reason, operands in self._magnifiers():
             for tensor in reachable(filter(is_real, operands), self._upstream, seen=seen):
                 if tensor.node.op in opinfo.ALLOW:
-                    self.of.setdefault(tensor.node, Requirement(reason, f"read by {_named(reader)}"))
+                    self.of.setdefault(tensor.node, Requirement(reason, f"read by {_named(consumer)}"))
 
     def _magnifiers(self) -> Iterator[tuple[Node, str, list[Tensor]]]:
         below_logs: set[Tensor] = set()
-        for reader, body in self.flow.body.items():
-            reason = self._magnifies(reader, self._ranges[body])
+        for consumer, body in self.flow.body.items():
+            reason = self._magnifies(consumer, self._ranges[body])
             if reason:
-                yield reader, reason, reader.inputs
-            elif reader.op == "Log" and reader.inputs[0] not in self._roles.hidden:
+                yield consumer, reason, consumer.inputs
+            elif consumer.op == "Log" and consumer.inputs[0] not in self._roles.hidden:
                 # As in a spectrum, whose weak lines are what is left when large terms cancel.
-                below = reachable(reader.inputs, self._within_formula, seen=below_logs)
-                yield reader, _LOGARITHM, [tensor for tensor in below if _is_magnitude(tensor.node)]
+                below = reachable(consumer.inputs, self._within_formula, seen=below_logs)
+                yield consumer, _LOGARITHM, [tensor for tensor in below if _is_magnitude(tensor.node)]
 
     def _follow_divisors(self) -> None:
         """A product that nothing guards may cancel or vanish, as the residual of an iterative solver does."""
         seen: set[Tensor] = set()
-        for reader in (node for node in self.flow.body if node.op in opinfo.DIVISIONS):
-            for node in (tensor.node for tensor in reachable(reader.inputs[-1:], self._unchanged, seen=seen)):
+        for consumer in self.flow.nodes(opinfo.DIVISIONS):
+            for node in (
+                tensor.node for tensor in reachable(consumer.inputs[-1:], self._unchanged, seen=seen)
+            ):
                 if node.op in opinfo.ALLOW and not self._roles.weights_of(node):
-                    self.of.setdefault(node, Requirement(_DIVISOR, f"read by {_named(reader)}"))
+                    self.of.setdefault(node, Requirement(_DIVISOR, f"read by {_named(consumer)}"))
 
     def _unchanged(self, tensor: Tensor) -> list[Tensor]:
-        op = tensor.node.op
-        moves = op in opinfo.VIEWS or op in opinfo.CONTROL_FLOW or op in functions.CALLS
-        moves |= op in ("_Arg", "StridedSlice", "ReadVariableOp") or tensor in self._written
-        return self._sources(tensor) if moves else []
+        return self._sources(tensor) if tensor.node.op in _MOVES or tensor in self._written else []
 
     def _within_formula(self, tensor: Tensor) -> list[Tensor]:
         return [] if tensor.node.op == "Exp" else self._sources(tensor)
 
-    def _magnifies(self, reader: Node, ranges: Ranges) -> str:
-        op = reader.op
+    def _magnifies(self, consumer: Node, ranges: Ranges) -> str:
+        op = consumer.op
         if op in opinfo.FACTORISATIONS:
             return _FACTORISED
         if op in opinfo.STEEP:
             return _STEEP
-        if not reader.inputs or not is_real(reader.inputs[0]):
+        if not consumer.inputs or not is_real(consumer.inputs[0]):
             return ""
-        operand = reader.inputs[0]
+        operand = consumer.inputs[0]
         if op in opinfo.PERIODIC or (op == "Exp" and tf.as_dtype(operand.slot.dtype).is_complex):
             # Only a hidden layer's values are known to be of ordinary size; data may be timestamps.
             is_small = operand in self._roles.hidden and ranges[operand].size <= _SMALL_ANGLE
             return "" if is_small else _PERIODIC
-        if op in opinfo.ROUNDING or (op == "Cast" and tf.as_dtype(reader.attr("DstT").type).is_integer):
+        if op in opinfo.ROUNDING or (op == "Cast" and tf.as_dtype(consumer.attr("DstT").type).is_integer):
             # Rounding a probability is a decision, like a comparison.
             return "" if ranges[operand].proven and ranges[operand].size <= 1 else _ROUNDED
         return ""
 
     def _upstream(self, tensor: Tensor) -> Iterable[Tensor]:
         is_product = tensor.node.op in opinfo.ALLOW
-        return [each for each in self._sources(tensor) if not (is_product and each in self._roles.hidden)]
+        return [
+            source for source in self._sources(tensor) if not (is_product and source in self._roles.hidden)
+        ]
 
     def _follow_solutions(self) -> None:
         seen: set[Tensor] = set()
-        for solver in (node for node in self.flow.body if node.op in opinfo.FACTORISATIONS):
+        for solver in self.flow.nodes(opinfo.FACTORISATIONS):
             for tensor in reachable(solver.outputs, self._downstream, seen=seen):
                 if tensor.node.op in opinfo.ALLOW:
                     self.of.setdefault(tensor.node, Requirement(_SOLVED, f"from {_named(solver)}"))

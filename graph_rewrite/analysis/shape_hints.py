@@ -1,8 +1,8 @@
-"""Works out the sizes of a typical run: each tensor's `shape_hint` shape, and how often each node runs.
+"""Works out the sizes of a typical run: each tensor's `shape_hint`, and how often each node runs.
 
-Static shapes lose a batch of unknown size at the first Reshape. So the inputs get whole shapes (see
-inputs.py), and these are carried forward together with the small integers that are computed from them.
-The results steer only costs and memory, never what a graph computes.
+The domain is shapes without open sizes, with the values of small integer tensors. It runs forward from the
+inputs (see inputs.py). Static shapes lose a batch of unknown size at the first Reshape, but with a batch of
+8, `[None, 128, 768]` flattened has the hint `[1024, 768]`. Hints steer only costs and memory, never results.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from castwise.base.tf import Shape, internals
 from castwise.graph_rewrite.graph import functions, opinfo, shapes, sizes
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
+from castwise.graph_rewrite.graph.walk import reachable, skip
 
 from . import conditions
 from .inputs import Inputs
@@ -26,15 +27,14 @@ from .inputs import Inputs
 _INTEGERS = (types_pb2.DT_INT32, types_pb2.DT_INT64)
 # A longer tensor of integers is data, and no shape or list of axes.
 _LONGEST_VALUE = 16
-_INPUTS = frozenset(
-    """_Arg Placeholder PlaceholderV2 PlaceholderWithDefault IteratorGetNext IteratorGetNextSync
-    OptionalGetValue QueueDequeueV2 QueueDequeueManyV2 QueueDequeueUpToV2""".split()  # noqa: SIM905
-)
+_INPUTS = opinfo.PLACEHOLDERS | opinfo.op_set("""
+    _Arg PlaceholderWithDefault IteratorGetNext IteratorGetNextSync OptionalGetValue
+    QueueDequeueV2 QueueDequeueManyV2 QueueDequeueUpToV2
+""")
 _UNCHANGED = opinfo.CONTROL_FLOW | {"Identity", "StopGradient", "ReadVariableOp"}
 
-# Lists, stacks and arrays: the ops that make one, and the input at which an op adds an item.
+# TensorLists, stacks and TensorArrays: the ops that make one, fill it from an input, or read from it.
 _CONTAINERS = ("EmptyTensorList", "TensorListReserve", "TensorListFromTensor", "StackV2", "TensorArrayV3")
-ADDS_ITEM = {"TensorListPushBack": 1, "TensorListSetItem": 2, "TensorArrayWriteV3": 2, "StackPushV2": 1}
 _ADDS_ROWS = {"TensorListFromTensor": 0, "TensorArrayScatterV3": 2}
 _TAKES_ITEM = ("TensorListPopBack", "TensorListGetItem", "TensorArrayReadV3", "StackPopV2")
 _TAKES_ROWS = ("TensorListStack", "TensorArrayGatherV3")
@@ -51,12 +51,12 @@ class ShapeHint(NamedTuple):
     value: tuple[int, ...] | None = None
     # Whether it rests on a size that neither the graph nor the user has stated.
     guessed: bool = False
-    # For a list or a handle to a stack: the node that made it or last added to it.
+    # For a TensorList or a handle to a stack: the node that made it or last added to it.
     container: Node | None = None
 
 
 class ListContents:
-    """What the lists of one program hold."""
+    """What the TensorLists of one program hold."""
 
     def __init__(self) -> None:
         self.item: dict[Node | None, ShapeHint] = {}
@@ -64,7 +64,7 @@ class ListContents:
 
 
 class ShapeHints:
-    """Takes one body's nodes in order, through `add`."""
+    """The hints of one body, whose nodes it takes in order."""
 
     def __init__(
         self, arguments: Sequence[ShapeHint], inputs: Inputs, contents: ListContents, path: str
@@ -130,7 +130,7 @@ class ShapeHints:
         op = node.op
         if op in opinfo.MERGES:
             return [next((hint for hint in inputs if hint.shape is not None), inputs[0])]
-        if op in ("Exit", "RefExit"):
+        if op in opinfo.EXITS:
             return [self._leaving_loop(node)]
         if op in _UNCHANGED:
             return inputs[:1] * len(node.outputs)
@@ -150,7 +150,7 @@ class ShapeHints:
         has_value = op in opinfo.SHAPE_ONLY or all(hint.value is not None for hint in inputs)
         if is_static and not (has_value and any(_may_have_value(t, t.shape) for t in node.outputs)):
             return ()
-        if node.definition is None or not inputs or any(True for _ in functions.references(node.proto)):
+        if node.definition is None or not inputs or any(functions.references(node.proto)):
             return ()
         operands = tuple([(t.slot.dtype, x.shape, x.value) for t, x in zip(node.inputs, inputs)])
         attributes = [(key, node.proto.attr[key]) for key in sorted(node.proto.attr) if key[0] != "_"]
@@ -162,12 +162,12 @@ class ShapeHints:
         op, contents = node.op, self._contents
         container = node if op in _CONTAINERS else inputs[0].container
         result = ShapeHint()
-        if op in ADDS_ITEM:
-            # A list is a value: Grappler has all that start alike come from one op.
+        if op in opinfo.ADDS_ITEM:
+            # A TensorList is a value: Grappler has all that start alike come from one op.
             if node.slots[0].dtype == types_pb2.DT_VARIANT:
                 contents.length[node] = contents.length.get(container, -1)
                 container = node
-            contents.item[container] = inputs[ADDS_ITEM[op]]
+            contents.item[container] = inputs[opinfo.ADDS_ITEM[op]]
         elif op in _ADDS_ROWS and inputs[_ADDS_ROWS[op]].shape:
             rows = inputs[_ADDS_ROWS[op]]
             contents.length[container], *rest = rows.shape or ()
@@ -211,12 +211,10 @@ class ShapeHints:
 
 def _trips(condition: Tensor, hints: Mapping[Tensor, ShapeHint], step: Callable[[Node], int | None]) -> int:
     """A loop ends when a counter reaches its bound. Any other test is taken to allow the usual length."""
-    counts, tests = [], [condition.node]
-    for test in tests:
-        if test.op in ("LogicalAnd", "Identity", "Squeeze"):
-            tests += [tensor.node for tensor in test.inputs if tensor.node not in tests]
-        elif test.op != "Const":
-            counts.append(_count(test, hints, step) if test.op in _BOUNDS else None)
+    joins = ("LogicalAnd", "Identity", "Squeeze")
+    parts = reachable([condition.node], lambda node: [t.node for t in node.inputs if node.op in joins])
+    tests = [node for node in parts if node.op not in joins and node.op != "Const"]
+    counts = [_count(test, hints, step) if test.op in _BOUNDS else None for test in tests]
     return max(min([sizes.ASSUMED_LENGTH if n is None else n for n in counts or [None]]), 1)
 
 
@@ -224,11 +222,7 @@ def _count(test: Node, hints: Mapping[Tensor, ShapeHint], step: Callable[[Node],
     first, second = (hints[tensor].value for tensor in test.inputs)
     if not first or not second:
         return None
-    moves = []
-    for node in (tensor.node for tensor in test.inputs):
-        while node.op in ("Identity", "Cast"):
-            node = node.inputs[0].node
-        moves.append(step(node) or 0)
+    moves = [step(skip(tensor, ("Identity", "Cast")).node) or 0 for tensor in test.inputs]
     direction, extra = _BOUNDS[test.op]
     speed = direction * (moves[0] - moves[1])
     return math.ceil((direction * (second[0] - first[0]) + extra) / speed) if speed > 0 else None
@@ -273,9 +267,8 @@ def _infer(
             shapes.write(source.attr["shape"].shape, shape)
             if dtype == types_pb2.DT_RESOURCE:
                 source.op = "VarHandleOp"
-                source.attr["dtype"].type = (
-                    node.attr["dtype"].type if "dtype" in node.attr else types_pb2.DT_FLOAT
-                )
+                held = node.attr["dtype"].type if "dtype" in node.attr else types_pb2.DT_FLOAT
+                source.attr["dtype"].type = held
         sketch.node.append(node)
         with tf.Graph().as_default():
             [op] = tf.import_graph_def(sketch, return_elements=[node.name], name="")

@@ -1,19 +1,24 @@
-"""Which variable a tensor stands for, and which writes to it come before a node."""
+"""Finds the variable that a tensor stands for, and the writes to it that come before a node.
+
+The domain is sets of variables, as bits, and it runs forward. In `with control_dependencies([v.assign(x)]):
+y = v * 2`, the multiplication comes after a write to `v`.
+"""
 
 from __future__ import annotations
 
 from tensorflow.core.framework import types_pb2
 
 from castwise.graph_rewrite.graph import opinfo
-from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.graph.walk import propagate
 
 # These hand on their input's buffer or handle, not a copy.
 _ALIASING = opinfo.CONTROL_FLOW | opinfo.VIEWS | {"RefIdentity"}
-_READING = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
+_READING = opinfo.VARIABLE_READS | {"VariableShape", "VarIsInitializedOp"}
 
 
 class Variables:
-    """A reference variable's readers share its buffer, and see writes made after the "read".
+    """A reference variable's consumers share its buffer, and see writes made after the "read".
 
     A Cast copies the buffer, so it must run no earlier than the op that it feeds would have.
     """
@@ -50,13 +55,4 @@ class Variables:
                 for tensor, slot in zip(node.inputs, node.slots):
                     if tensor in self._root and (slot.is_ref or slot.dtype == types_pb2.DT_RESOURCE):
                         writes[node] |= self._bit.setdefault(self._root[tensor], 1 << len(self._bit))
-        changed = bool(self._bit)
-        while changed:
-            changed = False
-            for node in self._graph:
-                mask = writes[node]
-                for producer in (*(tensor.node for tensor in node.inputs), *node.controls):
-                    mask |= writes[producer]
-                changed |= mask != writes[node] and is_back_edge(node)
-                writes[node] = mask
-        return writes
+        return propagate(self._graph, writes) if self._bit else writes

@@ -6,16 +6,18 @@ import functools
 import json
 from pathlib import Path
 
-from castwise.graph_rewrite.graph import sizes
+from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.view import Node
 
 
 def kind_of(node: Node) -> str:
     """The row of a table that holds for a matrix op or a cast."""
-    if "Conv" not in node.op:
+    if node.op not in opinfo.CONVOLUTIONS:
         return "Cast" if node.op == "Cast" else "MatMul"
-    family = "Depthwise" if node.op.startswith("Depthwise") else "Conv"
-    return family + next((part for part in ("BackpropInput", "BackpropFilter") if part in node.op), "")
+    family = "Depthwise" if node.op in opinfo.DEPTHWISE else "Conv"
+    if node.op in opinfo.CONV_INPUT_GRADIENTS:
+        return f"{family}BackpropInput"
+    return f"{family}BackpropFilter" if node.op in opinfo.CONV_FILTER_GRADIENTS else family
 
 
 def terms(flops: int, elements: int) -> tuple[float, float, float]:

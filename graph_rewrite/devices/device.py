@@ -59,7 +59,7 @@ class Device:
         if node.op not in opinfo.ALLOW:
             return False
         # TensorFlow's kernels for these cast bfloat16 to float32 and back.
-        if node.op.startswith("CudnnRNN") and dtype == BFLOAT16:
+        if opinfo.info(node.op).kind is opinfo.Kind.RECURRENT and dtype == BFLOAT16:
             return True
         if self.kind != "CPU":
             return not self.has_kernel(node, dtype) or (dtype == BFLOAT16 and dtype not in self.fast)
@@ -144,7 +144,7 @@ def _cgroup_limits() -> Iterator[Path]:
     # Version 2 has one tree, with no name. Version 1 has one for each controller.
     for tree, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
         group = PurePath(groups.get(tree, ""))
-        yield from (Path("/sys/fs/cgroup") / tree / each / file for each in (group, *group.parents))
+        yield from (Path("/sys/fs/cgroup") / tree / level / file for level in (group, *group.parents))
 
 
 def local_gpu(capabilities: Sequence[str] = ()) -> Device | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Node
 
 # The limits on its instructions that take something from castwise. It ignores a name that it does not know.
@@ -26,16 +27,16 @@ def isa_limit() -> str:
 
 def lacks_good_kernel(node: Node) -> bool:
     """What could hang is judged by static shapes, and so refused where they are unknown."""
-    if "Conv" not in node.op:
+    if node.op not in opinfo.CONVOLUTIONS:
         return False
-    to_input, to_filter = "BackpropInput" in node.op, "BackpropFilter" in node.op
+    to_input, to_filter = node.op in opinfo.CONV_INPUT_GRADIENTS, node.op in opinfo.CONV_FILTER_GRADIENTS
     if (to_input or to_filter) and node.attr("padding").s == b"EXPLICIT":
         return True
     kernel = (node.outputs[0] if to_filter else node.inputs[1]).shape
     if not kernel or len(kernel) < 3 or min(kernel) < 0:
         return True
     *window, depth, _ = kernel
-    if not node.op.startswith("Depthwise"):
+    if node.op not in opinfo.DEPTHWISE:
         channels = _channels(node, to_input)
         if channels == depth or (channels is None and depth > 1):
             return False

@@ -38,7 +38,7 @@ def abridge(tensor: TensorProto, value: np.ndarray, key: int) -> None:
         # NumPy cannot compare the bfloat16 of older releases.
         wide = flat.astype(np.float32) if flat.itemsize == 2 else flat
         finite = wide if np.isfinite(wide).all() else np.append(wide[np.isfinite(wide)], wide[:1])
-        extremes = np.array([pick(each) for each in (wide, finite) for pick in (np.nanmin, np.nanmax)])
+        extremes = np.array([pick(part) for part in (wide, finite) for pick in (np.nanmin, np.nanmax)])
         drawn = flat[np.random.RandomState(0).randint(flat.size, size=_SAMPLE_SIZE)]
         sample = np.concatenate([drawn, extremes.astype(flat.dtype)])
     tensor.tensor_content = sample.tobytes()

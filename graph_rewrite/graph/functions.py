@@ -9,6 +9,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
+from . import walk
 from .view import Names, Node, Tensor, copy, split_name
 
 PLAIN_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -126,14 +127,12 @@ def reachable(
     callees: Callable[[NodeDef], list[str]] = named_by,
 ) -> list[FunctionDef]:
     """Every function that the nodes call, directly or not."""
-    found: dict[str, FunctionDef] = {}
-    pending = list(nodes) if library else []
-    while pending:
-        for name in callees(pending.pop()):
-            if name in library and name not in found:
-                found[name] = library[name]
-                pending.extend(library[name].node_def)
-    return list(found.values())
+
+    def called(protos: Iterable[NodeDef]) -> list[str]:
+        return [name for proto in protos for name in callees(proto) if name in library]
+
+    names = walk.reachable(called(nodes) if library else (), lambda name: called(library[name].node_def))
+    return [library[name] for name in names]
 
 
 def unchanged_arguments(body: FunctionDef) -> set[int]:

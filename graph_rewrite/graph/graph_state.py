@@ -10,8 +10,8 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from . import functions
 from .view import keep_colocation, node_name
+from .walk import reachable
 
-VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 MUTABLE_TABLES = ("MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
 TABLES = ("HashTableV2", *MUTABLE_TABLES)
 
@@ -28,14 +28,13 @@ def all_nodes(graph_def: GraphDef) -> Iterator[NodeDef]:
 def pruned(graph_def: GraphDef, needed: Iterable[str]) -> GraphDef:
     """The nodes and functions that the named tensors or ops depend on."""
     by_name = {node.name: node for node in graph_def.node}
-    pending = list(map(node_name, needed))
-    kept = set(pending)
-    for name in pending:
+
+    def inputs(name: str) -> Iterable[str]:
         if name not in by_name:
             raise ValueError(f"the graph refers to a node {name!r} that it does not hold")
-        new = set(map(node_name, by_name[name].input)) - kept
-        kept |= new
-        pending += new
+        return map(node_name, by_name[name].input)
+
+    kept = set(reachable(map(node_name, needed), inputs))
     result = GraphDef(
         node=[node for node in graph_def.node if node.name in kept], versions=graph_def.versions
     )
@@ -67,12 +66,10 @@ def writer(holder: NodeDef, name: str, supply: Callable[[int, int], str]) -> Nod
     """The op that fills a variable or table. `supply(index, dtype)` names a part of its state."""
     if holder.op in TABLES:
         op, types = "LookupTableImportV2", {"Tin": "key_dtype", "Tout": "value_dtype"}
+    elif holder.op == "VarHandleOp":
+        op, types = "AssignVariableOp", {"dtype": "dtype"}
     else:
-        op, types = (
-            ("AssignVariableOp", {"dtype": "dtype"})
-            if holder.op == "VarHandleOp"
-            else ("Assign", {"T": "dtype"})
-        )
+        op, types = "Assign", {"T": "dtype"}
     node = NodeDef(name=name, op=op, input=[holder.name])
     for index, (ours, theirs) in enumerate(types.items()):
         node.attr[ours].type = holder.attr[theirs].type

@@ -25,6 +25,10 @@ class Equation(NamedTuple):
     def of_matmul(cls, transpose_left: bool, transpose_right: bool) -> Equation:
         return cls(("...ji" if transpose_left else "...ij", "...kj" if transpose_right else "...jk"), "...ik")
 
+    def contracted(self) -> set[str]:
+        """The labels of the axes that are summed over."""
+        return set("".join(self.operands)) - {".", *self.result}
+
     def expanded(self, ranks: Sequence[int]) -> Equation | None:
         """The equation with a label for every axis; None if the operands' ranks do not fit it."""
         unnamed = [rank - len(term.replace("...", "")) for rank, term in zip(ranks, self.operands)]

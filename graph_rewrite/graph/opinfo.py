@@ -28,6 +28,16 @@ class OpInfo(NamedTuple):
     in_place: bool = False
     # Whether it draws random numbers, or keeps a generator's state.
     random: bool = False
+    # Whether it only ever computes a gradient. A convolution's input gradient is also a forward op.
+    gradient: bool = False
+    # Whether it puts its other inputs into its first, if that is a variable.
+    writes: bool = False
+    # Whether it is an optimizer's update.
+    optimizes: bool = False
+    # Whether its only state is a variable.
+    on_variable: bool = False
+    # Whether it takes elements from an input pipeline.
+    reads_dataset: bool = False
 
 
 @functools.lru_cache(maxsize=None)
@@ -35,7 +45,7 @@ def info(op: str) -> OpInfo:
     return _TABLE.get(op, OpInfo())._replace(
         aliases_input=op in VIEWS or op in CONTROL_FLOW,
         in_place=op in IN_PLACE,
-        random=bool(_RANDOM.match(op)),
+        **{fact: bool(re.search(pattern, op)) for fact, pattern in _FAMILIES.items()},
     )
 
 
@@ -175,9 +185,10 @@ CONVOLUTIONS = having(Kind.CONVOLUTION)
 REDUCTIONS = having(Kind.REDUCTION)
 
 DEPTHWISE = frozenset(op for op in CONVOLUTIONS if op.startswith("Depthwise"))
+BATCH_NORMS = NORMS | {"FusedBatchNorm"}
 IGNORE_VALUES = SHAPE_ONLY | op_set("ZerosLike OnesLike")
 # What makes a layer's result a hidden value.
-ACTIVATIONS = SATURATING | NORMS | RECURRENT | op_set("Relu Relu6 LeakyRelu Softplus FusedBatchNorm")
+ACTIVATIONS = SATURATING | BATCH_NORMS | RECURRENT | op_set("Relu Relu6 LeakyRelu Softplus")
 # Ops for which the differences within a row of their first input count, and not its size.
 CHOICES = CROSS_ENTROPIES | SOFTMAXES
 CHOICES |= op_set("ArgMax ArgMin TopK TopKV2 ApproxTopK Multinomial StatelessMultinomial")
@@ -218,7 +229,13 @@ IN_PLACE = CHEAP_ELEMENTWISE | SMOOTH | op_set("AddN Softmax ReluGrad Relu6Grad 
 
 SWITCHES = op_set("Switch RefSwitch _SwitchN")
 MERGES = op_set("Merge RefMerge")
-CONTROL_FLOW = SWITCHES | MERGES | op_set("Enter RefEnter Exit RefExit NextIteration RefNextIteration")
+ENTERS = op_set("Enter RefEnter")
+EXITS = op_set("Exit RefExit")
+BACK_EDGES = op_set("NextIteration RefNextIteration")
+CONTROL_FLOW = SWITCHES | MERGES | ENTERS | EXITS | BACK_EDGES
+
+# The ops that add an item to a TensorList, a stack or a TensorArray, each with the input that holds it.
+ADDS_ITEM = {"TensorListPushBack": 1, "TensorListSetItem": 2, "TensorArrayWriteV3": 2, "StackPushV2": 1}
 
 PLACEHOLDERS = op_set("Placeholder PlaceholderV2")
 VARIABLES = op_set("VarHandleOp VariableV2 Variable")
@@ -226,9 +243,19 @@ VARIABLE_READS = op_set("ReadVariableOp ResourceGather ResourceGatherNd")
 # Writes that replace a variable's value, and those that add to it.
 ASSIGNMENTS = op_set("Assign AssignVariableOp")
 ADJUSTMENTS = op_set("AssignSub AssignAdd AssignSubVariableOp AssignAddVariableOp")
+DECREMENTS = op_set("""
+    AssignSub AssignSubVariableOp ScatterSub ScatterNdSub ResourceScatterSub ResourceScatterNdSub
+""")
 
 # The attributes that carry an op's data type. Others, such as batch norm's U, stay as they are.
 TYPE_ATTRIBUTES = op_set("T Tparams Ta Tb Tout TInput element_dtype")
 
-# Each release adds to these, so they go by name.
-_RANDOM = re.compile(r".*(Random|TruncatedNormal|Multinomial)|Rng|Stateful(Uniform|Standard)|StatelessS[ah]")
+# Each release adds to these families, so they go by name.
+_FAMILIES = {
+    "random": "Random|TruncatedNormal|Multinomial|^Rng|^Stateful(Uniform|Standard)|^StatelessS[ah]",
+    "gradient": "Grad(?!ient)|Backprop(?!Input)",
+    "writes": "Assign|Scatter",
+    "optimizes": "Apply",
+    "on_variable": "Variable|^Resource",
+    "reads_dataset": "^Iterator|^QueueDequeue",
+}

@@ -31,7 +31,7 @@ class Scopes:
         gradient = GRADIENT.match(node.name)
         name = gradient.group(1) if gradient else node.name
         return has_outer_names and any(
-            each.startswith(self._whole) for each in (name, _INLINED.sub("", name))
+            form.startswith(self._whole) for form in (name, _INLINED.sub("", name))
         )
 
     def _state(self, body: Body) -> tuple[bool, bool]:

@@ -12,9 +12,12 @@ from castwise.base.tf import Shape, internals
 
 from . import functions, opinfo
 from .view import Graph, Names, Node, Tensor, is_back_edge
+from .walk import consumers, reachable
 
 # Larger constants are weights: their values say nothing about shapes, and are slow to copy.
 _LARGEST_USEFUL_CONSTANT = 4096
+_PASS_HANDLES = opinfo.CONTROL_FLOW | {"Identity"}
+_TYPED_USES = ("ReadVariableOp", "ResourceGather", "AssignVariableOp", "AssignAddVariableOp")
 
 
 def annotate(
@@ -60,7 +63,7 @@ def empty_sketch() -> graph_pb2.GraphDef:
 def _is_source(node: Node) -> bool:
     if node.op == "Const":
         return len(node.attr("value").tensor.tensor_content) > _LARGEST_USEFUL_CONSTANT
-    return node.op in ("_Arg", "Placeholder", "PlaceholderV2", "VarHandleOp")
+    return node.op in opinfo.PLACEHOLDERS or node.op in ("_Arg", "VarHandleOp")
 
 
 def _declared_shape(node: Node, arguments: Sequence[Shape], fed: bool) -> Shape:
@@ -87,20 +90,16 @@ def _add_stand_in(sketch: graph_pb2.GraphDef, name: str, output: Tensor) -> str:
 
 
 def _handle_dtype(handle: Tensor) -> int:
-    """Shape inference rejects a read whose type is not the handle's, so ask the readers."""
-    pending, seen = [handle], set()
-    while pending:
-        for user, _ in pending.pop().uses:
-            if user.op in ("ReadVariableOp", "ResourceGather", "AssignVariableOp", "AssignAddVariableOp"):
-                return int(user.attr("dtype").type)
-            if user not in seen and (user.op == "Identity" or user.op in opinfo.CONTROL_FLOW):
-                seen.add(user)
-                pending += user.outputs
-    return int(types_pb2.DT_FLOAT)
+    """Shape inference rejects a read whose type is not the handle's, so ask its consumers."""
+    direct = (user for user, _ in handle.uses)
+    users = reachable(direct, lambda user: consumers(user) if user.op in _PASS_HANDLES else ())
+    return int(
+        next((user.attr("dtype").type for user in users if user.op in _TYPED_USES), types_pb2.DT_FLOAT)
+    )
 
 
 def _handle_shape(node: Node) -> Shape:
-    if node.op == "Identity" or node.op in opinfo.CONTROL_FLOW:
+    if node.op in _PASS_HANDLES:
         return next((tensor.shape for tensor in node.inputs if not is_back_edge(tensor.node)), None)
     return None
 

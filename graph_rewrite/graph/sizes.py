@@ -1,8 +1,7 @@
-"""How many elements a tensor has and how much arithmetic a matrix op does, from likely shapes."""
+"""How many elements a tensor has and how much arithmetic a matrix op does, from shape hints."""
 
 from __future__ import annotations
 
-import itertools
 from typing import Iterable
 
 from castwise.base.tf import Shape
@@ -44,61 +43,58 @@ def flops(node: Node) -> int | None:
         sequences, weights = operands[0], operands[3]
         passes = 1 if node.op in opinfo.RECURRENT else 2
         return 2 * passes * product(sequences[:2]) * product(weights) if sequences and weights else None
-    if "MatMul" in node.op:
-        left, right = operands[:2]
+    if node.op in opinfo.MATMULS:
+        left, right = operands
         if result is None or not left or not right or min(len(left), len(right)) < 2:
             return None
         # The right operand is usually the weights, whose shape is the better known.
-        flipped = (node.attr("transpose_b") or node.attr("adj_y")).b
-        return 2 * product(result) * right[-1 if flipped else -2]
-    if "Conv" not in node.op:
+        return 2 * product(result) * right[-1 if matmul.transposes(node)[1] else -2]
+    if node.op not in opinfo.CONVOLUTIONS:
         return None
     # A convolution and both its gradients do the same work: one filter per position of the output.
-    image = operands[2] if "Backprop" in node.op else result
-    kernel = result if "BackpropFilter" in node.op else operands[1]
-    if not image or not kernel:
-        return None
-    return 2 * product(image) * product(kernel[: -2 if node.op.startswith("Depthwise") else -1])
+    to_filter = node.op in opinfo.CONV_FILTER_GRADIENTS
+    image = operands[2] if to_filter or node.op in opinfo.CONV_INPUT_GRADIENTS else result
+    kernel = result if to_filter else operands[1]
+    return 2 * product(image) * product(_window(node, kernel)) if image and kernel else None
 
 
 def summed(node: Node) -> int | None:
     """How many terms each result of a matrix op sums; None unless the graph states it."""
-    left, right = (tensor.shape for tensor in node.inputs[:2]) if len(node.inputs) > 1 else (None, None)
-    known: dict[str, int] = {}
-    if node.op == "Einsum":
-        terms, _, kept = node.attr("equation").s.decode().partition("->")
-        for term, shape in zip(terms.split(","), (left, right)):
-            before, _, after = term.partition("...")
-            lengths = (*shape[: len(before)], *shape[len(shape) - len(after) :]) if shape else ()
-            for label, size in zip(before + after, lengths or itertools.repeat(-1)):
-                if label not in kept:
-                    known[label] = max(known.get(label, -1), size)
+    equation = matmul.equation(node)
+    if equation:
+        known = dict.fromkeys(equation.contracted(), -1)
+        for term, tensor in zip(equation.operands, node.inputs) if len(node.inputs) > 1 else ():
+            for label, size in _labelled(term, tensor.shape or ()):
+                if label in known:
+                    known[label] = max(known[label], size)
         lengths = tuple(known.values())
-    elif "MatMul" in node.op:
-        flips = matmul.transposes(node)
-        axes = zip((left, right), (-2 if flips[0] else -1, -1 if flips[1] else -2))
-        lengths = (max([shape[axis] for shape, axis in axes if shape and len(shape) > 1], default=-1),)
-    elif right and "Conv" in node.op and "BackpropFilter" not in node.op:
-        lengths = right[: -2 if node.op.startswith("Depthwise") else -1]
+    elif node.op in opinfo.CONVOLUTIONS - opinfo.CONV_FILTER_GRADIENTS and node.inputs[1].shape:
+        lengths = _window(node, node.inputs[1].shape)
     else:
         return None
     return product(lengths) if min(lengths, default=1) >= 0 else None
 
 
+def _window(convolution: Node, kernel: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes of the filter that one result sums over."""
+    return kernel[: -2 if convolution.op in opinfo.DEPTHWISE else -1]
+
+
+def _labelled(term: str, shape: tuple[int, ...]) -> list[tuple[str, int]]:
+    return list(zip(matmul.labels(term, len(shape)), shape))
+
+
 def _einsum_flops(node: Node) -> int | None:
-    terms = node.attr("equation").s.decode().split("->")[0].split(",")
     size_of: dict[str, int] = {}
     broadcast = 1
-    for term, tensor in zip(terms, node.inputs):
-        sizes = tensor.shape_hint
-        if sizes is None:
+    for term, tensor in zip(matmul.Equation.parse(node.attr("equation").s).operands, node.inputs):
+        if tensor.shape_hint is None:
             return None
-        before, _, after = term.partition("...")
-        end = len(sizes) - len(after)
-        broadcast = max(broadcast, product(sizes[len(before) : end]))
-        for label, axis in zip(before + after, [*range(len(before)), *range(end, len(sizes))]):
-            if label not in size_of or not tensor.guessed:
-                size_of[label] = sizes[axis]
+        axes = _labelled(term, tensor.shape_hint)
+        broadcast = max(broadcast, product(size for label, size in axes if label not in term))
+        for label, size in axes:
+            if label in term and (label not in size_of or not tensor.guessed):
+                size_of[label] = size
     return 2 * broadcast * product(size_of.values())
 
 

@@ -35,7 +35,7 @@ class Tensor:
         self.node = node
         self.port = port
         self.slot = slot
-        # What is certain, and what a typical run would have: every size, or None if the rank is unknown.
+        # The static shape, and that of a typical run, which has every size. None is an unknown rank.
         self.shape: Shape = None
         self.shape_hint: Shape = None
         # Whether `shape_hint` rests on a size that neither the graph nor the user has stated.
@@ -51,29 +51,32 @@ class Tensor:
 
 
 class Node:
-    __slots__ = ("controls", "definition", "inputs", "name", "op", "outputs", "proto", "runs", "slots")
+    __slots__ = (
+        "controls",
+        "definition",
+        "inputs",
+        "name",
+        "op",
+        "outputs",
+        "parsed",
+        "proto",
+        "runs",
+        "slots",
+    )
 
-    def __init__(self, proto: NodeDef, functions: Mapping[str, OpDef]) -> None:
+    def __init__(self, proto: NodeDef, functions: Mapping[str, OpDef], parsed: _Parsed | None = None) -> None:
         self.proto = proto
-        self.name: str = proto.name
-        self.op: str = proto.op
-        self.definition = functions.get(self.op) or internals.op_def(self.op)
+        self.parsed = parsed or _parse(proto, functions)
+        self.name, self.op, self.definition, self.slots, results, _ = self.parsed
         self.inputs: list[Tensor] = []
         self.controls: list[Node] = []
+        self.outputs = [Tensor(self, port, slot) for port, slot in enumerate(results)]
         # How often it is likely to run in one run of its graph.
         self.runs = 1
-        inputs, outputs = self._signature(is_function=self.op in functions)
-        self.slots = list(inputs)
-        self.outputs = [Tensor(self, port, slot) for port, slot in enumerate(outputs)]
 
     def attr(self, name: str) -> Any:
         """The attribute's AttrValue or its default; None if it has neither."""
-        if name in self.proto.attr:
-            return self.proto.attr[name]
-        for attr in self.definition.attr if self.definition else ():
-            if attr.name == name and attr.HasField("default_value"):
-                return attr.default_value
-        return None
+        return _attr(self.proto, self.definition, name)
 
     def data(self) -> list[Tensor]:
         """The inputs that change type when this node is lowered."""
@@ -88,46 +91,64 @@ class Node:
             self.outputs.append(Tensor(self, len(self.outputs), _UNKNOWN))
         return self.outputs[port]
 
-    def _signature(self, is_function: bool) -> tuple[list[Slot], list[Slot]]:
-        definition = self.definition
-        if definition is None:
-            return [], []
-        # A library function's name means something else in the next graph.
-        if is_function:
-            return self._slots(definition.input_arg), self._slots(definition.output_arg)
-        # Most nodes share their op and types with many others.
-        attr = self.proto.attr
-        key = (
-            self.op,
-            *[attr[name].SerializeToString() if name in attr else None for name in _typing(self.op)],
-        )
-        if key not in _signatures:
-            _signatures[key] = self._slots(definition.input_arg), self._slots(definition.output_arg)
-        return _signatures[key]
-
-    def _slots(self, arguments: Iterable[OpDef.ArgDef]) -> list[Slot]:
-        slots = []
-        for argument in arguments:
-            dtype, type_attr, is_ref = argument.type, argument.type_attr, argument.is_ref
-            if argument.type_list_attr:
-                value = self.attr(argument.type_list_attr)
-                slots += [
-                    Slot(t, argument.type_list_attr, is_ref) for t in (value.list.type if value else ())
-                ]
-                continue
-            if type_attr:
-                value = self.attr(type_attr)
-                dtype = value.type if value else types_pb2.DT_INVALID
-            lowerable = dtype == types_pb2.DT_FLOAT and type_attr in opinfo.TYPE_ATTRIBUTES and not is_ref
-            count = self.attr(argument.number_attr) if argument.number_attr else None
-            slots += [Slot(dtype, type_attr, is_ref, lowerable)] * (count.i if count else 1)
-        return slots
-
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
 
 
-_signatures: dict[tuple, tuple[list[Slot], list[Slot]]] = {}
+class _Parsed(NamedTuple):
+    """What a NodeDef says. Protobuf is slow to read, so the views that share a NodeDef share this too."""
+
+    name: str
+    op: str
+    definition: OpDef | None
+    slots: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    # The node and the port of each input. A control dependency has no port.
+    sources: list[tuple[str, int | None]]
+
+
+_signatures: dict[tuple, tuple[tuple[Slot, ...], tuple[Slot, ...]]] = {}
+
+
+def _parse(proto: NodeDef, functions: Mapping[str, OpDef]) -> _Parsed:
+    op, attr = proto.op, proto.attr
+    definition = functions.get(op) or internals.op_def(op)
+    sources = [(node_name(text), None) if text[0] == "^" else split_name(text) for text in proto.input]
+    # A library function's name means something else in the next graph.
+    if definition is None or op in functions:
+        return _Parsed(proto.name, op, definition, *_signature(proto, definition), sources)
+    # Most nodes share their op and types with many others.
+    key = (op, *[attr[name].SerializeToString() if name in attr else None for name in _typing(op)])
+    if key not in _signatures:
+        _signatures[key] = _signature(proto, definition)
+    return _Parsed(proto.name, op, definition, *_signatures[key], sources)
+
+
+def _attr(proto: NodeDef, definition: OpDef | None, name: str) -> Any:
+    if name in proto.attr:
+        return proto.attr[name]
+    for attr in definition.attr if definition else ():
+        if attr.name == name and attr.HasField("default_value"):
+            return attr.default_value
+    return None
+
+
+def _signature(proto: NodeDef, definition: OpDef | None) -> tuple[tuple[Slot, ...], tuple[Slot, ...]]:
+    def slots(arguments: Iterable[OpDef.ArgDef]) -> Iterator[Slot]:
+        for argument in arguments:
+            name, is_ref = argument.type_list_attr or argument.type_attr, argument.is_ref
+            value = _attr(proto, definition, name)
+            if argument.type_list_attr:
+                yield from (Slot(dtype, name, is_ref) for dtype in (value.list.type if value else ()))
+                continue
+            dtype = value.type if value else argument.type
+            lowerable = dtype == types_pb2.DT_FLOAT and name in opinfo.TYPE_ATTRIBUTES and not is_ref
+            count = _attr(proto, definition, argument.number_attr)
+            yield from [Slot(dtype, name, is_ref, lowerable)] * (count.i if count else 1)
+
+    return (
+        (tuple(slots(definition.input_arg)), tuple(slots(definition.output_arg))) if definition else ((), ())
+    )
 
 
 @functools.lru_cache(maxsize=None)
@@ -172,7 +193,7 @@ class Graph:
     """Iterates producers before consumers; only a NextIteration comes after its Merge.
 
     A loop's Exit comes as late as it can, and so after the loop's body. With None for `fetches`, every node
-    that nothing reads is taken to be fetched.
+    that nothing reads is taken to be fetched. The protos of `earlier` nodes are not parsed again.
     """
 
     def __init__(
@@ -181,13 +202,15 @@ class Graph:
         functions: Mapping[str, OpDef],
         feeds: Iterable[str] = (),
         fetches: Iterable[str] | None = (),
+        earlier: Iterable[Node] = (),
     ) -> None:
         self.protos, self._functions = list(protos), functions
         self.by_name: dict[str, Node] = {}
+        parsed = {id(node.proto): node.parsed for node in earlier}
         for proto in self.protos:
-            if proto.name in self.by_name:
-                raise ValueError(f"the graph has two nodes named {proto.name!r}")
-            self.by_name[proto.name] = Node(proto, functions)
+            node = Node(proto, functions, parsed.get(id(proto)))
+            if self.by_name.setdefault(node.name, node) is not node:
+                raise ValueError(f"the graph has two nodes named {node.name!r}")
         for node in self.by_name.values():
             self._connect(node)
         self.nodes = _sorted(list(self.by_name.values()))
@@ -202,7 +225,7 @@ class Graph:
     def with_nodes(self, protos: Iterable[NodeDef]) -> Graph:
         """The graph of other nodes, with the same feeds and fetches."""
         feeds, fetches = ([node.name for node in nodes] for nodes in (self.fed, self.fetched))
-        return Graph(protos, self._functions, feeds, fetches)
+        return Graph(protos, self._functions, feeds, fetches, self.nodes)
 
     def tensor(self, name: str) -> Tensor | None:
         node, port = split_name(name)
@@ -219,44 +242,43 @@ class Graph:
         return nodes
 
     def _connect(self, node: Node) -> None:
-        for text in node.proto.input:
-            name, port = split_name(text.lstrip("^"))
+        for name, port in node.parsed.sources:
             producer = self.by_name.get(name)
             if producer is None:
-                raise ValueError(f"node {node.name!r} reads {text!r}, which is not in the graph")
-            if text[0] == "^":
+                raise ValueError(f"node {node.name!r} reads {name!r}, which is not in the graph")
+            if port is None:
                 node.controls.append(producer)
             else:
                 tensor = producer.output(port)
                 tensor.uses.append((node, len(node.inputs)))
                 node.inputs.append(tensor)
-        node.slots += [_UNKNOWN] * (len(node.inputs) - len(node.slots))
+        node.slots += (_UNKNOWN,) * (len(node.inputs) - len(node.slots))
 
 
 def is_back_edge(producer: Node) -> bool:
-    return producer.op in ("NextIteration", "RefNextIteration")
+    return producer.op in opinfo.BACK_EDGES
 
 
 def producers(node: Node) -> list[Node]:
-    """What a node waits for in one iteration."""
-    return [tensor.node for tensor in node.inputs if not is_back_edge(tensor.node)] + node.controls
+    """What a node depends on within one iteration."""
+    return [tensor.node for tensor in node.inputs if tensor.node.op not in opinfo.BACK_EDGES] + node.controls
 
 
 def _sorted(nodes: list[Node]) -> list[Node]:
     waiting: dict[Node, int] = {}
-    followers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    dependents: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
         before = producers(node)
         waiting[node] = len(before)
         for producer in before:
-            followers[producer].append(node)
+            dependents[producer].append(node)
     order = [node for node in nodes if not waiting[node]]
     exits: list[Node] = []
     for done, node in enumerate(order, 1):
-        for follower in followers[node]:
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                (exits if follower.op in ("Exit", "RefExit") else order).append(follower)
+        for dependent in dependents[node]:
+            waiting[dependent] -= 1
+            if not waiting[dependent]:
+                (exits if dependent.op in opinfo.EXITS else order).append(dependent)
         if exits and done == len(order):
             order.append(exits.pop())
     if len(order) < len(nodes):

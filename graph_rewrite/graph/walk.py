@@ -22,9 +22,9 @@ def reachable(
     seen = set() if seen is None else seen
     pending, count = list(starts), 0
     for item in pending:
-        if count == limit:
-            return
         if item not in seen:
+            if count == limit:
+                return
             seen.add(item)
             count += 1
             yield item

@@ -71,7 +71,7 @@ class Policy:
         for section, check in _SECTIONS.items():
             entries = _entries(section, getattr(self, section))
             object.__setattr__(
-                self, section, {str(name): check(name, each) for name, each in entries.items()}
+                self, section, {str(name): check(name, entry) for name, entry in entries.items()}
             )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -82,12 +82,12 @@ class Policy:
         return any(vars(self).values())
 
     def __repr__(self) -> str:
-        return f"Policy({', '.join(f'{key}={each!r}' for key, each in vars(self).items() if each)})"
+        return f"Policy({', '.join(f'{key}={entry!r}' for key, entry in vars(self).items() if entry)})"
 
     def merged(self, stronger: Policy) -> Policy:
         def joined(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
             # Among patterns the last one wins, so a repeated name must move to the end.
-            return {**{name: each for name, each in weak.items() if name not in strong}, **strong}
+            return {**{name: entry for name, entry in weak.items() if name not in strong}, **strong}
 
         return Policy(**{key: joined(getattr(self, key), getattr(stronger, key)) for key in _SECTIONS})
 
@@ -103,7 +103,7 @@ class Policy:
             return fields if len(fields) > 1 else rule.compute
 
         sections = {
-            key: {name: written(each) for name, each in getattr(self, key).items()}
+            key: {name: written(entry) for name, entry in getattr(self, key).items()}
             for key in _SECTIONS
             if key in _RULES or getattr(self, key)
         }
@@ -125,9 +125,9 @@ class Policy:
                         + suggestion(str(section), _SECTIONS)
                     )
                 sections[section] = {}
-                for at, each in _entries(section, {} if entries is None else entries).items():
+                for at, entry in _entries(section, {} if entries is None else entries).items():
                     cited = (at.where,) if cite_lines and section in _RULES else ()
-                    sections[section][at] = _SECTIONS[section](at, each, *cited)
+                    sections[section][at] = _SECTIONS[section](at, entry, *cited)
         except ValueError as error:
             raise ValueError(f"{getattr(at, 'where', where)}: {error}") from None
         return cls(**sections)
@@ -195,7 +195,7 @@ def _shape(name: str, given: Any) -> tuple[int, ...]:
 
 
 def _are_numbers(given: Any, kind: type) -> bool:
-    return isinstance(given, (list, tuple)) and all(isinstance(each, kind) for each in given)
+    return isinstance(given, (list, tuple)) and all(isinstance(number, kind) for number in given)
 
 
 # What checks an entry of each section. Version 1 has the first two.

@@ -21,7 +21,7 @@ class Matcher:
     def __init__(self, policy: Policy, node_names: Iterable[str] = ()) -> None:
         layers = Layers(node_names if policy.layers else ())
         self._rules = {layers.renamed(name, policy.layers): rule for name, rule in policy.nodes.items()}
-        self._ranges = {layers.renamed(name, policy.layers): each for name, each in policy.ranges.items()}
+        self._ranges = {layers.renamed(name, policy.layers): range_ for name, range_ in policy.ranges.items()}
         self._ops = policy.ops
         self._patterns = [
             (name, re.compile(f"(?:.*/)?{fnmatch.translate(name)}"))
@@ -53,8 +53,8 @@ class Matcher:
 
     def range_of(self, name: str, calls: str = "") -> Range | None:
         """An op's gradient reads the same operands, and so has its range."""
-        spellings = _spellings(naming.differentiated(name) or name, calls) if self._ranges else ()
-        matches = [each for each in spellings if each in self._ranges]
+        keys = _keys(naming.differentiated(name) or name, calls) if self._ranges else ()
+        matches = [key for key in keys if key in self._ranges]
         self._unused_ranges.difference_update(matches)
         return self._ranges[matches[0]] if matches else None
 
@@ -68,11 +68,11 @@ class Matcher:
 
     def _rule(self, name: str, calls: str) -> Rule | None:
         # The most specific rule wins: a whole name, else the last pattern given.
-        matches = [each for each in _spellings(name, calls) if each in self._rules]
-        matches += [each for each, pattern in reversed(self._patterns) if pattern.match(calls + name)]
+        matches = [key for key in _keys(name, calls) if key in self._rules]
+        matches += [key for key, pattern in reversed(self._patterns) if pattern.match(calls + name)]
         self._unused_rules.difference_update(matches)
         return self._rules[matches[0]] if matches else None
 
 
-def _spellings(name: str, calls: str) -> tuple[str, ...]:
+def _keys(name: str, calls: str) -> tuple[str, ...]:
     return (f"/{naming.as_written(name)}", *naming.suffixes(calls + name))

@@ -48,9 +48,9 @@ class Layers:
             return name
         parents = self._groups.get(_stem(scopes[0]), {})
         paths = [
-            (each.count("/") + bool(each), path)
-            for each in parents
-            for path in self._find(each, scopes, places)
+            (parent.count("/") + bool(parent), path)
+            for parent in parents
+            for path in self._find(parent, scopes, places)
         ]
         # Names begin at a model's own layers, so a like group deeper down is not meant.
         outermost = min((depth for depth, _ in paths), default=0)

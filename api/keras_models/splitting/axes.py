@@ -6,13 +6,13 @@ over the axis; or None, if it does anything else along it. An op with no rule mi
 
 from __future__ import annotations
 
-import string
-from typing import Any, Callable, Union
+from typing import Any, Callable, Iterable, Union
 
 import numpy as np
 import tensorflow as tf
 
 from castwise.base.tf import internals
+from castwise.graph_rewrite.graph import matmul, opinfo
 
 Destination = Union[int, str, None]
 Rule = Callable[[tf.Operation, int, int], Destination]
@@ -61,9 +61,9 @@ def axes_in(tensor: tf.Tensor, of: tf.Tensor) -> list[int]:
     return [axis if axis >= 0 else axis + rank(of) for axis in constant(tensor).ravel().tolist()]
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
+def _rule(names: str, ops: Iterable[str] = ()) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), rule))
+        _RULES.update(dict.fromkeys((*names.split(), *ops), rule))
         return rule
 
     return register
@@ -145,24 +145,15 @@ def _on_matrices(op: tf.Operation, index: int, axis: int) -> Destination:
     return axis if is_aligned and axis < rank(op.inputs[0]) - 2 else None
 
 
-@_rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
+@_rule("Einsum", opinfo.MATMULS)
 def _matmul(op: tf.Operation, index: int, axis: int) -> Destination:
-    flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-    from_end, result_rank = rank(op.inputs[index]) - axis, max(map(rank, op.inputs))
-    if from_end > 2:
-        return result_rank - from_end
-    is_contracted = (from_end == 1 + index) != op.get_attr(flags[index])
-    return SUMMED if is_contracted else result_rank - 2 + index
-
-
-@_rule("Einsum")
-def _einsum(op: tf.Operation, index: int, axis: int) -> Destination:
-    def labels(term: str, tensor: tf.Tensor) -> str:
-        return term.replace("...", string.digits[: max(rank(tensor) - len(term) + 3, 0)][::-1])
-
-    operands, result = op.get_attr("equation").decode().split("->")
-    label = labels(operands.split(",")[index], op.inputs[index])[axis]
-    result = labels(result, op.outputs[0])
+    if op.type == "Einsum":
+        equation, result_rank = matmul.Equation.parse(op.get_attr("equation")), rank(op.outputs[0])
+    else:
+        flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+        equation, result_rank = matmul.Equation.of_matmul(*map(op.get_attr, flags)), max(map(rank, op.inputs))
+    label = matmul.labels(equation.operands[index], rank(op.inputs[index]))[axis]
+    result = matmul.labels(equation.result, result_rank)
     return result.index(label) if label in result else label
 
 
@@ -173,7 +164,7 @@ def _reduction(op: tf.Operation, index: int, axis: int) -> Destination:
     reduced = list(range(int(constant(axes.op.inputs[0])), axis + 1)) if takes_all else axes_in(axes, data)
     if axis in reduced:
         return SUMMED if op.type in ("Sum", "Mean") else None
-    keeps = not op.type.startswith("Arg") and op.get_attr("keep_dims")
+    keeps = op.type not in ("ArgMax", "ArgMin") and op.get_attr("keep_dims")
     return axis if keeps else axis - sum(other < axis for other in set(reduced))
 
 

@@ -25,12 +25,12 @@ from castwise.keras_models.splitting.values import (
     Coupled,
     Indices,
     Read,
+    Relation,
     Rows,
     Shared,
     Sizes,
     Statistic,
     Total,
-    Value,
     join,
     mixed_by,
     named,
@@ -40,7 +40,7 @@ from castwise.keras_models.splitting.values import (
 # Linear in all their floating-point inputs together.
 _SUMS = opinfo.SUMS | {"Pack", "ConcatV2", "Select", "SelectV2"}
 # Linear in each input, and the power of it that the result has. The others are linear in their first alone.
-_PRODUCTS = {
+_POWERS = {
     **dict.fromkeys(("Mul", "MulNoNan", "MatMul", "Einsum", "BatchMatMul", "BatchMatMulV2"), (1, 1)),
     **dict.fromkeys(("RealDiv", "Div", "DivNoNan"), (1, -1)),
     **dict.fromkeys(("Reciprocal", "Inv"), (-1,)),
@@ -50,14 +50,13 @@ _PRODUCTS = {
     **dict.fromkeys(("UnsortedSegmentSum", "CheckNumerics", "Snapshot", "MatrixDiagPartV3"), (1,)),
 }
 _KEEPS_INDICES = frozenset(("Identity", "StopGradient", "Cast", "ExpandDims"))
-_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceStridedSliceAssign")
 
 
 class Write(NamedTuple):
     variable: int
     # What is assigned or, if it `adds`, added. It is the second input of `op`.
-    value: Value
+    value: Relation
     op: tf.Operation
     adds: bool
     # The variable's value before, if the step has read it.
@@ -79,19 +78,19 @@ class Analysis:
         self.edited: list[tf.Operation] = []
         self._share = share
         self._waives_batch_norm = waives_batch_norm
-        self._values: dict[Any, Value] = {_key(share): Shared(degree=1), **{_key(x): Rows() for x in rows}}
+        self._values: dict[Any, Relation] = {_key(share): Shared(degree=1), **{_key(x): Rows() for x in rows}}
         self._seen = set(self.graph.get_operations())
         self._latest: dict[int, tf.Tensor] = {}
         self._bodies: dict[tuple[tf.Operation, str], Any] = {}
 
-    def of(self, tensor: tf.Tensor) -> Value:
+    def of(self, tensor: tf.Tensor) -> Relation:
         if _key(tensor) in self._values:
             return self._values[_key(tensor)]
         if tensor.dtype == tf.resource:
             return self._values.setdefault(_key(tensor), Shared(frozenset([Read(variable_id(tensor))])))
         return Shared()
 
-    def assume(self, tensor: tf.Tensor, value: Value) -> None:
+    def assume(self, tensor: tf.Tensor, value: Relation) -> None:
         self._values[_key(tensor)] = value
 
     def advance(self) -> None:
@@ -122,7 +121,7 @@ class Analysis:
         for tensor, value in zip(op.outputs, results):
             self.assume(tensor, self._checked(tensor, value))
 
-    def _checked(self, tensor: tf.Tensor, value: Value) -> Value:
+    def _checked(self, tensor: tf.Tensor, value: Relation) -> Relation:
         op = tensor.op
         if isinstance(value, Rows) and tensor.dtype != tf.variant and tensor.shape.rank is not None:
             # Its size was fixed by an operand that has a row for each position in the batch.
@@ -132,7 +131,7 @@ class Analysis:
             return Shared(frozenset([Statistic(len(self.statistics) - 1)]))
         return value
 
-    def _results(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    def _results(self, op: tf.Operation, inputs: list[Relation]) -> list[Relation]:
         if op.type in functions.CALLS:
             return self._call(op, inputs)
         if op.type == "IdentityN":
@@ -145,17 +144,15 @@ class Analysis:
         if op.type == "Unpack" and isinstance(inputs[0], Sizes):
             return [inputs[0].but(entries=(entry,)) if entry else Shared() for entry in inputs[0].entries]
         result = self._result(op, inputs)
-        if op.type.startswith("FusedBatchNorm") and isinstance(inputs[0], Rows):
+        if op.type in opinfo.BATCH_NORMS and isinstance(inputs[0], Rows):
             if self._waives_batch_norm:
-                return [
-                    inputs[0].but(sources=sources_of(inputs) | {RANDOM}),
-                    *[Shared(frozenset([RANDOM]))] * 5,
-                ]
+                normed = inputs[0].but(sources=sources_of(inputs) | {RANDOM})
+                return [normed, *[Shared(frozenset([RANDOM]))] * 5]
             result = _batch_norm(op) if isinstance(result, Coupled) else result
             return [result, *[_batch_norm(op)] * 5]
         return [result] * len(op.outputs)
 
-    def _result(self, op: tf.Operation, inputs: list[Value]) -> Value:
+    def _result(self, op: tf.Operation, inputs: list[Relation]) -> Relation:
         if op.type == "Const":
             return Shared(is_zero=op.outputs[0].shape.num_elements() == 1 and _is_zero(op.outputs[0]))
         if op.type in ("Rank", "VariableShape", "TensorListLength"):
@@ -164,7 +161,7 @@ class Analysis:
             return Shared(is_zero=True) if isinstance(inputs[1], Shared) else mixed_by(op)
         if op.type.startswith(_WRITES) or _is_increment(op):
             return self._write(op, inputs)
-        if op.type in _READS:
+        if op.type in opinfo.VARIABLE_READS:
             inputs = [self._read(op, inputs[0]), *inputs[1:]]
         coupled = [value for value in inputs if isinstance(value, Coupled)]
         if coupled:
@@ -196,7 +193,7 @@ class Analysis:
             )
         return result.but(sources=result.sources | sources)
 
-    def _sources(self, op: tf.Operation, inputs: list[Value]) -> frozenset:
+    def _sources(self, op: tf.Operation, inputs: list[Relation]) -> frozenset:
         is_constant = op.type.startswith("Stateless") and not sources_of(inputs)
         if is_constant or not opinfo.info(op.type).random:
             return sources_of(inputs)
@@ -204,9 +201,9 @@ class Analysis:
         self.seeds.update(source.variable for source in seeds if isinstance(source, Read))
         return sources_of(inputs) - {source for source in seeds if isinstance(source, Read)} | {RANDOM}
 
-    def _computed(self, op: tf.Operation, inputs: list[Value]) -> Value:
+    def _computed(self, op: tf.Operation, inputs: list[Relation]) -> Relation:
         """The result of arithmetic on rows, totals and shared values."""
-        if "BackpropInput" in op.type:
+        if op.type in opinfo.CONV_INPUT_GRADIENTS:
             inputs = [Shared(), *inputs[1:]]
         rows = {index: value for index, value in enumerate(inputs) if isinstance(value, Rows)}
         totals = [value for value in inputs if isinstance(value, Total)]
@@ -238,8 +235,8 @@ class Analysis:
             return self._mean_of_selection(op, first.axis)
         return Total(degree=degree + (op.type != "Mean"), origin=named(op))
 
-    def _degree(self, op: tf.Operation, inputs: list[Value]) -> int | None:
-        powers = _PRODUCTS.get(op.type, ())
+    def _degree(self, op: tf.Operation, inputs: list[Relation]) -> int | None:
+        powers = _POWERS.get(op.type, ())
         if powers and _keeps_fractions(op) and not any(value.degree for value in inputs[len(powers) :]):
             return sum(power * value.degree for power, value in zip(powers, inputs))
         terms = _terms(op, inputs) if op.type in _SUMS else dict(enumerate(inputs))
@@ -258,7 +255,7 @@ class Analysis:
             self._edit(op, index, lambda x, degree=degree: scaled(x, self._share, -degree))  # type: ignore[misc]
         return 0
 
-    def _mean_of_selection(self, op: tf.Operation, axis: int) -> Value:
+    def _mean_of_selection(self, op: tf.Operation, axis: int) -> Relation:
         """Parts select different numbers of rows, or none, so this divides their sum by the batch's count."""
         if op.graph is not self.graph:
             return mixed_by(op)
@@ -279,7 +276,7 @@ class Analysis:
         self.edited += [*added, op]
         return added
 
-    def _read(self, op: tf.Operation, handle: Value) -> Value:
+    def _read(self, op: tf.Operation, handle: Relation) -> Relation:
         variables = {source.variable for source in handle.sources}
         if variables & self.updated:
             return Coupled(
@@ -290,7 +287,7 @@ class Analysis:
         written = {write.variable for write in self.writes.values()}
         return Shared(frozenset(Read(variable, variable in written) for variable in variables))
 
-    def _write(self, op: tf.Operation, inputs: list[Value]) -> Value:
+    def _write(self, op: tf.Operation, inputs: list[Relation]) -> Relation:
         """Keras 3 adds to a variable by assigning a sum, so that sum counts as the write."""
         if self._waives_batch_norm and op.name.startswith(tuple(self.batch_norms)):
             return Shared()
@@ -309,7 +306,7 @@ class Analysis:
             self.writes[op] = Write(source.variable, value, op, op.type != "AssignVariableOp", previous)
         return Shared(frozenset(Read(source.variable, True) for source in handle.sources))
 
-    def _call(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    def _call(self, op: tf.Operation, inputs: list[Relation]) -> list[Relation]:
         if op.type in functions.PLAIN_CALLS:
             return self._body(op, op.get_attr("f").name, inputs)
         earlier = set(self.writes)
@@ -321,7 +318,9 @@ class Analysis:
             (condition,) = self._body(op, op.get_attr("cond").name, results)
         else:
             names = ("then_branch", "else_branch")
-            branches = op.get_attr("branches") if "Case" in op.type else map(op.get_attr, names)
+            branches = (
+                op.get_attr("branches") if op.type in ("Case", "StatelessCase") else map(op.get_attr, names)
+            )
             condition, (results, *others) = inputs[0], [self._body(op, f.name, inputs[1:]) for f in branches]
             for other in others:
                 results = [join(op, *pair) for pair in zip(results, other)]
@@ -335,7 +334,7 @@ class Analysis:
             self.writes[key] = self.writes[key]._replace(value=coupled)
         return [coupled] * len(op.outputs)
 
-    def _body(self, op: tf.Operation, function: str, arguments: list[Value]) -> list[Value]:
+    def _body(self, op: tf.Operation, function: str, arguments: list[Relation]) -> list[Relation]:
         if (op, function) not in self._bodies:
             given = op.outputs if op.type in functions.LOOPS else op.inputs[len(op.inputs) - len(arguments) :]
             self._bodies[op, function] = editing.body_of(op, function, given)
@@ -385,9 +384,9 @@ def _is_increment(op: tf.Operation) -> bool:
     return any(_origin(write.inputs[1]).op is op for write in writes)
 
 
-def _terms(op: tf.Operation, inputs: list[Value]) -> dict[int, Value]:
+def _terms(op: tf.Operation, inputs: list[Relation]) -> dict[int, Relation]:
     """By index, the inputs of a sum that are neither zero, a condition nor an axis."""
-    start, stop = int(op.type.startswith("Select")), len(inputs) - (op.type == "ConcatV2")
+    start, stop = int(op.type in ("Select", "SelectV2")), len(inputs) - (op.type == "ConcatV2")
     return {i: inputs[i] for i in range(start, stop) if not getattr(inputs[i], "is_zero", False)}
 
 
@@ -399,11 +398,11 @@ def _keeps_fractions(op: tf.Operation) -> bool:
     return bool(result.is_floating or op.type not in ("Div", "Mean"))
 
 
-def _is_linear(op: tf.Operation, inputs: list[Value]) -> bool:
+def _is_linear(op: tf.Operation, inputs: list[Relation]) -> bool:
     totals = [index for index, value in enumerate(inputs) if isinstance(value, Total)]
     if op.type in _SUMS:
         return set(totals) <= set(_terms(op, inputs))
-    powers = _PRODUCTS.get(op.type, ())
+    powers = _POWERS.get(op.type, ())
     return len(totals) == 1 and powers[totals[0] : totals[0] + 1] == (1,) and _keeps_fractions(op)
 
 

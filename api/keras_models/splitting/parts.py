@@ -14,11 +14,11 @@ from castwise.keras_models.splitting.values import (
     Counted,
     Coupled,
     Read,
+    Relation,
     Rows,
     Shared,
     Statistic,
     Total,
-    Value,
     join,
     named,
 )
@@ -43,7 +43,7 @@ class Part:
         self.rows = [tf.compat.v1.placeholder_with_default(x, [None, *x.shape[1:]]) for x in rows]
         self._analysis = Analysis(self.rows, share, per_part_norms)
         # The values that must be the whole batch's.
-        self._results: list[Value] = []
+        self._results: list[Relation] = []
         # The variables that change in every part.
         self._accumulated: set[int] = set()
 
@@ -87,7 +87,7 @@ class Part:
             gradients = differentiate(tape, target, sources, output_gradients, *args, **kwargs)
         targets = [tensor for tensor in tf.nest.flatten(target) if isinstance(tensor, tf.Tensor)]
         seeds = tf.nest.flatten(output_gradients)
-        loss: Value = Shared(is_zero=True)
+        loss: Relation = Shared(is_zero=True)
         for tensor, seed in zip(targets, [*seeds, *[None] * len(targets)]):
             weight = analysis.of(seed) if isinstance(seed, tf.Tensor) else Shared()
             loss = join(tensor.op, loss, _weighted_sum(tensor, analysis.of(tensor), weight))
@@ -151,12 +151,12 @@ class Part:
         numbers = sorted({source.number for source in sources if isinstance(source, Statistic)})
         return {number: self._analysis.statistics[number] for number in numbers}
 
-    def _term(self, tensor: tf.Tensor, value: Value) -> tf.Tensor:
+    def _term(self, tensor: tf.Tensor, value: Relation) -> tf.Tensor:
         if _is_same(value):
             return tf.where(self._is_last, tensor, tf.zeros_like(tensor))
         return scaled(tensor, self._share, 1 - value.degree)
 
-    def _account_for_writes(self, results: list[Value]) -> None:
+    def _account_for_writes(self, results: list[Relation]) -> None:
         analysis, model = self._analysis, self._model
         owned = _ids(variable for holder in (model, *model.metrics) for variable in holder.variables)
         values = [*results, *(w.value for w in analysis.writes.values() if not isinstance(w.value, Counted))]
@@ -185,7 +185,7 @@ class Part:
             self._accumulated.add(write.variable)
         self._results.append(value)
 
-    def _check_reads(self, value: Value, is_final: bool) -> None:
+    def _check_reads(self, value: Relation, is_final: bool) -> None:
         """Only in the last part does a variable get the value that the whole batch would give it."""
         for source in value.sources:
             if isinstance(source, Read) and (
@@ -199,11 +199,11 @@ def _ids(variables: Any) -> set[int]:
     return {variable_id(keras_compat.tf_variable(variable).handle) for variable in variables}
 
 
-def _is_same(value: Value) -> bool:
+def _is_same(value: Relation) -> bool:
     return isinstance(value, Shared) and not value.degree
 
 
-def _additive(value: Value, what: str) -> Value:
+def _additive(value: Relation, what: str) -> Relation:
     if isinstance(value, Coupled):
         raise CouplingError(value.reason)
     if not isinstance(value, (Shared, Total)):
@@ -211,7 +211,7 @@ def _additive(value: Value, what: str) -> Value:
     return value
 
 
-def _weighted_sum(target: tf.Tensor, value: Value, weight: Value) -> Value:
+def _weighted_sum(target: tf.Tensor, value: Relation, weight: Relation) -> Relation:
     """What a tape differentiates: the sum of the target's elements, times their output gradients."""
     sources, degree = value.sources | weight.sources, value.degree + weight.degree
     if isinstance(value, Coupled) or (isinstance(weight, Shared) and isinstance(value, (Shared, Total))):

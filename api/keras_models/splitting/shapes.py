@@ -11,34 +11,34 @@ from typing import Any, Callable, Hashable, Iterable, Optional, Sequence
 
 import tensorflow as tf
 
-from castwise.graph_rewrite.graph import opinfo
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.keras_models.splitting.axes import axes_in, constant, known_entries, rank
 from castwise.keras_models.splitting.values import (
     Indices,
     Layout,
+    Relation,
     Rows,
     Selection,
     Shared,
     Sizes,
     Total,
-    Value,
     named,
 )
 
-Rule = Callable[[tf.Operation, Sequence[Any]], Optional[Value]]
+Rule = Callable[[tf.Operation, Sequence[Any]], Optional[Relation]]
 # Stands for a length that is known only at run time. Being a prime, it cancels only against itself.
 _DYNAMIC = 1_000_003
 
 _RULES: dict[str, Rule] = {}
 
 
-def result(op: tf.Operation, inputs: Sequence[Value]) -> Value | None:
+def result(op: tf.Operation, inputs: Sequence[Relation]) -> Relation | None:
     if all(isinstance(value, (Sizes, Shared)) for value in inputs):
         return _filled(op, inputs) or _arithmetic(op, inputs)
     return _RULES[op.type](op, inputs) if op.type in _RULES else None
 
 
-def shape_of(tensor: tf.Tensor, value: Value, as_size: bool) -> Value:
+def shape_of(tensor: tf.Tensor, value: Relation, as_size: bool) -> Relation:
     if not isinstance(value, Rows):
         return Shared()
     sources = value.layout.sources
@@ -49,11 +49,11 @@ def shape_of(tensor: tf.Tensor, value: Value, as_size: bool) -> Value:
     )
 
 
-def _entries(tensor: tf.Tensor, value: Value) -> list[Layout | None]:
+def _entries(tensor: tf.Tensor, value: Relation) -> list[Layout | None]:
     return list(value.entries) if isinstance(value, Sizes) else [None] * len(known_entries(tensor))
 
 
-def _batch_entry(value: Value) -> tuple[int, Layout] | None:
+def _batch_entry(value: Relation) -> tuple[int, Layout] | None:
     found = [(axis, entry) for axis, entry in enumerate(getattr(value, "entries", ())) if entry]
     return found[0] if len(found) == 1 else None
 
@@ -62,7 +62,7 @@ def _product(sizes: Iterable[int | None]) -> int:
     return functools.reduce(operator.mul, (_DYNAMIC if size is None else size for size in sizes), 1)
 
 
-def _arithmetic(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _arithmetic(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     if op.type == "Cast" and op.outputs[0].dtype.is_floating:
         if None in inputs[0].entries:
             return None
@@ -115,7 +115,7 @@ def _broadcast_shapes(op: tf.Operation, operands: list[list[Any]]) -> list[Any] 
     return [one or other for one, other in zip(first, second)]
 
 
-def _filled(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _filled(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     """A tensor that has a row for each example, and is made from none."""
     if op.type == "Range":
         found = _batch_entry(inputs[1])
@@ -133,7 +133,7 @@ def _filled(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        def on_rows(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+        def on_rows(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
             return rule(op, inputs) if isinstance(inputs[op.type == "Split"], Rows) else None
 
         _RULES.update(dict.fromkeys(names.split(), on_rows))
@@ -143,7 +143,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 @_rule("Reshape")
-def _reshape(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _reshape(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     rows, wanted = inputs[0], known_entries(op.inputs[1])
     found, layout = _batch_entry(inputs[1]), rows.layout
     if (not found and (isinstance(inputs[1], Sizes) or -1 not in wanted)) or isinstance(inputs[1], Rows):
@@ -165,12 +165,12 @@ def _reshape(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
 
 
 @_rule("BroadcastTo")
-def _broadcast_to(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _broadcast_to(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     found, axis = _batch_entry(inputs[1]), inputs[0].axis + rank(op.outputs[0]) - rank(op.inputs[0])
     return inputs[0].but(axis=axis) if found and found[0] == axis else None
 
 
-def _repeated(rows: Rows, times: int | None, divisor: int = 1) -> Value | None:
+def _repeated(rows: Rows, times: int | None, divisor: int = 1) -> Relation | None:
     count, repeats, selection = rows.layout
     repeats = _product([repeats or divisor, times])
     if repeats % divisor:
@@ -180,7 +180,7 @@ def _repeated(rows: Rows, times: int | None, divisor: int = 1) -> Value | None:
 
 
 @_rule("Tile")
-def _tile(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _tile(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     times = known_entries(op.inputs[1])[inputs[0].axis]
     if not isinstance(inputs[1], Shared):
         return None
@@ -188,7 +188,7 @@ def _tile(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
 
 
 @_rule("SpaceToBatchND BatchToSpaceND")
-def _dilated(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _dilated(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     blocks = int(constant(op.inputs[1]).prod())
     if inputs[0].axis:
         return None
@@ -196,12 +196,13 @@ def _dilated(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
 
 
 @_rule("Split")
-def _split(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _split(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     is_along_examples = axes_in(op.inputs[0], op.inputs[1]) == [inputs[1].axis]
     return _repeated(inputs[1], 1, len(op.outputs)) if is_along_examples else None
 
 
-def _stacked(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+@_rule("Pack ConcatV2")
+def _stacked(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     """Whole batches one after the other, or the columns of indices for a GatherNd."""
     tensors, parts = op.inputs[: op.get_attr("N")], inputs[: op.get_attr("N")]
     first, last = parts[0], rank(op.outputs[0]) - 1
@@ -227,11 +228,8 @@ def _stacked(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
     )
 
 
-_rule("Pack ConcatV2")(_stacked)
-
-
 @_rule("Slice")
-def _slice(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _slice(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     rows, begin, size = inputs
     if not isinstance(begin, Shared) or isinstance(size, Rows) or isinstance(rows, Indices):
         return None
@@ -240,12 +238,12 @@ def _slice(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
     return rows if takes_all and not is_elsewhere and known_entries(op.inputs[1])[rows.axis] == 0 else None
 
 
-def _ends_with_batch(rows: Rows, end: Value, position: int) -> bool:
+def _ends_with_batch(rows: Rows, end: Relation, position: int) -> bool:
     return _batch_entry(end) == (position, rows.layout)
 
 
 @_rule("StridedSlice")
-def _strided_slice(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _strided_slice(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     rows, begin, end, strides = inputs
     if not isinstance(begin, Shared) or not isinstance(strides, Shared) or isinstance(end, Rows):
         return None
@@ -279,7 +277,7 @@ def _strided_slice(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
 
 
 @_rule("Where")
-def _where(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _where(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     layout = Layout(selection=Selection(_expression(op.inputs[0]), inputs[0].sources))
     return None if isinstance(inputs[0], Indices) else Indices(layout=layout, column=inputs[0].axis)
 
@@ -289,13 +287,13 @@ def _expression(tensor: tf.Tensor, depth: int = 6) -> Hashable:
     op = tensor.op
     if op.type == "Const":
         return repr(op.get_attr("value"))
-    if not depth or not op.inputs or opinfo.info(op.type).random or "Call" in op.type:
+    if not depth or not op.inputs or opinfo.info(op.type).random or op.type in functions.PLAIN_CALLS:
         return tensor.name
     return (op.type, tensor.value_index, *(_expression(operand, depth - 1) for operand in op.inputs))
 
 
 @_rule("GatherV2 GatherNd")
-def _own_rows(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _own_rows(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     """Each row of the indices picks from its own example, as in `tf.boolean_mask`."""
     rows, indices = inputs[:2]
     if not isinstance(indices, Indices) or isinstance(rows, Indices):
@@ -314,14 +312,14 @@ def _own_rows(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
 
 
 @_rule("Squeeze")
-def _one_column(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _one_column(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     indices = inputs[0]
     is_column = getattr(indices, "column", None) == 0 and op.inputs[0].shape.as_list() == [None, 1]
     return indices.but(column=None) if is_column else None
 
 
 @_rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
-def _fused_norm(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _fused_norm(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     """Keras 2's layer norm lays the examples out as this op's channels, which it keeps apart."""
     rows = inputs[0]
     if rows.degree or any(isinstance(value, (Total, Sizes)) for value in inputs):
@@ -332,16 +330,16 @@ def _fused_norm(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
 
 
 @_rule("TensorListFromTensor")
-def _unstacked(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _unstacked(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     return inputs[0].but(axis=inputs[0].axis - 1) if inputs[0].axis else None
 
 
 @_rule("TensorListStack TensorListGather")
-def _restacked(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _restacked(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     is_plain = op.type == "TensorListStack" or isinstance(inputs[1], Shared)
     return inputs[0].but(axis=inputs[0].axis + 1) if is_plain else None
 
 
 @_rule("TensorListGetItem")
-def _item(op: tf.Operation, inputs: Sequence[Any]) -> Value | None:
+def _item(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
     return inputs[0] if isinstance(inputs[1], Shared) else None

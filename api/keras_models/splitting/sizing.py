@@ -74,14 +74,14 @@ class Sizer:
         return -(-size // parts)
 
     def _capacity(self, example: Shapes, room: float, trial: int) -> int:
-        each = self._growth(example, trial) / trial
-        if each > self._limit:
+        cost = self._growth(example, trial) / trial
+        if cost > self._limit:
             raise ValueError(
-                f"memory_limit is {to_text(self._limit)}, but one example needs about {to_text(each)}. "
+                f"memory_limit is {to_text(self._limit)}, but one example needs about {to_text(cost)}. "
                 "Raise the limit, or make the examples or the model smaller."
             )
         room = _usable(room)
-        count = min(int(room / each), 2**24)
+        count = min(int(room / cost), 2**24)
         # Memory is not quite proportional: the pass saves less on a small graph.
         while count > 1 and self._growth(example, count) > room:
             count = min(count - 1, int(count * room / self._growth(example, count)))

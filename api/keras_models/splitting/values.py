@@ -57,7 +57,7 @@ class Layout(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Value:
+class Relation:
     sources: frozenset = frozenset()
     degree: int = 0
 
@@ -66,14 +66,14 @@ class Value:
 
 
 @dataclasses.dataclass(frozen=True)
-class Shared(Value):
+class Shared(Relation):
     """The whole batch's value, in every part. Zero has every degree."""
 
     is_zero: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows(Value):
+class Rows(Relation):
     """The part's own rows, along `axis`, of the whole batch's value. For a TensorList, of each element."""
 
     axis: int = 0
@@ -88,21 +88,21 @@ class Indices(Rows):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sizes(Value):
+class Sizes(Relation):
     """A shape, or one size. Each entry is the length of an axis of examples, or None if it is shared."""
 
     entries: tuple[Layout | None, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Total(Value):
+class Total(Relation):
     """The parts' values, each times `share**(1 - degree)`, add up to the whole batch's."""
 
     origin: str = dataclasses.field(default="", compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
-class Coupled(Value):
+class Coupled(Relation):
     """The parts' values do not give the whole batch's."""
 
     reason: str = dataclasses.field(default="", compare=False)
@@ -120,11 +120,11 @@ def mixed_by(op: tf.Operation) -> Coupled:
     return Coupled(reason=f"{named(op)} may mix the examples of a batch, or depend on their number or order")
 
 
-def sources_of(values: Iterable[Value]) -> frozenset:
+def sources_of(values: Iterable[Relation]) -> frozenset:
     return frozenset().union(*(value.sources for value in values))
 
 
-def join(op: tf.Operation, first: Value, second: Value) -> Value:
+def join(op: tf.Operation, first: Relation, second: Relation) -> Relation:
     """What describes both, as after a branch or around a loop."""
     first, second = sorted((first, second), key=lambda value: not isinstance(value, Coupled))
     if isinstance(first, Coupled):

@@ -6,7 +6,7 @@ import collections
 from typing import Iterator, NamedTuple
 
 from castwise.graph_rewrite.analysis import buffers
-from castwise.graph_rewrite.analysis.control_dependencies import ControlDependencies, has_state, is_random
+from castwise.graph_rewrite.analysis.control_dependencies import ControlDependencies, has_state
 from castwise.graph_rewrite.analysis.schedule import Large
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, colocated_with, producers
@@ -118,7 +118,7 @@ class Timeline:
     def _takes_turns(self, node: Node) -> bool:
         if buffers.shares_input(node) or node.op in opinfo.SHAPE_ONLY or node.op in buffers.SOURCES:
             return False
-        is_plain = is_random(node) or not has_state(node)
+        is_plain = opinfo.info(node.op).random or not has_state(node)
         return is_plain and bool(self._large.allocated_by(node) or self._large.read_by(node))
 
     def _last_producer(self, consumer: Node, present: set[str]) -> str | None:
