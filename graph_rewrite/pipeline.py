@@ -13,7 +13,7 @@ import dataclasses
 import gc
 import hashlib
 import os
-from typing import Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -27,7 +27,7 @@ from .analysis.inputs import Inputs
 from .analysis.program import Program
 from .devices import notes
 from .devices.device import Machine
-from .graph import functions, pinning
+from .graph import functions
 from .graph.body import Body
 from .graph.linking import Linked
 from .graph.precision import FLOAT32
@@ -35,14 +35,16 @@ from .graph.scopes import Scopes
 from .graph.view import Graph, Node
 from .options.checked import Options
 from .plan import Call, Decision, Edit, Plan
-from .plan.changes import Entries, Remark, as_entries, as_notes
 from .policy.matching import Matcher
+from .rewrite import patch, pinning
 from .stages import (
     Context,
     CudnnWorks,
     OwnOps,
     Reach,
+    Remark,
     Stage,
+    as_notes,
     attention,
     checks,
     clusters,
@@ -57,8 +59,8 @@ from .stages import (
 from .verify import Invalid, verified
 
 STAGES = tuple(
-    each.STAGE
-    for each in (unfuse, norms, precision, clusters, checks, attention, products, memory, fusion, weights)
+    module.STAGE
+    for module in (unfuse, norms, precision, clusters, checks, attention, products, memory, fusion, weights)
 )
 # They would hide the results that `check_finite` tests.
 _NOT_WITH_CHECKS = ("attention", "products", "memory", "fusion")
@@ -246,9 +248,14 @@ class _Pass:
         """Changes every body, or none."""
         outcomes = []
         for body, changes in stage.decide(bodies, self._context).items():
-            changes = list(changes)
-            self._remarks += [each for each in changes if isinstance(each, Remark)]
-            entries = as_entries(changes, stage.name, body)
+            entries: list[Decision | Edit] = []
+            for change in changes:
+                if isinstance(change, Remark):
+                    self._remarks.append(change)
+                else:
+                    entries.append(
+                        change if isinstance(change, Decision) else change.as_edit(stage.name, body)
+                    )
             outcomes.append((body, entries, _applied(stage, body, entries, self._context.runs_here(body))))
         for body, entries, graph in outcomes:
             body.graph = graph
@@ -306,8 +313,9 @@ class _Pass:
         )
 
 
-def _applied(stage: Stage, body: Body, entries: Entries, may_hold_own_ops: bool) -> Graph:
-    changes = [entry for entry in entries if isinstance(entry, Edit) or entry.is_change]
+def _applied(stage: Stage, body: Body, entries: Sequence[Decision | Edit], may_hold_own_ops: bool) -> Graph:
+    changes: list[Any] = [entry for entry in entries if isinstance(entry, Decision) and entry.is_change]
+    changes += [patch.from_edit(entry) for entry in entries if isinstance(entry, Edit)]
     return verified(body, stage.apply(body.graph, changes), may_hold_own_ops) if changes else body.graph
 
 

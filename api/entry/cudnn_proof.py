@@ -22,7 +22,7 @@ import tensorflow as tf
 
 from castwise.base import cuda_driver, files, notices
 from castwise.base.tf import eager_context, gpus, internals
-from castwise.graph_rewrite.stages.attention.apply import cudnn
+from castwise.graph_rewrite.stages.attention import cudnn_call as cudnn
 from castwise.ops.native import cache
 from castwise.ops.native.errors import BuildError
 

@@ -9,8 +9,8 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from castwise.graph_rewrite.graph import constants, graph_state, opinfo
-from castwise.graph_rewrite.graph.output import Output, new_node
-from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.rewrite.builder import Builder
 
 # The ops that can run before the cast, and their attribute for the type of their first input.
 _TAKE_ANY_TYPE = {
@@ -22,7 +22,7 @@ _TAKE_ANY_TYPE = {
 def delayed(graph_def: GraphDef, feeds: list[str], fetches: list[str]) -> GraphDef:
     signatures = {function.signature.name: function.signature for function in graph_def.library.function}
     graph = Graph(graph_def.node, signatures, feeds, fetches)
-    output, names = Output(graph), Names(graph.by_name)
+    build = Builder(graph)
     # For a float32 tensor, the one that holds the same in 16 bits, and its type.
     narrow: dict[Tensor, tuple[str, int]] = {}
     varying = set(graph.fed)
@@ -35,22 +35,22 @@ def delayed(graph_def: GraphDef, feeds: list[str], fetches: list[str]) -> GraphD
         # Whatever only waits for a weight must not keep its early cast alive.
         for index, control in enumerate(node.controls, len(node.inputs)):
             if control.op == "Cast" and control.outputs[0] in narrow:
-                output.edit(node.name).input[index] = f"^{control.inputs[0].node.name}"
+                build.edit(node.name).input[index] = f"^{control.inputs[0].node.name}"
         # A fed tensor has no node to wait for, and a loop's or a branch's may be in another frame.
         others = [] if node.op in opinfo.CONTROL_FLOW else [t.node for t in node.inputs if t not in narrow]
-        waits = sorted({f"^{each.name}" for each in others if each in varying and each not in graph.fed})
+        after = sorted({other.name for other in others if other in varying and other not in graph.fed})
         for index, tensor in enumerate(node.inputs):
             if tensor not in narrow:
                 continue
-            (source, dtype), proto = narrow[tensor], output.edit(node.name)
+            (source, dtype), proto = narrow[tensor], build.edit(node.name)
             if index == 0 and node.op in _TAKE_ANY_TYPE and is_inner:
                 proto.input[0], proto.attr[_TAKE_ANY_TYPE[node.op]].type = source, dtype
                 if node.op != "Shape":
                     narrow[node.outputs[0]] = node.name, dtype
             else:
-                proto.input[index] = name = names.fresh(f"{node.name}/castwise_weight")
-                output.put(new_node(name, "Cast", [source, *waits], proto.device, SrcT=dtype, DstT=DT_FLOAT))
-    result = GraphDef(node=output.nodes(), library=graph_def.library, versions=graph_def.versions)
+                build.at(node)
+                proto.input[index] = build.op("Cast", source, after=after, SrcT=dtype, DstT=DT_FLOAT)
+    result = GraphDef(node=build.nodes(), library=graph_def.library, versions=graph_def.versions)
     return graph_state.pruned(result, [*feeds, *fetches])
 
 

@@ -9,12 +9,9 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from castwise.base.tf import Shape, tracing
 
-from . import sizes
-from .marks import KEEP_DTYPE
+from . import constants, sizes, walk
+from .marks import KEEP_DTYPE, origins
 from .view import Graph, Node, Tensor
-
-# These may be named after a tensor such as `split:1`, which reads like the unrelated node `split_1`.
-_SHAPED_AS_INPUT = ("Cast", "Identity", "Enter", "ReadVariableOp")
 
 
 class Body:
@@ -81,21 +78,27 @@ class Body:
         return self.graph
 
     def _carry_over(self, node: Node) -> None:
-        original = self.analysed.by_name.get(node.name)
-        if original is None and node.op not in _SHAPED_AS_INPUT:
-            # A copy is named after its original.
-            stem = self.analysed.by_name.get(node.name.partition("/castwise")[0])
-            original = stem if stem and stem.op == node.op else None
-        if original:
-            node.runs, models = original.runs, original.outputs
-        else:
-            # Nearly all other new ops are elementwise.
-            node.runs = max((tensor.node.runs for tensor in node.inputs), default=1)
-            models = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.shape_hint) or 0)[-1:]
-            # A gradient's scale comes from constants, and from sums over all axes or all but the first.
-            if node.op in ("Const", "Sum") and "/castwise_scale/" in node.name:
-                summed = node.inputs[0].shape_hint if node.inputs and node.attr("keep_dims").b else None
-                node.outputs[0].shape_hint = (summed[0], *[1] * (len(summed) - 1)) if summed else ()
-                return
-        for tensor, like in zip(node.outputs, models):
+        analysed = self.analysed.by_name
+        original = next(
+            (analysed[name] for name in (node.name, *origins(node.proto)) if name in analysed), None
+        )
+        node.runs = original.runs if original else max((t.node.runs for t in node.inputs), default=1)
+        # Nearly all other new ops are elementwise.
+        largest = sorted(node.inputs, key=lambda tensor: sizes.elements(tensor.shape_hint) or 0)[-1:]
+        for tensor, like in zip(node.outputs, original.outputs if original else largest):
             tensor.shape, tensor.shape_hint, tensor.guessed = like.shape, like.shape_hint, like.guessed
+        if not original and node.op in ("Const", "Sum"):
+            node.outputs[0].shape, node.outputs[0].shape_hint = None, _reduced(node) if node.inputs else ()
+
+
+def _reduced(total: Node) -> Shape:
+    axes = constants.numbers_of(total.inputs[1]) or ()
+    sizes_left = tuple(
+        1 if axis in axes else size for axis, size in enumerate(total.inputs[0].shape_hint or ())
+    )
+    return sizes_left if total.attr("keep_dims").b else ()
+
+
+def computing(graph: Graph, name: str) -> Node:
+    """The node that does this one's work. One that is fetched has left its name to a float32 copy."""
+    return walk.skip(graph.by_name[name].outputs[0], ("Identity", "Cast", "CastwiseRound")).node

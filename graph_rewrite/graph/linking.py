@@ -11,9 +11,8 @@ from typing import Mapping
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from . import functions
+from . import functions, view
 from .body import Body
-from .output import Output
 
 _CLONE = "_castwise_"
 
@@ -41,10 +40,10 @@ class Linked:
                 renamed[call.name] = names
         if not renamed:
             return None if body.graph is body.given else body.graph.protos
-        output = Output(body.graph)
-        for name, names in renamed.items():
-            _redirect(output.edit(name), names)
-        return output.nodes()
+        nodes = [view.copy(proto) if proto.name in renamed else proto for proto in body.graph.protos]
+        for proto in (proto for proto in nodes if proto.name in renamed):
+            _redirect(proto, renamed[proto.name])
+        return nodes
 
     def _name(self, callee: Body) -> str:
         if callee not in self._names:

@@ -1,6 +1,10 @@
 """What a node's attributes and name say about where it came from."""
 
+from __future__ import annotations
+
 import re
+
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 # Set on nodes that a pass has settled, so that a later pass leaves them alone.
 REWRITTEN = "_castwise"
@@ -10,3 +14,13 @@ PINNED = "_castwise_claimed"
 KEEP_DTYPE = "_keep_dtype"
 # Matches the name of a gradient's op. Its group is what follows the innermost such scope.
 GRADIENT = re.compile(r"(?:.*/)?(?:gradient_tape|gradients(?:_\d+)?)/(.*)")
+
+
+def set_origin(copy: NodeDef, original: str) -> None:
+    """Records what a new node is a copy of, in the field that TensorFlow's own passes use."""
+    copy.experimental_debug_info.original_node_names.append(original)
+
+
+def origins(proto: NodeDef) -> list[str]:
+    """The names that a copy has had, the latest first."""
+    return list(reversed(proto.experimental_debug_info.original_node_names))

@@ -64,7 +64,7 @@ class Edit(NamedTuple):
     reason: str
     function: str = ""
     call: int = 0
-    # The stage that makes it, and all that this needs to know, as names and values. See the stage's edits.py.
+    # The stage that makes it, and all that this needs to know, as names and values. See rewrite/patch.py.
     stage: str = ""
     change: tuple[tuple[str, Any], ...] = ()
 

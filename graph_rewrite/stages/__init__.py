@@ -1,7 +1,8 @@
-"""What every stage is. Each has a folder, with `decide`, the `edits` that this gives, and `apply`."""
+"""What every stage is. It looks at bodies without changing them, and yields patches."""
 
 from __future__ import annotations
 
+import collections
 import enum
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Optional, Sequence
 
@@ -14,8 +15,8 @@ from castwise.graph_rewrite.graph.scopes import Scopes
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.plan import Decision, Edit
-from castwise.graph_rewrite.plan.changes import Entries
 from castwise.graph_rewrite.policy.matching import Matcher
+from castwise.graph_rewrite.rewrite import patch
 
 # Loads the op of ours that it is given the name of, and says whether that worked.
 # None for a graph that may be exported, or run in another process.
@@ -65,16 +66,34 @@ class Reach(enum.Enum):
     MAIN = enum.auto()
 
 
+class Remark(NamedTuple):
+    """Why a stage leaves a node alone that a user may expect it to change."""
+
+    name: str
+    reason: str
+    is_warning: bool = False
+
+
+def as_notes(remarks: Iterable[Remark]) -> list[str]:
+    names = collections.defaultdict(list)
+    for remark in remarks:
+        names[remark.reason].append(remark.name)
+    return [
+        f"{reason} ({first}{f' and {len(rest)} more' if rest else ''})"
+        for reason, (first, *rest) in names.items()
+    ]
+
+
 Decide = Callable[[Sequence[Body], Context], Mapping[Body, Iterable[Any]]]
 
 
 class Stage(NamedTuple):
     name: str
     reach: Reach
-    # Changes nothing, and gives each body's edits.
+    # Changes nothing, and gives each body's patches and remarks.
     decide: Decide
-    # Decides nothing, and gives a body's new nodes. It may not read shapes, which only the analysis fills in.
-    apply: Callable[[Graph, Entries], list[NodeDef]]
+    # Only the precision stage has one of its own, since each cast depends on the types of two ops.
+    apply: Callable[[Graph, Sequence[Any]], list[NodeDef]] = patch.apply
     # Given why the stage does nothing, it says so in the plan in `decide`'s place.
     idle: Callable[[str], Decide] | None = None
 

@@ -7,7 +7,6 @@ from tensorflow.core.framework import types_pb2
 
 import castwise
 from castwise.graph_rewrite import pipeline
-from castwise.graph_rewrite.graph.output import new_node
 from castwise.graph_rewrite.graph.view import copy
 from castwise.graph_rewrite.verify import Invalid
 from support import graphs, v1
@@ -34,7 +33,8 @@ def read(node, source):
 
 
 def return_half(nodes):
-    nodes["out"] = new_node("out", "Cast", ["x"], "", SrcT=types_pb2.DT_FLOAT, DstT=types_pb2.DT_HALF)
+    nodes["out"] = v1.NodeDef(name="out", op="Cast", input=["x"])
+    nodes["out"].attr["SrcT"].type, nodes["out"].attr["DstT"].type = types_pb2.DT_FLOAT, types_pb2.DT_HALF
 
 
 FAULTS = {

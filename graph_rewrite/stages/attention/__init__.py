@@ -6,6 +6,6 @@ the types. On a CPU the ops are castwise's own. On a GPU they are XLA's calls of
 
 from castwise.graph_rewrite.stages import Reach, Stage, each_body
 
-from . import apply, decide
+from . import decide
 
-STAGE = Stage("attention", Reach.LOWERED, each_body(decide.decide), apply.apply)
+STAGE = Stage("attention", Reach.LOWERED, each_body(decide.decide))

@@ -1,4 +1,4 @@
-"""The change that the attention stage makes.
+"""The terms in which attention is described.
 
 Axes are named by letters. Those of the batch, which include the heads, are in lower case.
 """
@@ -41,22 +41,3 @@ class Cudnn(NamedTuple):
     weighs_masked: bool = False
     # Whether an added mask may be so large that float32 loses the scores beside it.
     swallows: bool = False
-
-
-class Attention(NamedTuple):
-    """The attention around the Softmax of this name is fused."""
-
-    name: str
-    reason: str
-    dtype: str
-    batch: str
-    # For each role in MATRICES: the product that reads it, at which input, and its axes.
-    operands: tuple[tuple[str, str, int, str], ...]
-    # For each role in RESULTS: the product that gives it, and its axes.
-    results: tuple[tuple[str, str, str], ...]
-    # The products that give the scores and the gradient of the probabilities.
-    sources: tuple[str, ...]
-    steps: tuple[Step, ...]
-    # The ops that want only the shape of a matrix that is gone: which input that is, and its axes.
-    measures: tuple[tuple[str, int, str], ...]
-    cudnn: Cudnn | None

@@ -2,6 +2,6 @@
 
 from castwise.graph_rewrite.stages import Reach, Stage, each_body
 
-from . import apply, decide
+from . import decide
 
-STAGE = Stage("fusion", Reach.LOWERED, each_body(decide.decide), apply.apply)
+STAGE = Stage("fusion", Reach.LOWERED, each_body(decide.decide))

@@ -8,6 +8,6 @@ little memory; they also keep Grappler from merging a repeat with its original.
 
 from castwise.graph_rewrite.stages import Reach, Stage, each_body
 
-from . import apply, decide
+from . import decide
 
-STAGE = Stage("memory", Reach.LOWERED, each_body(decide.decide), apply.apply)
+STAGE = Stage("memory", Reach.LOWERED, each_body(decide.decide))

@@ -8,15 +8,15 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from castwise.base.tf import internals
 from castwise.graph_rewrite.graph import functions, opinfo, precision
-from castwise.graph_rewrite.graph.body import Body
+from castwise.graph_rewrite.graph.body import Body, computing
 from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node
-from castwise.graph_rewrite.graph.walk import reachable, skip
-from castwise.graph_rewrite.plan.changes import Remark
-from castwise.graph_rewrite.stages import Context
+from castwise.graph_rewrite.graph.walk import reachable
+from castwise.graph_rewrite.stages import Context, Remark
 from castwise.graph_rewrite.stages.attention import edits
-from castwise.graph_rewrite.stages.attention.edits import Attention, Cudnn, Step
+from castwise.graph_rewrite.stages.attention.edits import Cudnn, Step
+from castwise.graph_rewrite.stages.attention.patches import Attention
 
 from . import cudnn
 from .chains import ChainOp
@@ -76,7 +76,7 @@ def _edit(match: AttentionMatch, body: Body, context: Context, scaled: set[str])
         raise LeftAlone("the rank of its mask is unknown")
     # The types that the precision stage has given the matmuls' operands.
     matmuls = [node for node in nodes if is_matmul(node) and node.name not in scaled]
-    types = {_lowered(node, body).slots[0].dtype for node in matmuls}
+    types = {computing(body.graph, node.name).slots[0].dtype for node in matmuls}
     dtype = precision.NAME[types.pop()] if len(types) == 1 else FLOAT32
     form = None
     if context.device(body, match.softmax).kind == "CPU":
@@ -91,14 +91,17 @@ def _edit(match: AttentionMatch, body: Body, context: Context, scaled: set[str])
         dtype,
         match.batch,
         tuple(
-            (role, _lowered(node, body).name, place, axes)
+            (role, computing(body.graph, node.name).name, place, axes)
             for role, (node, place, axes) in match.operands.items()
         ),
-        tuple((role, _lowered(node, body).name, axes) for role, (node, axes) in match.results.items()),
+        tuple(
+            (role, computing(body.graph, node.name).name, axes)
+            for role, (node, axes) in match.results.items()
+        ),
         tuple(tensor.node.name for tensor in match.inner if is_matmul(tensor.node)),
         tuple(_step(phase, op, match.inner[op.result]) for phase, op in steps),
         tuple(
-            (_lowered(node, body).name, index, match.inner[node.inputs[index]])
+            (computing(body.graph, node.name).name, index, match.inner[node.inputs[index]])
             for node, index in match.measures
         ),
         form,
@@ -108,11 +111,6 @@ def _edit(match: AttentionMatch, body: Body, context: Context, scaled: set[str])
 def _step(phase: int, op: ChainOp, axes: str) -> Step:
     name, shape = (op.operand.name, op.operand.shape or ()) if op.operand else ("", ())
     return Step(phase, op.kind, name, axes, tuple(max(size, -1) for size in shape), repr(op.constant))
-
-
-def _lowered(node: Node, body: Body) -> Node:
-    """The node after the precision stage. A fetched one has given its name to the cast of its result."""
-    return skip(body.graph.by_name[node.name].outputs[0], ("Identity", "Cast", "CastwiseRound")).node
 
 
 def _is_decided(node: Node, body: Body, context: Context) -> bool:

@@ -10,7 +10,7 @@ from castwise.graph_rewrite.graph.view import Graph, Names, Node
 from castwise.graph_rewrite.graph.walk import reachable
 from castwise.graph_rewrite.stages import Context
 from castwise.graph_rewrite.stages.fusion import steps
-from castwise.graph_rewrite.stages.fusion.edits import Fuse
+from castwise.graph_rewrite.stages.fusion.patches import Fuse
 
 from . import candidates, extents, updates
 from .grouping import Group, Grouping

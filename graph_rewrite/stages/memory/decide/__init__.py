@@ -10,7 +10,7 @@ from castwise.graph_rewrite.analysis.schedule import Large, frugal_order
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages import Context
-from castwise.graph_rewrite.stages.memory.edits import Drop, Recompute, Wait
+from castwise.graph_rewrite.stages.memory.patches import Drop, Recompute, Wait
 
 from .order import Timeline
 from .storage import Storage

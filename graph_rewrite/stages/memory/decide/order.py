@@ -11,7 +11,7 @@ from castwise.graph_rewrite.analysis.schedule import Large
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, colocated_with, producers
 from castwise.graph_rewrite.graph.walk import dependencies
-from castwise.graph_rewrite.stages.memory.edits import Drop, Recompute, Wait
+from castwise.graph_rewrite.stages.memory.patches import Drop, Recompute, Wait
 
 from .storage import Storage, can_read_copy, is_recomputable
 

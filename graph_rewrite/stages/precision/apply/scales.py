@@ -11,12 +11,11 @@ import functools
 import math
 from typing import Any, Iterable, NamedTuple, Sequence
 
-import tensorflow as tf
-from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT32
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from castwise.graph_rewrite.graph.output import Output, new_node
-from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, copy
-from castwise.graph_rewrite.stages.precision.edits import Scale
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.rewrite.builder import Builder
+from castwise.graph_rewrite.stages.precision.patches import Scale
 
 # Half of float16's range, which leaves room for rounding.
 _LARGEST = 2.0**15
@@ -35,31 +34,32 @@ class _Scaled(NamedTuple):
 def with_scales(graph: Graph, edits: Iterable[Scale]) -> tuple[Graph, dict[str, str]]:
     """The float32 graph with these scales, and the new names of the products that had to give up theirs."""
     writer = _Writer(graph, {graph.by_name[edit.name]: edit for edit in edits})
-    return graph.with_nodes(writer.output.nodes()), writer.renamed
+    return graph.with_nodes(writer.build.nodes()), writer.renamed
 
 
 class _Writer:
     def __init__(self, graph: Graph, edits: dict[Node, Scale]) -> None:
-        self.output, self._names = Output(graph), Names(graph.by_name)
+        self.build = build = Builder(graph)
+        self._op = functools.partial(build.op, T=DT_FLOAT)
         self.renamed: dict[str, str] = {}
         self._has_loops = any(node.op == "Enter" for node in graph)
         self._ranks = {t: rank for node, edit in edits.items() for t, rank in zip(node.inputs, edit.ranks)}
-        self._constants: dict[tuple, str] = {}
         self._norms: dict[Tensor, str] = {}
         # The name of each product's true result.
         self._unscaled = {
-            node.outputs[0]: node.name if node in graph.fetched else self._fresh(node, "unscaled")
+            node.outputs[0]: node.name
+            if node in graph.fetched
+            else build.names.fresh(f"{node.name}/castwise_unscaled")
             for node in edits
         }
         for result, name in self._unscaled.items():
-            for user, index in result.uses:
-                self.output.edit(user.name).input[index] = name
+            build.replace_uses(result, name)
         # A layer's two gradient products share one scaled copy, and so one cast.
-        readers = collections.defaultdict(list)
+        consumers = collections.defaultdict(list)
         for node, edit in edits.items():
             for index in edit.operands:
-                readers[node.inputs[index], len(edit.operands), edit.per_example].append(node)
-        scaled = {key: self._scaled(*key, products) for key, products in readers.items()}
+                consumers[node.inputs[index], len(edit.operands), edit.per_example].append(node)
+        scaled = {key: self._scaled(*key, products) for key, products in consumers.items()}
         for node, edit in edits.items():
             form = len(edit.operands), edit.per_example
             self._rewire(node, {index: scaled[(node.inputs[index], *form)] for index in edit.operands})
@@ -87,15 +87,15 @@ class _Writer:
 
     def _rewire(self, product: Node, operands: dict[int, _Scaled]) -> None:
         self._begin(product, product.outputs[0])
-        proto, unscaled = copy(self.output.edit(product.name)), self._unscaled[product.outputs[0]]
+        name, unscaled = product.name, self._unscaled[product.outputs[0]]
         for index, scaled in operands.items():
-            proto.input[index] = scaled.gradient
-        if unscaled == product.name:
-            proto.name = self.renamed[product.name] = self._names.fresh(f"{product.name}/castwise")
-        self.output.put(proto)
+            self.build.rewire(name, index, scaled.gradient)
+        if unscaled == name:
+            name = self.renamed[product.name] = self.build.names.fresh(f"{name}/castwise")
+            self.build.copy(product, name).input[:] = self.build.edit(product.name).input
         *first, last = (scaled.inverse for scaled in operands.values())
-        result = functools.reduce(lambda value, inverse: self._op("Mul", value, inverse), first, proto.name)
-        self.output.put(new_node(unscaled, "Mul", [result, last], proto.device, T=DT_FLOAT))
+        result = functools.reduce(lambda value, inverse: self._op("Mul", value, inverse), first, name)
+        self._op("Mul", result, last, name=unscaled)
 
     def _forward_norm(self, tensor: Tensor, product: Node) -> str:
         if tensor not in self._norms:
@@ -113,32 +113,8 @@ class _Writer:
 
     def _sum(self, values: str, rank: int, per_example: bool) -> str:
         if rank < 0:
-            values, rank = self._op("Reshape", values, (-1,), Tshape=DT_INT32), 1
-        total = self._op("Sum", values, tuple(range(int(per_example), rank)), Tidx=DT_INT32)
-        self.output.edit(total).attr["keep_dims"].b = per_example
-        return total
+            values, rank = self._op("Reshape", values, (-1,)), 1
+        return self._op("Sum", values, tuple(range(int(per_example), rank)), keep_dims=per_example)
 
     def _begin(self, product: Node, beside: Tensor) -> None:
-        """The next ops are named after `product`. A control input keeps their constants in its loop frame."""
-        self._product = product
-        self._controls = (f"^{beside.node.name}",) if self._has_loops else ()
-
-    def _op(self, op: str, *operands: Any, **types: int) -> str:
-        """Each operand is a tensor's name, a float or a tuple of ints."""
-        inputs = [value if isinstance(value, str) else self._constant(value) for value in operands]
-        name = self._fresh(self._product, f"scale/{op}")
-        self.output.put(new_node(name, op, inputs, self._product.proto.device, T=DT_FLOAT, **types))
-        return name
-
-    def _constant(self, value: Any) -> str:
-        key = (value, self._controls, self._product.proto.device)
-        if key not in self._constants:
-            dtype = DT_INT32 if isinstance(value, tuple) else DT_FLOAT
-            name = self._constants[key] = self._fresh(self._product, "scale/Const")
-            constant = new_node(name, "Const", self._controls, self._product.proto.device, dtype=dtype)
-            constant.attr["value"].tensor.CopyFrom(tf.compat.v1.make_tensor_proto(value, dtype))
-            self.output.put(constant)
-        return self._constants[key]
-
-    def _fresh(self, product: Node, what: str) -> str:
-        return self._names.fresh(f"{product.name}/castwise_{what}")
+        self.build.at(product, f"{product.name}/castwise_scale/", beside.node.name if self._has_loops else "")

@@ -12,7 +12,7 @@ from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.stages import Context, Decide
-from castwise.graph_rewrite.stages.precision.edits import Detach, Guard, Hoist, Narrow, Order, Round
+from castwise.graph_rewrite.stages.precision.patches import Detach, Guard, Hoist, Narrow, Order, Round
 
 from . import scales
 from .choice import Choice, Choices

@@ -9,7 +9,7 @@ from castwise.graph_rewrite.analysis.scaling import Unscaled
 from castwise.graph_rewrite.graph import matmul, opinfo
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.graph.view import Node
-from castwise.graph_rewrite.stages.precision.edits import Scale
+from castwise.graph_rewrite.stages.precision.patches import Scale
 
 from . import rules
 from .choice import Choice, Choices

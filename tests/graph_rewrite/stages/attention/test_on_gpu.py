@@ -12,7 +12,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 import castwise
 from castwise.base.tf import gpus
 from castwise.entry import cudnn_proof
-from castwise.graph_rewrite.stages.attention.apply import cudnn
+from castwise.graph_rewrite.stages.attention import cudnn_call as cudnn
 from support import attention, since
 from support.attention import assert_near
 from support.probes import MODE

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from castwise.base.tf import gpus, internals
-from castwise.graph_rewrite.stages.clusters import ops
+from castwise.graph_rewrite.graph import xla_ops as ops
 from support import since
 
 pytestmark = [pytest.mark.slow, since(15, "today's kernels")]

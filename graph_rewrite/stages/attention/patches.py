@@ -2,51 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Iterable, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph import opinfo, view
-from castwise.graph_rewrite.graph.marks import REWRITTEN
-from castwise.graph_rewrite.graph.output import Output
+from castwise.graph_rewrite.graph import opinfo, view, walk
 from castwise.graph_rewrite.graph.transposes import untransposed
-from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
-from castwise.graph_rewrite.plan.changes import Entries, of_kind
-from castwise.graph_rewrite.stages.attention import edits
-from castwise.graph_rewrite.stages.attention.edits import KEY, QUERY, Attention, Cudnn, Step
+from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.rewrite.builder import Builder
+from castwise.graph_rewrite.rewrite.patch import Patch
 
-from . import cudnn
+from . import cudnn_call, edits
+from .edits import KEY, QUERY, Cudnn, Step
 
 
-def apply(graph: Graph, entries: Entries) -> list[NodeDef]:
-    output, names = Output(graph), Names(graph.by_name)
-    # For each node that is gone, one that runs under the same conditions.
-    heirs: dict[str, str] = {}
-    for edit in of_kind(Attention, entries):
-        splice = _Splice(graph, edit, names)
-        for proto in splice.nodes():
-            output.put(proto)
-        heirs.update(dict.fromkeys((node.name for node in splice.removed), splice.anchor))
-    for name in heirs:
-        output.remove(name)
-    for proto in output.nodes():
-        waits = [name for name in proto.input if name[0] == "^"]
-        if any(name[1:] in heirs for name in waits) or not heirs.keys().isdisjoint(
-            view.colocated_with(proto)
-        ):
-            edited = output.edit(proto.name)
-            edited.input[len(proto.input) - len(waits) :] = dict.fromkeys(
-                f"^{heirs.get(n[1:], n[1:])}" for n in waits
-            )
-            view.keep_colocation(edited, lambda name: name not in heirs)
-    return output.nodes()
+@dataclasses.dataclass
+class Attention(Patch):
+    """The attention around the Softmax of this name is fused."""
+
+    dtype: str
+    batch: str
+    # For each role in MATRICES: the product that reads it, at which input, and its axes.
+    operands: tuple[tuple[str, str, int, str], ...]
+    # For each role in RESULTS: the product that gives it, and its axes.
+    results: tuple[tuple[str, str, str], ...]
+    # The products that give the scores and the gradient of the probabilities.
+    sources: tuple[str, ...]
+    steps: tuple[Step, ...]
+    # The ops that want only the shape of a matrix that is gone: which input that is, and its axes.
+    measures: tuple[tuple[str, int, str], ...]
+    cudnn: Cudnn | None
+
+    def write(self, build: Builder) -> None:
+        _Splice(build, self).write()
 
 
 class _Splice:
-    def __init__(self, graph: Graph, edit: Attention, names: Names) -> None:
-        self._graph, self._edit, self._names = graph, edit, names
+    def __init__(self, build: Builder, edit: Attention) -> None:
+        self._builder, self._graph, self._edit = build, build.graph, edit
         self._cudnn = edit.cudnn and Cudnn(*edit.cudnn)
         self._steps = [Step(*step) for step in edit.steps]
         # By name, the tensor that each placeholder stands for, and the node that each result replaces.
@@ -55,8 +50,6 @@ class _Splice:
         with tf.Graph().as_default() as self._scratch:
             self._build()
         self._renamed = {op.name: self._new_name(op) for op in self._scratch.get_operations()}
-        self.anchor = self._renamed[self._shape.op.name]
-        self.removed = self._find_removed()
 
     def _build(self) -> None:
         edit = self._edit
@@ -78,7 +71,7 @@ class _Splice:
         steps = [step for step in self._steps if not self._cudnn or self._cudnn.mask == "bias"]
         sides = [self._side(step) if step.side else None for step in steps]
         if self._cudnn:
-            results = cudnn.attend(self._cudnn, operands, steps, sides)
+            results = cudnn_call.attend(self._cudnn, operands, steps, sides)
         else:
             results = _attend(operands, steps, sides, tokens_first)
         for role, name, axes in edit.results:
@@ -138,55 +131,36 @@ class _Splice:
             return self._given[op.name].name
         if op.name in self._replaced:
             return self._replaced[op.name].name
-        return self._names.fresh(f"{self._edit.name}/castwise_{op.name}")
+        return self._builder.fresh(op.name)
 
-    def _find_removed(self) -> list[Node]:
-        """All that follows from the scores and from the gradient of the probabilities."""
-        kept = set(self._replaced.values())
-        nodes = [self._graph.by_name[name] for name in self._edit.sources]
-        seen = {*nodes, *kept}
-        for node in nodes:
-            new = dict.fromkeys(
-                user for tensor in node.outputs for user, _ in tensor.uses if user not in seen
-            )
-            seen.update(new)
-            nodes += new
-        return nodes
+    def write(self) -> None:
+        build, results = self._builder, set(self._replaced.values())
+        # All that follows from the scores and from the gradient of the probabilities goes.
+        sources = [self._graph.by_name[name] for name in self._edit.sources]
+        removed = dict.fromkeys(walk.reachable(sources, walk.consumers, seen=set(results)))
+        for node in removed:
+            build.remove(node.name, self._renamed[self._shape.op.name])
 
-    def nodes(self) -> Iterable[NodeDef]:
-        device = self._graph.by_name[self._edit.name].proto.device
-        # In a loop, a constant must wait for something in the same frame.
-        start = self._names.fresh(f"{self._edit.name}/castwise_start")
-        first = next(iter(self._given.values()))
-        yield _settled(
-            NodeDef(name=start, op="Rank", input=[first.name], attr={"T": AttrValue(type=first.slot.dtype)}),
-            device,
-        )
+        def before(node: Node) -> Iterable[Node]:
+            return (tensor.node for tensor in node.inputs if tensor.node in removed)
+
+        # In a loop, a constant needs a control input in the same frame.
+        start = build.op("Rank", next(iter(self._given.values())), name=build.fresh("start"))
         for op in (op for op in self._scratch.get_operations() if op.name not in self._given):
             proto = view.copy(op.node_def)
             proto.name = self._renamed[op.name]
             proto.input[:] = [self._reference(tensor) for tensor in op.inputs] or [f"^{start}"]
             if op.name in self._replaced:
-                proto.input.extend(self._waits(self._replaced[op.name]))
-            yield _settled(proto, device)
-
-    def _waits(self, result: Node) -> list[str]:
-        """A result still waits for all that the nodes before it did."""
-        unseen, nodes = set(self.removed), [result]
-        for node in nodes:
-            nodes += [each for each in dict.fromkeys(t.node for t in node.inputs) if each in unseen]
-            unseen.difference_update(tensor.node for tensor in node.inputs)
-        return list(dict.fromkeys(f"^{control.name}" for node in nodes for control in node.controls))
+                # A result keeps the control inputs of the nodes before it.
+                nodes = walk.reachable([self._replaced[op.name]], before)
+                proto.input.extend(
+                    dict.fromkeys(f"^{other.name}" for node in nodes for other in node.controls)
+                )
+            build.add(proto)
 
     def _reference(self, tensor: tf.Tensor) -> str:
         name = self._renamed[tensor.op.name]
         return f"{name}:{tensor.value_index}" if tensor.value_index else name
-
-
-def _settled(proto: NodeDef, device: str) -> NodeDef:
-    proto.device = device
-    proto.attr[REWRITTEN].b = True
-    return proto
 
 
 def _arranged(tensor: tf.Tensor, axes: str, wanted: str) -> tf.Tensor:

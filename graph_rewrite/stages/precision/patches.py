@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import dataclasses
 
-# The ops' types are the plan's decisions. These come on top.
+from castwise.graph_rewrite.rewrite.patch import Patch
+
+# The ops' types are the plan's decisions. These come on top, and `apply` writes them with the casts.
 
 
-class Guard(NamedTuple):
+class Guard(Patch):
     """A write leaves the elements alone for which it has no finite value."""
 
-    name: str
-    reason: str
 
-
-class Scale(NamedTuple):
+@dataclasses.dataclass
+class Scale(Patch):
     """A matrix op gets these inputs times a power of two, and its result is divided by that."""
 
-    name: str
-    reason: str
     operands: tuple[int, ...]
     # Of all its inputs; -1 where unknown.
     ranks: tuple[int, ...]
@@ -26,41 +24,32 @@ class Scale(NamedTuple):
     per_example: bool
 
 
-class Order(NamedTuple):
+@dataclasses.dataclass
+class Order(Patch):
     """The node gets casts of its own for these inputs, which wait for all that it waits for."""
 
-    name: str
-    reason: str
     inputs: tuple[int, ...]
 
 
-class Hoist(NamedTuple):
+@dataclasses.dataclass
+class Hoist(Patch):
     """The tensor of this name, which is the same in every iteration, is cast before its loop."""
 
-    name: str
-    reason: str
     # The Enter that brings it in, or else the handle of the variable that it is read from.
     enter: str
     is_read: bool
 
 
-class Narrow(NamedTuple):
+@dataclasses.dataclass
+class Narrow(Patch):
     """The Enter of an empty list gets one that holds 16 bits."""
 
-    name: str
-    reason: str
     dtype: str
 
 
-class Detach(NamedTuple):
+class Detach(Patch):
     """The function of this op becomes a clone without alternatives, which Grappler may inline."""
 
-    name: str
-    reason: str
 
-
-class Round(NamedTuple):
+class Round(Patch):
     """Throughout the body, CastwiseRound takes the place of a cast there and back. It has no name."""
-
-    name: str
-    reason: str

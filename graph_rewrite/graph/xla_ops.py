@@ -6,7 +6,7 @@ ops. tests/graph_rewrite/stages/clusters runs the ops here both ways.
 
 from __future__ import annotations
 
-from castwise.graph_rewrite.graph.opinfo import op_set
+from .opinfo import op_set
 
 ELEMENTWISE = op_set("""
     Abs Neg Square Sqrt Rsqrt Reciprocal Inv Exp Expm1 Log Log1p Sin Cos Erf Erfc Floor Ceil Rint Round Sign

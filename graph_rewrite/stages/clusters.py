@@ -1,6 +1,7 @@
-"""Lets an op into a cluster only if it is known to give the same result there.
+"""Keeps the ops out of XLA's clusters that may give another result there.
 
-A function that XLA compiles as a whole has XLA's numbers without castwise too, and is left alone.
+An op gets in only if it is known to mean the same. A function that XLA compiles as a whole has XLA's
+numbers without castwise too, and is left alone.
 """
 
 from __future__ import annotations
@@ -11,15 +12,17 @@ from tensorflow.core.framework import types_pb2
 
 from castwise.base.tf import tracing
 from castwise.graph_rewrite.analysis.flow import is_real
-from castwise.graph_rewrite.graph import constants, opinfo
+from castwise.graph_rewrite.graph import constants, opinfo, xla_ops
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
-from castwise.graph_rewrite.stages import Context
+from castwise.graph_rewrite.rewrite.builder import Builder
+from castwise.graph_rewrite.rewrite.patch import Patch
+from castwise.graph_rewrite.stages import Context, Reach, Stage, each_body
 
-from . import ops
-from .edits import ATTRIBUTE, MASKED, Exclude, Mask
-
+_COMPILE = "_XlaCompile"
+# Set on an op that has its `Mask`.
+_MASKED = "_castwise_masked"
 _OUTSIDE = "{} stays outside XLA's clusters, {}"
 _RANDOM = _OUTSIDE.format("a random op", "and so keeps its numbers")
 _UNLISTED = _OUTSIDE.format("an op", "unless it is known to mean the same there")
@@ -43,18 +46,33 @@ _SIZES = (types_pb2.DT_INT32, types_pb2.DT_INT64)
 _OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
 
 
+class Exclude(Patch):
+    def write(self, build: Builder) -> None:
+        build.edit(self.name).attr[_COMPILE].b = False
+
+
+class Mask(Patch):
+    """The gradient op reads a one in the place of its op's result, wherever the incoming gradient is zero."""
+
+    def write(self, build: Builder) -> None:
+        result, gradient = build.graph.by_name[self.name].inputs
+        is_zero = build.op("Equal", gradient, build.op("ZerosLike", gradient))
+        build.rewire(self.name, 0, build.op("Select", is_zero, build.op("OnesLike", result), result))
+        build.edit(self.name).attr[_MASKED].b = True
+
+
 def decide(body: Body, context: Context) -> Iterator[Exclude | Mask]:
     options = context.options
     if body.compiled or not (options.xla or options.bars_clusters):
         return
     shapes = _Shapes(body.sized())
     for node in body.graph:
-        is_open = ATTRIBUTE not in node.proto.attr and not tracing.asks_for_xla(node.proto.attr)
+        is_open = _COMPILE not in node.proto.attr and not tracing.asks_for_xla(node.proto.attr)
         if is_open and node.op not in _NEVER_CLUSTERED:
             reason = _BARRED if options.bars_clusters else _objection(node, shapes)
             if reason:
                 yield Exclude(node.name, reason)
-            elif node.op in ops.INFINITE_SLOPES and MASKED not in node.proto.attr:
+            elif node.op in xla_ops.INFINITE_SLOPES and _MASKED not in node.proto.attr:
                 yield Mask(node.name, "under XLA, a gradient of zero stays zero at an infinite slope")
 
 
@@ -80,13 +98,14 @@ class _Shapes:
             for t, slot in zip(node.inputs, node.slots)
             if slot.dtype in _SIZES and slot.attribute not in _DATA
         )
-        is_sized_by_data = node.op in ops.SHAPED_BY_VALUES or (
-            (node.op in ops.SAME or node.op in ops.SHAPED_BY_OPERAND) and not self._counted.isdisjoint(sizes)
+        is_sized_by_data = node.op in xla_ops.SHAPED_BY_VALUES or (
+            (node.op in xla_ops.SAME or node.op in xla_ops.SHAPED_BY_OPERAND)
+            and not self._counted.isdisjoint(sizes)
         )
         reads_dynamic = not self._dynamic.isdisjoint(node.inputs)
         if is_sized_by_data or reads_dynamic:
             self.affected.add(node)
-        if is_sized_by_data or (reads_dynamic and node.op not in ops.SHAPED_BY_OPERAND):
+        if is_sized_by_data or (reads_dynamic and node.op not in xla_ops.SHAPED_BY_OPERAND):
             self._dynamic.update(t for t in node.outputs if t.shape is None or min(t.shape, default=0) < 0)
         inputs = node.inputs[:1] if node.op in opinfo.SWITCHES else node.inputs
         is_folded = (
@@ -94,7 +113,7 @@ class _Shapes:
         )
         if node.op == "Const" or is_folded or (node.op in opinfo.SHAPE_ONLY and not reads_dynamic):
             self.static.update(node.outputs)
-        elif node.op in ops.REDUCTIONS or any(map(self._reveals_data, inputs)):
+        elif node.op in xla_ops.REDUCTIONS or any(map(self._reveals_data, inputs)):
             self._counted.update(tensor for tensor in node.outputs if not is_real(tensor))
 
     def _reveals_data(self, tensor: Tensor) -> bool:
@@ -107,16 +126,16 @@ def _objection(node: Node, shapes: _Shapes) -> str:
         return _RANDOM
     if node in shapes.affected:
         return _DYNAMIC
-    if node.op not in ops.SAME:
+    if node.op not in xla_ops.SAME:
         return _UNLISTED
-    if node.op in ops.GATHERS and not _is_in_range(node, shapes):
+    if node.op in xla_ops.GATHERS and not _is_in_range(node, shapes):
         return _INDEXED
     positions = (t for t, slot in zip(node.inputs, node.slots) if slot.attribute != "T")
-    if node.op in ops.SLICES and not shapes.static.issuperset(positions):
+    if node.op in xla_ops.SLICES and not shapes.static.issuperset(positions):
         return _INDEXED
     if node.op == "Cast":
         return _cast_objection(node, shapes)
-    is_partial = node.op in ops.PARTIAL and not is_real(node.inputs[-1])
+    is_partial = node.op in xla_ops.PARTIAL and not is_real(node.inputs[-1])
     return _PARTIAL if is_partial and node.inputs[-1] not in shapes.static else ""
 
 
@@ -141,3 +160,6 @@ def _is_in_range(gather: Node, shapes: _Shapes) -> bool:
     if not (shape and axis and -len(shape) <= axis[0] < len(shape)) or indices is None:
         return False
     return all(0 <= index < shape[axis[0]] for index in indices)
+
+
+STAGE = Stage("clusters", Reach.ALL, each_body(decide))
