@@ -2,44 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
-import math
 import os
 import re
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any, Iterator
-
-import charset_normalizer
+from typing import Any
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 16
 _STREAMS = (Path("/dev"), Path("/dev/fd"))
-# Latin-1 takes any bytes.
-_ENCODINGS = [
-    "utf_8",
-    "utf_16",
-    "utf_16_le",
-    "utf_16_be",
-    "utf_32",
-    "utf_32_le",
-    "utf_32_be",
-    "gb18030",
-    "latin_1",
-]
-
-_TOKEN = re.compile(
-    r"""(?P<comment> //[^\n\u2028\u2029]* | /\*.*?(?:\*/|\Z) )
-      | (?P<string> "(?:[^"\\\n]|\\.)*"? | '(?:[^'\\\n]|\\.)*'? )
-      | [][{}:,] | [^][{}:,"'/\s]+""",
-    re.VERBOSE | re.DOTALL,
-)
+# What a byte that cannot be decoded becomes.
+UNDECODED = "\N{REPLACEMENT CHARACTER}"
 
 
 class Text(str):
-    """A key or string value that knows where it was written, as `file:line`."""
+    """A key or string value that knows where it was written, as in `rules.json:black-list.to-add[0]`."""
 
     where = ""
 
@@ -102,11 +83,17 @@ def read_text(path: str | os.PathLike, limit: int = MAX_BYTES, kind: str = "a ru
 
 
 def decoded(data: bytes) -> str:
-    """Text with plain newlines, in whichever encoding an editor saved it."""
-    readings = map(str, charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf))
-    # The library ranks readings as prose. Our files are ASCII apart from their comments.
-    text = min(readings, key=lambda each: len(each) - len(each.encode("ascii", "ignore")) + each.count("\0"))
+    """UTF-8, UTF-16 or UTF-32 text, with plain newlines.
+
+    A comment may be in any code page, so bad bytes are replaced. Pass what is no comment to `check_decoded`.
+    """
+    text = data.decode(json.detect_encoding(data), "replace")
     return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+
+
+def check_decoded(text: str, where: str) -> None:
+    if UNDECODED in text:
+        raise ValueError(f"{where}: {text.strip()[:80]!r} is not UTF-8; save the file as UTF-8")
 
 
 def read_json5(path: str | os.PathLike) -> Any:
@@ -115,18 +102,18 @@ def read_json5(path: str | os.PathLike) -> Any:
 
 def parse_json5(text: str, name: str) -> Any:
     """JSON with comments and trailing commas. Keys and strings come back as `Text`."""
-    lines = _string_lines(text, name)
     try:
-        # json5 is hundreds of times slower, and most large files are plain JSON.
-        parsed = json.loads(text, object_pairs_hook=_Pairs)
-    except ValueError:
-        parsed = _parse_leniently(text, name)
-    return _located(parsed, (f"{name}:{line}" for line in lines))
+        return _located(_parse(text, name), name, ())
+    except RecursionError:
+        raise ValueError(f"{name}: nested more than {MAX_DEPTH} levels deep, which is the limit") from None
 
 
 # A hand-written config entry has its files read for every graph.
 @functools.lru_cache(maxsize=8)
-def _parse_leniently(text: str, name: str) -> Any:
+def _parse(text: str, name: str) -> Any:
+    # json5 is hundreds of times slower, and most large files are plain JSON.
+    with contextlib.suppress(ValueError):
+        return json.loads(text, object_pairs_hook=_Pairs)
     import json5
 
     if not text.strip():
@@ -137,40 +124,28 @@ def _parse_leniently(text: str, name: str) -> Any:
         place = re.fullmatch(r"<string>:(\d+) (.*)", str(error), re.DOTALL)
         line, problem = (f":{place[1]}", place[2]) if place else ("", str(error))
         problem = problem.replace('"\n"', "end of line")
-        raise ValueError(f"{name}{line}: not valid JSON: {problem}") from None
+        hint = "; the file is not UTF-8, so save it as that" if UNDECODED in text else ""
+        raise ValueError(f"{name}{line}: not valid JSON: {problem}{hint}") from None
 
 
-def _string_lines(text: str, name: str) -> list[int]:
-    """The line of each key and string, which neither parser reports. It also bounds their recursion."""
-    lines: list[int] = []
-    line, position, depth, unquoted_at = 1, 0, 0, 0
-    for token in _TOKEN.finditer(text):
-        line += text.count("\n", position, token.start())
-        position = token.start()
-        if token.lastgroup == "comment":
-            continue
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        if depth > MAX_DEPTH:
-            raise ValueError(f"{name}:{line}: nested more than {MAX_DEPTH} levels deep, which is the limit")
-        if token.lastgroup == "string":
-            lines.append(line)
-        elif token[0] == ":" and unquoted_at:
-            lines.append(unquoted_at)
-        unquoted_at = 0 if token.lastgroup else line
-    return lines
-
-
-def _located(value: Any, places: Iterator[str]) -> Any:
+def _located(value: Any, name: str, path: tuple[str, ...]) -> Any:
+    """Turns each key and string into a `Text`. `path` has the keys and indices that lead to `value`."""
     if isinstance(value, str):
         text = Text(value)
-        text.where = next(places)
+        text.where = f"{name}:{''.join(path).lstrip('.')}"
+        check_decoded(text, text.where)
         return text
-    if isinstance(value, _Pairs):
-        members = {}
-        for name, member in value:
-            key = _located(name, places)
-            if key in members:
-                raise ValueError(f"{key.where}: {key!r} appears twice in one object; merge the two")
-            members[key] = _located(member, places)
-        return members
-    return [_located(item, places) for item in value] if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    if len(path) == MAX_DEPTH:
+        raise RecursionError
+    if not isinstance(value, _Pairs):
+        return [_located(item, name, (*path, f"[{index}]")) for index, item in enumerate(value)]
+    members = {}
+    for key, member in value:
+        inner = (*path, f".{key}")
+        key = _located(key, name, inner)
+        if key in members:
+            raise ValueError(f"{key.where}: {key!r} appears twice in one object; merge the two")
+        members[key] = _located(member, name, inner)
+    return members

@@ -21,6 +21,8 @@ from .weights import Weights
 
 LARGEST_PROTOBUF = 2**31 - 1
 WITH_WEIGHTS = "with its weights, the graph"
+# In a text proto, all from a line's first quote to its last, unless a comment starts before that.
+_QUOTED = re.compile(r"""^[^#"'\n]*(["'].*["'])""", re.MULTILINE)
 
 
 class ModelError(Exception):
@@ -48,13 +50,16 @@ class Model:
 def parse(path: Path, proto: Any, as_text: bool) -> bool:
     """Fills `proto` from the file, if the file is one."""
     check_size(path.stat().st_size, "the file")
+    text = files.decoded(path.read_bytes()) if as_text else ""
     try:
         if as_text:
-            text_format.Parse(files.decoded(path.read_bytes()), proto)
+            text_format.Parse(text, proto)
         else:
             proto.ParseFromString(path.read_bytes())
     except (message.DecodeError, text_format.ParseError, ValueError, RecursionError):
         return False
+    if files.UNDECODED in text and any(files.UNDECODED in quoted for quoted in _QUOTED.findall(text)):
+        raise ModelError("one of its strings is not UTF-8; save the file as UTF-8")
     return True
 
 

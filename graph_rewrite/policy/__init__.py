@@ -112,8 +112,8 @@ class Policy:
         return json.dumps({"format": _FORMAT, "version": version, **sections}, indent=2)
 
     @classmethod
-    def from_document(cls, document: Any, where: str, cite_lines: bool = False) -> Policy:
-        # With `cite_lines`, a rule's source is the line of `files.read_json5`'s document that holds it.
+    def from_document(cls, document: Any, where: str, cite_keys: bool = False) -> Policy:
+        # With `cite_keys`, a rule's source is the key of `files.read_json5`'s document that holds it.
         sections: dict[str, dict[str, Any]] = {}
         at = None
         try:
@@ -126,7 +126,7 @@ class Policy:
                     )
                 sections[section] = {}
                 for at, entry in _entries(section, {} if entries is None else entries).items():
-                    cited = (at.where,) if cite_lines and section in _RULES else ()
+                    cited = (at.where,) if cite_keys and section in _RULES else ()
                     sections[section][at] = _SECTIONS[section](at, entry, *cited)
         except ValueError as error:
             raise ValueError(f"{getattr(at, 'where', where)}: {error}") from None
@@ -139,7 +139,7 @@ class Policy:
     @classmethod
     def load(cls, path: str | os.PathLike) -> Policy:
         """Reads a JSON or JSON5 file."""
-        return cls.from_document(files.read_json5(path), os.fspath(path), cite_lines=True)
+        return cls.from_document(files.read_json5(path), os.fspath(path), cite_keys=True)
 
 
 def _entries(section: str, given: Any) -> Mapping[Any, Any]:

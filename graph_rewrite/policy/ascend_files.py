@@ -87,6 +87,7 @@ def read_dtypes(path: str) -> Policy:
         if not text:
             continue
         where = f"{path}:{number}"
+        files.check_decoded(text, where)
         parts = _DTYPES_RULE.fullmatch("".join(text.split()))
         if not parts:
             raise ValueError(

@@ -322,6 +322,13 @@ def test_a_text_graph_opens_in_any_encoding(tmp_path, encoding):
     assert graph_in(tmp_path / "out.pb").node == graph_in(source).node
 
 
+def test_a_string_in_a_code_page_is_not_guessed_at(tmp_path, capsys):
+    text = 'node { name: "x" op: "NoOp" attr { key: "_note" value { s: "#1 café" } } }'
+    (tmp_path / "in.pbtxt").write_bytes(text.encode("cp1252"))
+    assert cli("convert", tmp_path / "in.pbtxt", tmp_path / "out.pb", "--target", "cpu") == 1
+    assert "save the file as UTF-8" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_second_run_clears_what_a_killed_one_left(tmp_path):
     source = frozen(tmp_path / "in.pb")

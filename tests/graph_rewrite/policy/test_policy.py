@@ -23,11 +23,9 @@ def test_a_saved_policy_loads_equal_and_cites_its_lines(tmp_path):
     EVERY_KIND.save(path)
     loaded = Policy.load(path)
     assert loaded == EVERY_KIND
-    lines = path.read_text().splitlines()
-    for name, rule in {**loaded.nodes, **loaded.ops}.items():
-        file, line = rule.source.rsplit(":", 1)
-        assert file == str(path)
-        assert f'"{name}"' in lines[int(line) - 1]
+    for section in ("nodes", "ops"):
+        for name, rule in getattr(loaded, section).items():
+            assert rule.source == f"{path}:{section}.{name}"
 
 
 def test_a_policy_file_is_read_as_leniently_as_the_others(tmp_path):
@@ -35,28 +33,28 @@ def test_a_policy_file_is_read_as_leniently_as_the_others(tmp_path):
     path.write_bytes("// 注释\r\n{nodes: null, ops /* : */ : {\r\nExp: 'allow',},}".encode("utf-16"))
     policy = Policy.load(path)
     assert policy == Policy(ops={"Exp": "allow"})
-    assert policy.ops["Exp"].source == f"{path}:3"
+    assert policy.ops["Exp"].source == f"{path}:ops.Exp"
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"ops": {\n"Exp": "flaot32"}}', ":2: the rule for 'Exp' must be one of"),
+        ('{"ops": {\n"Exp": "flaot32"}}', ":ops.Exp: the rule for 'Exp' must be one of"),
         (
             '{"ops": {\n"Exp": {"compute": "allow", "result": "float32"}}}',
-            ":2: the rule for 'Exp' has 'compute'",
+            ":ops.Exp: the rule for 'Exp' has 'compute'",
         ),
         (
             '{"ops": {"Exp": {"compute": "float16", "results": "bfloat16"}}}',
-            ":1: the rule for 'Exp' is float16",
+            ":ops.Exp: the rule for 'Exp' is float16",
         ),
-        ('{\n\n"op": {}}', ":3: unknown section 'op'"),
-        ('{"ops": ["Exp"]}', ":1: a policy's 'ops' must map names to rules"),
+        ('{\n\n"op": {}}', ":op: unknown section 'op'"),
+        ('{"ops": ["Exp"]}', ":ops: a policy's 'ops' must map names to rules"),
         ('{"format": "castwise-plan"}', ": this is a 'castwise-plan' file"),
         ('{"version": 3}', ": version 3 is not one that this castwise reads"),
-        ('{"ranges": {\n"a": [2, 1]}}', ":2: the range of 'a' must be two magnitudes"),
-        ('{"layers": {"a": [4, 3]}}', ":1: the layer 'a' needs a place"),
-        ('{"shapes": {"x": "8,8"}}', ":1: the shape of 'x' must list sizes"),
+        ('{"ranges": {\n"a": [2, 1]}}', ":ranges.a: the range of 'a' must be two magnitudes"),
+        ('{"layers": {"a": [4, 3]}}', ":layers.a: the layer 'a' needs a place"),
+        ('{"shapes": {"x": "8,8"}}', ":shapes.x: the shape of 'x' must list sizes"),
         ('{"version": "1"}', ": the version must be a number"),
         ("[]", ": expected a JSON object"),
     ],

@@ -83,7 +83,9 @@ def test_encodings_and_line_ends(write, option, newline, encoding):
     path = write(text.replace("\n", newline).encode(encoding))
     policy = read(option, path)
     assert policy == expected
-    assert policy.ops["MatMul"].source == f"{path}:{3 if option == 'modify_mixlist' else 2}"
+    assert (
+        policy.ops["MatMul"].source == f"{path}:{'black-list.to-add[0]' if option == 'modify_mixlist' else 2}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -149,8 +151,10 @@ def test_unknown_ops_are_named_once_and_the_rest_applies(write, caplog):
     for _ in range(2):
         assert read("modify_mixlist", path) == Policy(ops={"Tanh": "float32"})
     typo, fused = caplog.messages
-    assert f"{path}:2: ignoring the unknown op 'MatMu1V2'; did you mean 'MatMulV2'?" in typo
-    assert f"{path}:3: ignoring 'LayerNormGrad', which is no single op" in fused
+    assert (
+        f"{path}:black-list.to-add[0]: ignoring the unknown op 'MatMu1V2'; did you mean 'MatMulV2'?" in typo
+    )
+    assert f"{path}:black-list.to-add[1]: ignoring 'LayerNormGrad', which is no single op" in fused
 
 
 def test_dtypes_that_tensorflow_cannot_honour_are_named(write, caplog):
@@ -165,12 +169,32 @@ def test_dtypes_that_tensorflow_cannot_honour_are_named(write, caplog):
         ("modify_mixlist", "", ":1: the file is empty"),
         ("modify_mixlist", '["MatMul"]', ":1: expected an object"),
         ("modify_mixlist", MIXLIST.replace('V2",', 'V2"'), ":4: not valid JSON"),
-        ("modify_mixlist", MIXLIST.replace("white-list", "grey-list"), ":7: expected 'black-list' or"),
-        ("modify_mixlist", MIXLIST.replace("to-remove", "to-add"), ":5: 'to-add' appears twice"),
-        ("modify_mixlist", MIXLIST.replace('"Tanh"', "3"), ":7: 'to-add' must list op types"),
-        ("modify_mixlist", MIXLIST.replace("Tanh", "MatMul"), ":7: the rule for MatMul contradicts"),
-        ("modify_mixlist", '{\n"black-list": ["Tanh"]}', ":2: 'black-list' must be an object"),
-        ("modify_mixlist", "\n" + "[" * 5000, ":2: nested more than 16 levels"),
+        (
+            "modify_mixlist",
+            MIXLIST.replace("white-list", "grey-list"),
+            ":grey-list: expected 'black-list' or",
+        ),
+        (
+            "modify_mixlist",
+            MIXLIST.replace("to-remove", "to-add"),
+            ":black-list.to-add: 'to-add' appears twice",
+        ),
+        ("modify_mixlist", MIXLIST.replace('"Tanh"', "3"), ":white-list.to-add: 'to-add' must list op types"),
+        (
+            "modify_mixlist",
+            MIXLIST.replace("Tanh", "MatMul"),
+            ":white-list.to-add[0]: the rule for MatMul contradicts",
+        ),
+        ("modify_mixlist", '{\n"black-list": ["Tanh"]}', ":black-list: 'black-list' must be an object"),
+        ("modify_mixlist", "[" * 5000, ": nested more than 16 levels"),
+        ("modify_mixlist", "// unclosed\n" + "[" * 5000, ": nested more than 16 levels"),
+        ("modify_mixlist", "[" * 17 + "]" * 17, ": nested more than 16 levels"),
+        ("modify_mixlist", '{"é": {}}'.encode("cp1252"), ":\ufffd: '\ufffd' is not UTF-8"),
+        (
+            "customize_dtypes",
+            "a::InputDtype:half\xa0".encode("cp1252"),
+            ":1: 'a::InputDtype:half\ufffd' is not UTF-8",
+        ),
         ("modify_mixlist", " " * (files.MAX_BYTES + 1), " is larger than 1 MiB"),
         ("modify_mixlist", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", ":3: this is not a text file"),
         ("customize_dtypes", DTYPES + "MatMul float16", ":4: expected <node>::InputDtype"),
@@ -188,10 +212,15 @@ def test_dtypes_that_tensorflow_cannot_honour_are_named(write, caplog):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_broken_file_is_named_with_its_line(write, option, content, message):
+def test_a_broken_file_is_named_with_the_place(write, option, content, message):
     path = write(content)
     with pytest.raises(ValueError, match=re.escape(path + message)):
         read(option, path)
+
+
+def test_a_syntax_error_names_a_code_page_as_its_likely_cause(write):
+    with pytest.raises(ValueError, match="the file is not UTF-8"):
+        read("modify_mixlist", write(MIXLIST.replace(",", "\uff0c").encode("gbk")))
 
 
 @pytest.mark.parametrize("option", SAMPLES)
@@ -217,7 +246,7 @@ def test_a_mixlist_changes_the_numbers_and_the_plan_quotes_it(write, make_config
     assert kept == {"body": ALMOST_ONE, "head": ALMOST_ONE}
     decision = castwise.plans()[-1]["body/MatMul"]
     assert "your rule" in decision.reason
-    assert decision.detail == f"{path}:3"
+    assert decision.detail == f"{path}:black-list.to-add[0]"
 
 
 def test_node_rules_beat_type_rules_and_both_beat_the_mode(write):
