@@ -8,6 +8,7 @@ no root waits for more than it did.
 
 from __future__ import annotations
 
+import functools
 from typing import Hashable, Iterable, Mapping, NamedTuple
 
 from castwise.base.tf import Shape
@@ -64,7 +65,7 @@ class Grouping:
         self._control_sources = {control for node in graph for control in node.controls}
         self._variables = Variables(graph)
         self._position = {node: position for position, node in enumerate(graph)}
-        self._costs = {node: steps.cost(node) for node in candidates}
+        self._cost = functools.lru_cache(maxsize=None)(steps.cost)
         self._inlined: dict[Node, _Expression] = {}
         self._roots: dict[Node, _Expression] = {}
         self._depth: dict[Node, int] = {}
@@ -142,7 +143,7 @@ class Grouping:
             return False
         if len(users) == 1 and extents.may_be_alike(result.shape_hint, _loop_shape(*users)):
             return True
-        return sum(self._costs[part] for part in expression.nodes) <= _MAX_REPEATED_COST
+        return sum(map(self._cost, expression.nodes)) <= _MAX_REPEATED_COST
 
     def _add_root(self, root: Node, expression: _Expression) -> None:
         self._roots[root] = expression

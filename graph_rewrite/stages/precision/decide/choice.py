@@ -42,6 +42,8 @@ class Choices:
     """The choices for one body."""
 
     of: dict[Node, Choice] = field(default_factory=dict)
+    # The infer-list ops that may be lowered, each with the choice that it then gets.
+    candidates: dict[Node, Choice] = field(default_factory=dict)
     # Nodes to mark as rewritten, since a second pass could decide otherwise among their new surroundings.
     to_mark: set[Node] = field(default_factory=set)
     # The matrix ops that the rule "allow" would lower.

@@ -19,6 +19,7 @@ from .choice import Choice, Choices
 
 # Roundings in a row that a value may go through before it counts as an accumulator.
 _LONGEST_CHAIN = 8
+_UNREAD = Choice("no 16-bit op reads its result")
 
 
 class Demand(enum.IntEnum):
@@ -36,9 +37,8 @@ class Demand(enum.IntEnum):
 class InferList:
     """Gathers backwards what each candidate's consumers need, and then decides the candidates forwards.
 
-    `candidates` holds the choice that each would get if lowered; all other nodes have theirs. `norms` has,
-    for a norm's gradient, the norm whose type it must take. `float32_activation` gives the saturating op
-    that computed a tensor, if that op stays in float32.
+    All other nodes have their choices already. `norms` has, for a norm's gradient, the norm whose type it
+    must take. `float32_activation` gives the saturating op that computed a tensor, if that stays in float32.
     """
 
     def __init__(
@@ -46,7 +46,6 @@ class InferList:
         graph: Graph,
         ranges: Ranges,
         choices: Choices,
-        candidates: Mapping[Node, Choice],
         norms: Mapping[Node, Node],
         float32_activation: Callable[[Tensor], Node | None],
     ) -> None:
@@ -54,7 +53,7 @@ class InferList:
         self._graph = graph
         self._ranges = ranges
         self._choices = choices
-        self._candidates = candidates
+        self._candidates = choices.candidates
         self._norms = norms
         self._demand: dict[Node, tuple[Demand, Node | None]] = {}
         self._leads_to_lowered: set[Node] = set()
@@ -67,8 +66,9 @@ class InferList:
                 self._gather_demands(node)
         for node in self._graph:
             if node in self._candidates:
-                self._trace_rounding(node)
-                self._choices.of[node] = self._objection(node) or self._candidates[node]
+                unrounded = self._unrounded(node)
+                self._trace_rounding(node, unrounded)
+                self._choices.of[node] = self._objection(node, unrounded) or self._candidates[node]
 
     def _gather_demands(self, node: Node) -> None:
         demand, consumer = Demand.FLOAT32 if node in self._graph.fetched else Demand.NOTHING, None
@@ -104,7 +104,8 @@ class InferList:
             return later
         return max(later, Demand.NO_OFFSET if user.op in opinfo.SUMS else Demand.RELATIVE)
 
-    def _trace_rounding(self, node: Node) -> None:
+    def _trace_rounding(self, node: Node, unrounded: list[Tensor]) -> None:
+        """Counts the roundings in a row up to the node, and notes whether its result may have an offset."""
         data = node.data()
         added = 0 if node.op in opinfo.EXACT else len(data) - 1 if node.op == "AddN" else 1
         self._chain[node] = added + max(self._chain.get(tensor.node, 0) for tensor in data)
@@ -113,13 +114,10 @@ class InferList:
         if node.op not in opinfo.NORMS and (
             node.op in opinfo.SATURATING
             or any(tensor.node in self._has_offset for tensor in self._carried(node))
-            or any(self._may_add_offset(node, tensor) for tensor in self._unrounded(node))
+            # A known factor, such as a dropout mask, only scales what it is given.
+            or any(node.op not in opinfo.MULTIPLICATIONS or not self._ranges[t].proven for t in unrounded)
         ):
             self._has_offset.add(node)
-
-    def _may_add_offset(self, node: Node, tensor: Tensor) -> bool:
-        # A known factor, such as a dropout mask, only scales what it is given.
-        return node.op not in opinfo.MULTIPLICATIONS or not self._ranges[tensor].proven
 
     def _carried(self, node: Node) -> list[Tensor]:
         """The inputs whose values reach the result."""
@@ -131,7 +129,7 @@ class InferList:
         dtype, ranges = self._candidates[node].dtype, self._ranges
         return [t for t in self._carried(node) if self._choices.dtype(t) != dtype and ranges[t].size > 0]
 
-    def _objection(self, node: Node) -> Choice | None:
+    def _objection(self, node: Node, unrounded: list[Tensor]) -> Choice | None:
         if node in self._norms:
             is_lowered = self._choices.of[self._norms[node]].lowered
             return None if is_lowered else Choice("the norm that it differentiates is float32")
@@ -151,17 +149,14 @@ class InferList:
         # Like a matrix op, a norm gains by itself, and gives results of ordinary size.
         if node.op in opinfo.SHAPE_ONLY or node.op in opinfo.NORMS or self._candidates[node].insisted:
             return None
-        unrounded = self._unrounded(node)
         if node.op in opinfo.EXACT and not unrounded:
             shared = any(len(tensor.uses) > 1 for tensor in self._carried(node))
-            if shared and node not in self._leads_to_lowered:
-                return Choice("no 16-bit op reads its result")
-            return None
+            return _UNREAD if shared and node not in self._leads_to_lowered else None
         if demand == Demand.FLOAT32 or (demand == Demand.NO_OFFSET and node in self._has_offset):
             detail = f"read by {consumer.name} ({consumer.op})" if consumer else "it is fetched"
             return Choice("what reads its result needs float32", detail)
         if node not in self._leads_to_lowered:
-            return Choice("no 16-bit op reads its result")
+            return _UNREAD
         if self._chain[node] > _LONGEST_CHAIN:
             return Choice("it accumulates, and would add up its rounding errors")
         for tensor in unrounded:

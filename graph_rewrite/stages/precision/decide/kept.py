@@ -6,7 +6,7 @@ back, so the gradient's op itself has to be a 16-bit one. The forward pass keeps
 
 from __future__ import annotations
 
-from typing import Container, Mapping
+from typing import Container
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
@@ -14,7 +14,7 @@ from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 from castwise.graph_rewrite.graph.walk import skip
 
-from .choice import Choice, Choices
+from .choice import Choices
 
 _REASON = "under XLA, it lets the backward pass keep a tensor in 16 bits"
 # For these, an operand's relative error stays as small as it is.
@@ -23,9 +23,9 @@ _CENTRING = ("Sub", "Square", "SquaredDifference")
 
 
 def lower_consumers(
-    graph: Graph, choices: Choices, candidates: Mapping[Node, Choice], gradients: Container[Node]
+    graph: Graph, choices: Choices, gradients: Container[Node], exact: Container[Node]
 ) -> None:
-    """`candidates` has the choice that each infer-list op would get, if no safety rule objects to it."""
+    """Lowers all the backward consumers of a large activation, or none. The `exact` ones need float32."""
     backward: set[Node] = set()
     activations: dict[Node, None] = {}
     for node in graph:
@@ -44,8 +44,9 @@ def lower_consumers(
             for user, _ in tensor.uses
             if user in backward and not choices.of[user].lowered and user.op not in opinfo.IGNORE_VALUES
         ]
-        if all(user in candidates and user.op in _TOLERANT for user in consumers) and not _is_normed(tensor):
-            choices.of.update({user: candidates[user]._replace(reason=_REASON) for user in consumers})
+        is_safe = all(u in choices.candidates and u.op in _TOLERANT and u not in exact for u in consumers)
+        if is_safe and not _is_normed(tensor):
+            choices.of.update({user: choices.candidates[user]._replace(reason=_REASON) for user in consumers})
 
 
 def _is_normed(tensor: Tensor) -> bool:

@@ -24,10 +24,10 @@ _REASON = "a loop saves this tensor only for 16-bit ops of its gradient"
 _FORWARDING = opinfo.CONTROL_FLOW | {"Identity"}
 
 
-def hoist(tensor: Tensor, user: Node, variables: Variables) -> LoopEntry | None:
+def hoist(tensor: Tensor, variables: Variables) -> LoopEntry | None:
     """Where the value of `tensor` enters its loop, if it can be cast before that."""
     # An op with a control dependency on a Switch would run whichever way the Switch goes.
-    if tensor.node.op == "Switch" or variables.written_before(tensor, user):
+    if tensor.node.op == "Switch":
         return None
     source = skip(tensor, ("Identity",)).node
     is_read = source.op == "ReadVariableOp"

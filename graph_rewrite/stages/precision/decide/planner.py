@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from tensorflow.core.framework import types_pb2
+from tensorflow.core.framework.types_pb2 import DT_DOUBLE, DT_FLOAT, DT_RESOURCE, DT_VARIANT
 
 from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
@@ -16,6 +16,7 @@ from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import mixed, opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
+from castwise.graph_rewrite.graph.opinfo import Precision
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.stages import Context
@@ -25,19 +26,14 @@ from .choice import Choice, Choices
 from .infer import InferList
 
 _USER_RULE = "your rule says so, which overrides the analysis"
-_NOT_FLOAT32 = Choice("it has no float32 inputs or results")
 _STORAGE = Choice("variables, updates, feeds and fetches keep their types")
-_STORAGE_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "_Arg", "_Retval")
-_CONTROL_FLOW = Choice("branches and loops carry their values in float32")
-_OUT_OF_SCOPE = Choice("it is outside the initialized model")
+_STORAGE_OPS = opinfo.PLACEHOLDERS | {"PlaceholderWithDefault", "_Arg", "_Retval"}
 _UNLISTED = Choice("castwise does not know this kind of op to be safe in 16 bits")
 _SMALL_WINDOW = 9
-_FLOAT_NAMES = {**precision.NAME, types_pb2.DT_DOUBLE: "float64"}
+_FLOAT_NAMES = {**precision.NAME, DT_DOUBLE: "float64"}
+_INFERRED = "its input arrives in 16 bits, and it is safe in them"
 _LOGITS = "it is a last matrix op, whose results may differ by less than 16 bits can show"
-_OUTSIDE = Choice("auto lowers only the layers of a network and the attention between them")
 _AROUND = "its operands are rounded around the float32 kernel, so that its result is float32"
-_CARRIER = "it hands on a buffer that must not be cast"
-_UNPAIRED = Choice("it and its gradient share a buffer, and cannot both be lowered")
 
 
 class ProgramFacts:
@@ -77,23 +73,18 @@ class Planner:
         self._backward = context.program.backward
         self._variables = Variables(body.graph)
         self._choices = Choices()
-        # The infer-list ops that are still open, each with the choice that it gets if it is lowered.
-        self._candidates: dict[Node, Choice] = {}
         self._insisted: set[Node] = set()
 
     def decide(self) -> Choices:
         body, choices = self._body, self._choices
         for node in body.graph:
             self._classify(node)
-        norms = {node: pair.ops[0] for pair in pairs.find(body.graph) for node in self._join(pair)}
-        InferList(
-            body.graph, self._ranges, choices, self._candidates, norms, self._float32_activation
-        ).decide()
+        norms = pairs.join(body.graph, choices)
+        InferList(body.graph, self._ranges, choices, norms, self._float32_activation).decide()
         # XLA fuses the casts away. On a CPU it has few 16-bit kernels, so the costs still count there.
         for_xla = self._context.is_compiled(body) and self._context.machine.device().kind == "GPU"
         if for_xla:
-            tolerant = {n: choice for n, choice in self._candidates.items() if n not in self._facts.exact}
-            kept.lower_consumers(body.graph, choices, tolerant, self._backward.ops)
+            kept.lower_consumers(body.graph, choices, self._backward.ops, self._facts.exact)
         self._place_casts()
         saved = list(loops.saved_lists(body.graph))
         if self._options.mode.automatic and not for_xla:
@@ -112,10 +103,14 @@ class Planner:
         measured = matcher.range_of(node.name, calls)
         choice, is_pinned = self._untouchable(node), self._body.keeps(node)
         if choice is None:
-            dtype = self._options.dtype_on(self._device(node))
-            choice = rules.measured_out_of_range(measured, dtype) if measured and dtype and not rule else None
-            is_pinned |= choice is not None
-            choice = choice or (self._by_rule(node, rule) if rule else self._by_lists(node))
+            device = self._device(node)
+            dtype = self._options.dtype_on(device)
+            if rule:
+                choice = self._by_rule(node, device, dtype, rule)
+            else:
+                choice = rules.measured_out_of_range(measured, dtype) if measured and dtype else None
+                is_pinned |= choice is not None
+                choice = choice or self._by_lists(node, device, dtype)
             choice = self._with_scale(node, choice)
             if rule or measured or node.op in opinfo.ALLOW or self._options.mode.forced:
                 self._choices.to_mark.add(node)
@@ -127,36 +122,14 @@ class Planner:
             self._choices.of[node] = choice
 
     def _with_scale(self, node: Node, choice: Choice | None) -> Choice | None:
-        wanted = choice or self._candidates[node]
+        """The choice, corrected where it would take a gradient without a loss scale into float16."""
+        wanted = choice or self._choices.candidates[node]
         if FLOAT16 not in (wanted.dtype, wanted.round_results):
             return choice
         scaled = scales.instead_of(wanted, node, self._facts.unscaled())
-        if scaled and self._candidates.pop(node, None):
+        if scaled and self._choices.candidates.pop(node, None):
             self._choices.unscaled_infer_ops.add(node)
         return scaled or choice
-
-    def _join(self, pair: pairs.Pair) -> list[Node]:
-        """Gives a pair one type. Returns the candidates that must get the forward op's, once it has one."""
-        choices, members = self._choices, [*pair.ops, *pair.carriers]
-        wanted = [self._candidates.get(node) or choices.of[node] for node in members]
-        # Emulation would round the buffer, which a recurrent op gives under its float type.
-        is_exact = pair.ops[0].op in opinfo.NORMS or not any(choice.emulated for choice in wanted)
-        agree = len({choice.dtype for choice in wanted[: len(pair.ops)]}) == 1 and wanted[0].lowered
-        if pair.is_whole and is_exact and agree and pair.ops[0] in self._candidates:
-            self._candidates.update(zip(members, wanted))
-            return members[1:]
-        for node, choice in zip(members, wanted):
-            self._candidates.pop(node, None)
-            if pair.is_whole and is_exact and agree:
-                choices.of[node] = choice if node in pair.ops else wanted[0]._replace(reason=_CARRIER)
-            else:
-                choices.open_to_rules.discard(node)
-                choices.of[node] = _UNPAIRED if choice.lowered or choice.round_results else choice
-                # Grappler may yet inline a pair's two functions, and offer the graph again.
-                (choices.to_mark.add if pair.is_whole else choices.to_mark.discard)(node)
-                if choice.lowered and is_exact and not pair.is_whole and node.op in opinfo.ALLOW:
-                    choices.apart.append(node)
-        return []
 
     def _float32_activation(self, tensor: Tensor) -> Node | None:
         source = self._facts.sensitivity.flow.origin(tensor).node
@@ -165,18 +138,19 @@ class Planner:
 
     def _untouchable(self, node: Node) -> Choice | None:
         """The choice for a node that no mode and no rule may change."""
-        slots = [*node.slots, *(tensor.slot for tensor in node.outputs)]
+        slots = node.slots + [tensor.slot for tensor in node.outputs]
+        types = {slot.dtype for slot in slots}
         if node.definition is None:
             return Choice("TensorFlow does not know this op")
         attr = node.proto.attr
         if REWRITTEN in attr:
             return Choice("castwise has chosen its type already, in an inner function or an earlier run")
-        if not any(slot.dtype == types_pb2.DT_FLOAT for slot in slots):
-            return _NOT_FLOAT32
+        if DT_FLOAT not in types:
+            return Choice("it has no float32 inputs or results")
         if node.op == "Const":
             return Choice("a constant takes the type that its readers need")
         if node.op in opinfo.CONTROL_FLOW:
-            return _CONTROL_FLOW
+            return Choice("branches and loops carry their values in float32")
         if node in self._body.callees:
             return Choice("a function's arguments and results keep their types")
         if opinfo.info(node.op).random:
@@ -186,82 +160,65 @@ class Planner:
         if PINNED in attr:
             return Choice("its own function or model has a mode, which keeps it in float32")
         if not self._context.scopes.cover(self._body, node):
-            return _OUT_OF_SCOPE
-        stores = any(slot.is_ref or slot.dtype == types_pb2.DT_RESOURCE for slot in slots)
+            return Choice("it is outside the initialized model")
+        stores = DT_RESOURCE in types or any(slot.is_ref for slot in slots)
         if stores or node.op in _STORAGE_OPS or node in self._body.graph.fed:
             return _STORAGE
         if node.outputs and self._variables.shares_buffer(node.outputs[0]):
             return _STORAGE
-        if not node.data() or any(slot.dtype == types_pb2.DT_VARIANT for slot in slots):
+        if not node.data() or DT_VARIANT in types:
             return _UNLISTED
         # One Cast can take over a fetched node's name, but only for one output.
         if node in self._body.graph.fetched and len(node.outputs) > 1:
             return _STORAGE
         return None
 
-    def _by_rule(self, node: Node, rule: policy.Rule) -> Choice | None:
+    def _by_rule(self, node: Node, device: Device, dtype: str | None, rule: policy.Rule) -> Choice | None:
         if rule.compute == FLOAT32:
-            rounding = (
-                rule.results if rule.results != FLOAT32 and node not in self._body.graph.fetched else None
-            )
-            return Choice(_USER_RULE, rule.source, round_results=rounding)
-        dtype = rule.compute if rule.compute in precision.ENUM else self._options.dtype_on(self._device(node))
+            rounds = rule.results != FLOAT32 and node not in self._body.graph.fetched
+            return Choice(_USER_RULE, rule.source, round_results=rule.results if rounds else None)
+        dtype = rule.compute if rule.compute in precision.ENUM else dtype
         if dtype is None:
-            return self._no_type(node)
-        choice = self._lowered(node, dtype, _USER_RULE, rule.source)
-        if not self._device(node).has_kernel(node, dtype):
-            choice = choice._replace(emulated=True)
+            return self._no_type(device)
+        emulated = device.emulates(node, dtype, self._body.compiled) or not device.has_kernel(node, dtype)
+        choice = Choice(_USER_RULE, rule.source, dtype, emulated)
         if rule.compute == policy.FOLLOW:
-            self._candidates[node] = choice._replace(insisted=True)
+            self._choices.candidates[node] = choice._replace(insisted=True)
             return None
         self._insisted.add(node)
         return self._unrounded(node, choice) if rule.results == FLOAT32 else choice
 
-    def _by_lists(self, node: Node) -> Choice | None:
-        mode, device = self._options.mode, self._device(node)
-        dtype = self._options.dtype_on(device)
+    def _by_lists(self, node: Node, device: Device, dtype: str | None) -> Choice | None:
+        mode, info = self._options.mode, opinfo.info(node.op)
         if dtype is None:
-            return self._no_type(node)
-        is_matrix_op = node.op in opinfo.ALLOW
-        if node.op in opinfo.NEVER:
-            return Choice(opinfo.info(node.op).reason)
-        if node.op in opinfo.DENY and not (mode.forced or _is_short_pool(node, device)):
-            return Choice(opinfo.info(node.op).reason)
-        if not (is_matrix_op or node.op in opinfo.FOLLOW or node.op in opinfo.DENY):
+            return self._no_type(device)
+        is_matrix_op = info.precision is Precision.ALLOW
+        is_denied = info.precision is Precision.DENY and not (mode.forced or _is_short_pool(node, device))
+        if is_denied or info.precision is Precision.NEVER:
+            return Choice(info.reason)
+        if info.precision is Precision.UNLISTED:
             return _UNLISTED
         excluded = self._excluded(node, dtype, device)
         if excluded:
             return excluded
+        emulated = device.emulates(node, dtype, self._body.compiled)
         if mode.forced:
-            return self._lowered(node, dtype, "force_fp16 lowers whatever has a kernel")
-        need = self._facts.sensitivity.of.get(node)
-        if need and need.bits > precision.SIGNIFICANT_BITS[dtype]:
-            return Choice(need.reason, need.detail)
-        is_gradient = node in self._backward.gradients
-        scaled = is_gradient and dtype == FLOAT16 and self._facts.unscaled().operands.get(node)
-        if scaled:
-            objection = scales.objection(node, scaled, self._ranges)
-        else:
-            is_judged = node.op not in opinfo.SHAPE_ONLY
-            objection = rules.objection(node, dtype, self._ranges, is_gradient) if is_judged else None
+            return Choice("force_fp16 lowers whatever has a kernel", "", dtype, emulated)
+        objection = self._objection(node, dtype)
         if objection:
             return objection
         if node in self._facts.outside:
-            return _OUTSIDE
+            return Choice("auto lowers only the layers of a network and the attention between them")
         if node in self._facts.last and not self._has_mixed_kernel(node):
             return Choice(_LOGITS, "only jit_compile=True has a 16-bit kernel with a float32 result")
-        choice = self._lowered(
-            node,
-            dtype,
-            "it is a matrix op" if is_matrix_op else "its input arrives in 16 bits, and it is safe in them",
-        )
-        if mode.automatic and choice.emulated:
+        if mode.automatic and emulated:
             return Choice("the device has no usable 16-bit kernel for it", device.description)
         if mode.automatic and device.kind == "CPU" and node.op in opinfo.SLOW_ON_CPU:
             return Choice("it is slower in 16 bits on this device", device.description)
         if not is_matrix_op:
-            self._candidates[node] = choice
+            self._choices.candidates[node] = Choice(_INFERRED, "", dtype, emulated)
             return None
+        choice = Choice("it is a matrix op", "", dtype, emulated)
         if mode.float32_results:
             return self._unrounded(node, choice)
         if node in self._facts.logits and mode.followers and self._has_mixed_kernel(node):
@@ -284,8 +241,16 @@ class Planner:
             return Choice("the device has no 16-bit kernel for it", f"{dtype} on {device.description}")
         return None
 
-    def _lowered(self, node: Node, dtype: str, reason: str, detail: str = "") -> Choice:
-        return Choice(reason, detail, dtype, self._device(node).emulates(node, dtype, self._body.compiled))
+    def _objection(self, node: Node, dtype: str) -> Choice | None:
+        """Why the op would not be safe in `dtype`."""
+        need = self._facts.sensitivity.of.get(node)
+        if need and need.bits > precision.SIGNIFICANT_BITS[dtype]:
+            return Choice(need.reason, need.detail)
+        is_gradient = node in self._backward.gradients
+        scaled = is_gradient and dtype == FLOAT16 and self._facts.unscaled().operands.get(node)
+        if scaled:
+            return scales.objection(node, scaled, self._ranges)
+        return rules.objection(node, dtype, self._ranges, is_gradient)
 
     def _unrounded(self, node: Node, choice: Choice) -> Choice:
         """The choice with 16-bit operands and a true float32 result."""
@@ -300,13 +265,14 @@ class Planner:
         # Auto-clustering may run any op uncompiled, and TensorFlow's own kernels have one type.
         return self._body.compiled and mixed.has_form(node)
 
-    def _no_type(self, node: Node) -> Choice:
+    def _no_type(self, device: Device) -> Choice:
         if self._options.mode.automatic:
-            return Choice(f"no 16-bit type is faster than float32 on {self._device(node).description}")
+            return Choice(f"no 16-bit type is faster than float32 on {device.description}")
         name = self._options.precision_mode
         return Choice(f"precision_mode {name} keeps every type" if name else "no precision_mode is set")
 
     def _place_casts(self) -> None:
+        """Finds the casts that must follow a write to a variable, and those that can leave a loop."""
         choices = self._choices
         for node, choice in choices.of.items():
             for index, tensor in enumerate(node.inputs if choice.lowered else ()):
@@ -315,7 +281,7 @@ class Planner:
                 if self._variables.written_before(tensor, node):
                     choices.ordered.setdefault(node, []).append(index)
                     continue
-                hoist = loops.hoist(tensor, node, self._variables)
+                hoist = loops.hoist(tensor, self._variables)
                 if hoist:
                     choices.hoisted[tensor] = hoist
 

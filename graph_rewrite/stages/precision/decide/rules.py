@@ -47,11 +47,11 @@ def measured_out_of_range(measured: Range, dtype: str) -> Choice | None:
 
 
 def value_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
-    return overflows((*node.data(), *node.results()), dtype, ranges)
+    return overflows(node.data() + node.results(), dtype, ranges)
 
 
 def value_vanishes(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
-    return vanishes((*node.data(), *node.results()), dtype, ranges)
+    return vanishes(node.data() + node.results(), dtype, ranges)
 
 
 def overflows(tensors: Iterable[Tensor], dtype: str, ranges: Ranges) -> Choice | None:
@@ -83,8 +83,8 @@ def matrix_product_leaves_range(node: Node, dtype: str, ranges: Ranges) -> Choic
 
 def long_sum_overflows(node: Node, dtype: str, ranges: Ranges) -> Choice | None:
     """Terms of one sign, as in a Gram matrix, grow with their number."""
-    operands = [ranges[tensor] for tensor in node.data()]
-    if node.op not in opinfo.ALLOW or not piles_up(node, operands):
+    operands = [ranges[tensor] for tensor in node.data()] if node.op in opinfo.ALLOW else []
+    if not operands or not piles_up(node, operands):
         return None
     count = sizes.summed(node)
     if _too_large(Value(0, (count or _ANY_LENGTH) * operands[0].size * operands[1].size), dtype):
@@ -135,7 +135,7 @@ RULES: tuple[SafetyRule, ...] = (
 
 
 def objection(node: Node, dtype: str, ranges: Ranges, is_gradient: bool) -> Choice | None:
-    for rule in RULES:
+    for rule in () if node.op in opinfo.SHAPE_ONLY else RULES:
         # Loss scaling sees to the sums in a gradient.
         choice = None if is_gradient and rule is long_sum_overflows else rule(node, dtype, ranges)
         if choice:

@@ -21,10 +21,10 @@ def x():
 def choice_for(tensor, result, dtype="bfloat16"):
     graph, ranges = analysed(result)
     candidates = {node: Choice("follows", dtype=dtype) for node in graph if node.op in CANDIDATES}
-    choices = Choices()
+    choices = Choices(candidates=candidates)
     for node in (node for node in graph if node not in candidates):
         choices.of[node] = Choice("given", dtype=dtype if node.op == "MatMul" else "float32")
-    InferList(graph, ranges, choices, candidates, {}, lambda _: None).decide()
+    InferList(graph, ranges, choices, {}, lambda _: None).decide()
     return choices.of[graph.by_name[tensor.op.name]]
 
 
