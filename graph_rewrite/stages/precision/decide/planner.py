@@ -138,7 +138,7 @@ class Planner:
 
     def _untouchable(self, node: Node) -> Choice | None:
         """The choice for a node that no mode and no rule may change."""
-        slots = node.slots + [tensor.slot for tensor in node.outputs]
+        slots = [*node.slots, *[tensor.slot for tensor in node.outputs]]
         types = {slot.dtype for slot in slots}
         if node.definition is None:
             return Choice("TensorFlow does not know this op")
