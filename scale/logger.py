@@ -43,10 +43,16 @@ class LossScaleLogger:
     def on_train_begin(self: Any, logs: Any = None) -> None:
         found = dict(_optimizers(self.model))
         main = next(
-            (each for each in found.values() if isinstance(each, LossScaleOptimizer)), self.model.optimizer
+            (optimizer for optimizer in found.values() if isinstance(optimizer, LossScaleOptimizer)),
+            self.model.optimizer,
         )
-        named = {"": main, **{f"_{name}": each for name, each in found.items() if name != "optimizer"}}
-        self._sources = {key + suffix: (each, key) for suffix, each in named.items() for key in _VALUES}
+        named = {
+            "": main,
+            **{f"_{name}": optimizer for name, optimizer in found.items() if name != "optimizer"},
+        }
+        self._sources = {
+            key + suffix: (optimizer, key) for suffix, optimizer in named.items() for key in _VALUES
+        }
         # The oldest progress bar shows only the keys that are listed here.
         listed = self.params.get("metrics", [])
         listed.extend(key for key in self._sources if key not in listed)
@@ -68,7 +74,7 @@ class LossScaleLogger:
         for name, (optimizer, key) in self._sources.items() if logs is not None else ():
             attributes, default = _VALUES[key]
             values = (getattr(optimizer, attribute, None) for attribute in attributes)
-            value = next((each for each in values if each is not None), default)
+            value = next((known for known in values if known is not None), default)
             # Keras's own wrapper has an object for its scale in 1.15.
             value = value() if callable(value) else value
             is_ready = hasattr(value, "numpy") or not tf.is_tensor(value)
@@ -81,9 +87,9 @@ def _optimizers(model: Any) -> Iterator[tuple[str, Any]]:
     for name, value in {"optimizer": model.optimizer, **own}.items():
         is_group = isinstance(value, (Mapping, list, tuple))
         members = (value.items() if isinstance(value, Mapping) else enumerate(value)) if is_group else ()
-        for label, each in ((name, value), *((f"{name}_{key}", member) for key, member in members)):
-            if hasattr(each, "apply_gradients"):
-                yield label, each
+        for label, candidate in ((name, value), *((f"{name}_{key}", member) for key, member in members)):
+            if hasattr(candidate, "apply_gradients"):
+                yield label, candidate
 
 
 def _concrete_class(public: type, keras: Any) -> type:

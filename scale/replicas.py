@@ -60,7 +60,7 @@ def _must_not_pause() -> bool:
     return allows and getattr(threading.current_thread(), "graph", graph) is not graph
 
 
-def each(function: Callable[..., Any], *args: Any) -> Any:
+def run(function: Callable[..., Any], *args: Any) -> Any:
     """From inside `together`, calls `function` in every replica with its own part of `args`."""
     if not tf.distribute.in_cross_replica_context():
         return function(*args)

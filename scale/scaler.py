@@ -126,7 +126,7 @@ class Scaler:
             done = replicas.together(lambda totals: self._accumulate(totals, update), replicas.total(grads))
         else:
             done = replicas.together(
-                lambda agreed, each: self._apply_or_skip(replicas.local(agreed)[0], each, update),
+                lambda agreed, unscaled: self._apply_or_skip(replicas.local(agreed)[0], unscaled, update),
                 replicas.everywhere(finite),
                 grads,
             )
@@ -141,7 +141,7 @@ class Scaler:
             targets = [(self.masters.target(variable), flag) for variable, flag in idle]
             kept = [tf.raw_ops.Snapshot(input=target.read_value()) for target, _ in targets]
             with after(kept):
-                applied = replicas.each(update.apply, grads)
+                applied = replicas.run(update.apply, grads)
             with after(applied):
                 return applied, [
                     replicas.assign(target, tf.compat.v2.where(flag, value, target.read_value()))
@@ -172,7 +172,7 @@ class Scaler:
                 idle = []
             grads = [means.get(id(variable)) for variable in update.variables]
             # One tensor handed to all replicas would be counted once.
-            copies = replicas.each(lambda: [gradients.map_values(tf.identity, grad) for grad in grads])
+            copies = replicas.run(lambda: [gradients.map_values(tf.identity, grad) for grad in grads])
             with after(self._apply_or_skip(ops.all_finite(grads), copies, update, idle)):
                 return [sums.clear(variable) for variable in summed]
 

@@ -40,10 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
             "a mix. Uninstall them all, install one, and then castwise with `pip install --no-deps`."
         )
     gpu = device.local_gpu()
-    for each in filter(None, (device.local_cpu(), gpu)):
-        fast, choice = " and ".join(each.fast) or "none", next(iter(each.fast), "float32")
-        print(f"{each.kind}: {each.description}; fast 16-bit types: {fast}; auto picks {choice}")
-        if each.rounds_float32:
+    for processor in filter(None, (device.local_cpu(), gpu)):
+        fast, choice = " and ".join(processor.fast) or "none", next(iter(processor.fast), "float32")
+        print(f"{processor.kind}: {processor.description}; fast 16-bit types: {fast}; auto picks {choice}")
+        if processor.rounds_float32:
             print("     its float32 matrix ops round to TF32 already, so 16 bits at most double their speed")
     if not gpu:
         print("GPU: none")
@@ -62,7 +62,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _owners_of_tensorflow(site: Path) -> list[str]:
     """The installed packages that have each put a `tensorflow` folder there."""
     records = sorted(site.glob("*.dist-info/RECORD"))
-    return [each.parent.stem for each in records if b"\ntensorflow/__init__.py," in b"\n" + each.read_bytes()]
+    return [
+        record.parent.stem
+        for record in records
+        if b"\ntensorflow/__init__.py," in b"\n" + record.read_bytes()
+    ]
 
 
 def _outcome(title: str, check: Callable[[], Check]) -> Check:

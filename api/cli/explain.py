@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Estimated peak memory of inference at batch size {batch_size}{emulated}:")
     print(f"  weights and tensors: {pair(*map(amounts.to_text, peaks))}")
     if model.meta_graph:
-        served = (amounts.to_text(_in_process(*each)) for each in zip(graphs, peaks))
+        served = (amounts.to_text(_in_process(*pair)) for pair in zip(graphs, peaks))
         print(f"  added to a Python process on a CPU: {pair(*served)}")
     if models.advice(plan, options):
         print(models.advice(plan, options))

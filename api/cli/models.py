@@ -64,7 +64,8 @@ def _by_tensor(shapes: InputShapes, model: Model) -> InputShapes:
     return tuple(
         (tensor, shape)
         for name, shape in shapes
-        for tensor in sorted({each.inputs[name].name for each in signatures if name in each.inputs}) or [name]
+        for tensor in sorted({known.inputs[name].name for known in signatures if name in known.inputs})
+        or [name]
     )
 
 

@@ -55,10 +55,10 @@ def launch(command: list[str], variables: Sequence[dict[str, str]], shares_netwo
     copiers: list[threading.Thread] = []
     ending: int = signal.SIGTERM
     try:
-        for each in _ENDING:
+        for signum in _ENDING:
             # `nohup` asks for that one to be ignored.
-            if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:
-                signal.signal(each, _raise)
+            if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:
+                signal.signal(signum, _raise)
         for rank, own in enumerate(variables):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
             ranks.append(_start(command, {**os.environ, **own, "TF_CONFIG": config}, rank))
@@ -86,9 +86,9 @@ def _raise(number: int, _: Any) -> NoReturn:
 def _free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
+        for listener in sockets:
+            listener.bind(("127.0.0.1", 0))
+        return [listener.getsockname()[1] for listener in sockets]
 
 
 def _start(command: list[str], environment: dict[str, str], rank: int) -> subprocess.Popen:
@@ -145,8 +145,8 @@ def _wait(ranks: list[subprocess.Popen]) -> tuple[int, str]:
 
 def _end(ranks: list[subprocess.Popen], first: int) -> None:
     """A rank that waits for another in TensorFlow does not come back to Python to handle a signal."""
-    for each in _ENDING:
-        signal.signal(each, signal.SIG_IGN)
+    for signum in _ENDING:
+        signal.signal(signum, signal.SIG_IGN)
     for number in (first, signal.SIGKILL):
         for process in ranks:
             with contextlib.suppress(ProcessLookupError):

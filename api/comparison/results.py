@@ -1,4 +1,4 @@
-"""What `compare` returns, and how it reads."""
+"""What `compare` returns, and its printed report."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from castwise.graph_rewrite.policy import Policy
 
 
 class Parting(NamedTuple):
-    """The first op whose result leaves float32's."""
+    """The first op whose result diverges from float32's."""
 
     name: str
     op: str

@@ -32,7 +32,7 @@ def cast(model: Any, dtype: str, norms: bool) -> None:
         for variable in variables.of_layer(layer)
         if id(variable) in trainable and tf.as_dtype(variable.dtype) == tf.float32 and _fits(variable, dtype)
     }
-    readers = [layer for layer in layers if any(id(each) in chosen for each in variables.of_layer(layer))]
+    readers = [layer for layer in layers if any(id(weight) in chosen for weight in variables.of_layer(layer))]
     variables.store_as(dtype, model, chosen.values(), readers)
     vars(model)["_castwise_weights"] = dtype
 

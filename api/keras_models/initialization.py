@@ -68,11 +68,11 @@ def initialize(
     chosen = precedence.in_force(own)
     dtype = chosen.dtype_on(Machine(chosen.target).device())
     weights = dtype if level.half_weights else None
-    for each in models:
-        _check_model(each, weights, limit)
-    compiled = [getattr(each, "optimizer", None) for each in models]
+    for network in models:
+        _check_model(network, weights, limit)
+    compiled = [getattr(network, "optimizer", None) for network in models]
     given = compiled if optimizer is _OMITTED else _listed(optimizer)
-    to_cast = [each for each in models if weights and not half_weights.stored_dtype(each)]
+    to_cast = [network for network in models if weights and not half_weights.stored_dtype(network)]
     if to_cast:
         _check_optimizers_for_cast(models, given, level)
     if loss_scale is not None:
@@ -80,20 +80,20 @@ def initialize(
     elif FLOAT16 in (dtype, *_types_in_rules(chosen)) and not level.pure:
         loss_scale = "dynamic"
     wrapping = Wrapping(loss_scale, level)
-    wrapped = [wrapping.wrapped(each) for each in given]
+    wrapped = [wrapping.wrapped(inner) for inner in given]
 
     # Nothing has changed so far, so that a mistake above leaves everything as it was.
     if weights and to_cast:
         _cast_weights(models, wrapped, weights, level)
     _warn_of_level(opt_level, level, weights)
-    for each, unscaled in zip(models, compiled):
+    for network, unscaled in zip(models, compiled):
         for before, after in zip(given, wrapped):
             if before is unscaled and after is not before:
-                each.optimizer = after
-        wrapping.follow(each, wrapped if len(wrapped) != len(models) else [wrapped[models.index(each)]])
-        lower(each, own)
+                network.optimizer = after
+        wrapping.follow(network, wrapped if len(wrapped) != len(models) else [wrapped[models.index(network)]])
+        lower(network, own)
         splitting.limit_memory(
-            each, splitting.Settings(limit, batch_norm_per_part, chosen) if limit else None
+            network, splitting.Settings(limit, batch_norm_per_part, chosen) if limit else None
         )
     if optimizer is _OMITTED:
         return model

@@ -22,7 +22,7 @@ _STEPS = ("train_step", "test_step", "predict_step")
 
 
 @dataclasses.dataclass(eq=False)
-class _Setting:
+class _ModelSetting:
     """A model's. It outlives the model if one of the layers does."""
 
     what: str
@@ -30,14 +30,14 @@ class _Setting:
     has_run: bool = False
 
 
-_own: weakref.WeakKeyDictionary[Any, _Setting] = weakref.WeakKeyDictionary()
+_own: weakref.WeakKeyDictionary[Any, _ModelSetting] = weakref.WeakKeyDictionary()
 # For each layer, the settings of the models that it is part of, with their numbers of layers.
-_holders: weakref.WeakKeyDictionary[Any, dict[_Setting, int]] = weakref.WeakKeyDictionary()
+_holders: weakref.WeakKeyDictionary[Any, dict[_ModelSetting, int]] = weakref.WeakKeyDictionary()
 
 
 def lower(model: Any, options: Options) -> None:
     is_new = model not in _own
-    _own.setdefault(model, _Setting(f"the model {model.name!r}", options)).options = options
+    _own.setdefault(model, _ModelSetting(f"the model {model.name!r}", options)).options = options
     if keras_session.in_use():
         _lower_in_session()
         return
@@ -78,7 +78,7 @@ def _hooked_method(function: Callable[..., Any], converts: bool) -> Callable[...
 def _in_call(layer: Any) -> Iterator[None]:
     own, holders = _own.get(layer), _holders.get(layer, {})
     # A layer follows the model that calls it, and otherwise the smallest one that holds it.
-    if not holders or (own is None and any(each.owner in holders for each in precedence.around())):
+    if not holders or (own is None and any(outer.owner in holders for outer in precedence.around())):
         yield
         return
     setting = own or min(reversed(list(holders)), key=holders.__getitem__)
@@ -93,14 +93,14 @@ def _in_call(layer: Any) -> Iterator[None]:
 def _in_step(model: Any) -> ContextManager[None]:
     graph = traced_functions.function_being_traced()
     # Under another setting in the same function, the layers speak for the model.
-    if any(each.graph is graph for each in precedence.around()):
+    if any(outer.graph is graph for outer in precedence.around()):
         return contextlib.nullcontext()
     # Keras's own functions are never exported.
     is_private = graph is not None and keras_model.is_step_function(graph) and not tracing.needs_stock_ops()
     return _requested(_own[model], private=is_private)
 
 
-def _requested(setting: _Setting, scope: str = "", private: bool = False) -> ContextManager[None]:
+def _requested(setting: _ModelSetting, scope: str = "", private: bool = False) -> ContextManager[None]:
     # An export should not depend on this machine.
     if not tf.executing_eagerly() and tracing.is_exporting():
         notices.info_once(f"{setting.what} is exported in float32; `castwise convert` lowers the file")

@@ -38,7 +38,7 @@ def _config(config: Any) -> Any:
     own = [checked.from_parameter_map(e.parameter_map) for e in entries if bridge.answers_to(e.name)]
     # An entry holds what was settled for the script's mode, which the flags may change.
     if precedence.flags and precedence.flags.names_mode:
-        own = [dataclasses.replace(each, xla=None) for each in own]
-    if all(each.scopes for each in own):
+        own = [dataclasses.replace(options, xla=None) for options in own]
+    if all(options.scopes for options in own):
         own.append(precedence.NO_SETTING)
-    return session.configured(config, [precedence.flagged(each) for each in own])
+    return session.configured(config, [precedence.flagged(options) for options in own])

@@ -1,4 +1,4 @@
-"""Runs the subject in mixed precision beside float32, batch by batch, and finds where the two part."""
+"""Runs the subject in mixed precision beside float32, batch by batch, and finds where they diverge."""
 
 from __future__ import annotations
 
@@ -17,8 +17,7 @@ from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
 
 from . import sandbox, traces
-from .judges import Hearing, Judge, Verdict
-from .names import Names
+from .judges import Evaluation, Judge, Verdict
 from .probes import Listener, Probed, Site
 from .progress import Progress
 from .sandbox import Sandbox
@@ -39,21 +38,23 @@ class Trial(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    parting: Parting | None
-    # The lowered ops that ran, from the parting backwards in time, and then the later ones.
+    first_bad_op: Parting | None
+    # The lowered ops that ran, from the first bad op backwards in time, and then the later ones.
     suspects: tuple[Site, ...]
 
 
 class Bench:
-    """Memory does not grow with the data: float32 runs again beside each trial, and only sums are kept."""
+    """Rewrites a subject, and measures each rewrite against float32.
 
-    def __init__(self, subject: Subject, judge: Judge, progress: Progress, probes_all: bool = False) -> None:
-        """An op that only moves values is watched only with `probes_all`."""
+    Memory does not grow with the data: float32 runs again beside each trial, and only sums are kept.
+    """
+
+    def __init__(self, subject: Subject, options: Options, judge: Judge, progress: Progress) -> None:
         self.subject, self.judge, self.progress = subject, judge, progress
-        self.names = Names(subject)
-        self._probes_all = probes_all
+        # Only a forced mode can go wrong in an op that merely moves values.
+        self._probes_all = options.mode.forced
         self._is_random = sandbox.make_repeatable(subject.graph_def)
-        needed = [*subject.fetches, *subject.setup, *subject.feeds[0], subject.ends.scale]
+        needed = [*subject.fetches, *subject.setup, *subject.feeds[0], subject.endpoints.scale]
         self._graph_def = graph_state.pruned(subject.graph_def, needed)
         self._reference = Sandbox(subject, self._graph_def)
         self._peaks: Peaks | None = None
@@ -64,7 +65,7 @@ class Bench:
         self._reference.close()
 
     def peaks(self) -> Peaks:
-        """Of the float32 values in all batches."""
+        """The largest magnitudes that each op reads and writes in float32, over all batches."""
         if self._peaks is None:
             peaks = Peaks()
             self._listen(peaks, range(len(self.subject.feeds)), "measuring ranges")
@@ -74,7 +75,7 @@ class Bench:
     def rewrite(self, options: Options) -> Rewritten:
         self.progress.step("planning")
         subject = self.subject
-        feeds = [*subject.feeds[0], subject.ends.scale]
+        feeds = [*subject.feeds[0], subject.endpoints.scale]
         return rewrite_graph(
             self._graph_def, options, feeds, [*subject.fetches, *subject.setup], subject.name
         )
@@ -82,7 +83,7 @@ class Bench:
     def trial(self, rewritten: Rewritten) -> Trial:
         plan, scale = rewritten.plan, self.loss_scale(rewritten.plan)
         with Sandbox(self.subject, rewritten.graph_def) as mixed:
-            verdict = self.hear(mixed, scale)
+            verdict = self.evaluate(mixed, scale)
         gradients = [run[i] for site, i in self._in_float16(plan) for run in self._trace(0).sketches[site]]
         measurement = Measurement(
             plan,
@@ -100,17 +101,17 @@ class Bench:
         )
         return Trial(measurement, verdict, rewritten)
 
-    def hear(self, mixed: Sandbox, scale: float, batches: int | None = None) -> Verdict:
+    def evaluate(self, mixed: Sandbox, scale: float, batches: int | None = None) -> Verdict:
         """Judges all batches, or those up to one whose results are not finite."""
-        hearing, count = Hearing(self.judge, self.subject), batches or len(self.subject.feeds)
-        for each in (mixed, self._reference) if self._is_random else ():
-            each.close()
+        evaluation, count = Evaluation(self.judge, self.subject), batches or len(self.subject.feeds)
+        for box in (mixed, self._reference) if self._is_random else ():
+            box.close()
         for batch in range(count):
             self.progress.step(f"batch {batch + 1} of {count}")
-            hearing.add(batch, self._expected(batch), mixed.run(batch, scale), scale)
-            if not hearing.is_finite:
+            evaluation.add(batch, self._expected(batch), mixed.run(batch, scale), scale)
+            if not evaluation.is_finite:
                 break
-        return hearing.verdict()
+        return evaluation.verdict()
 
     def loss_scale(self, plan: Plan) -> float:
         """The largest power of two that leaves room above the largest gradient, and at least 1."""
@@ -122,7 +123,7 @@ class Bench:
 
     def out_of_range(self, plan: Plan) -> list[Site]:
         """The lowered ops with float32 values that their type cannot hold. Only matrix ops, if any."""
-        lowered = _lowered(plan)
+        lowered = lowered_types(plan)
         sites = [
             site
             for site, peaks in self.peaks().of.items()
@@ -136,28 +137,28 @@ class Bench:
         error = max(verdict.output_errors.values())
         is_finite = math.isfinite(error + (verdict.gradient_error or 0))
         limit = self.judge.gradient_tolerance if verdict.outputs_ok else self.judge.tolerance
-        reference, lowered = self._trace(verdict.worst_batch), _lowered(plan)
+        reference, lowered = self._trace(verdict.worst_batch), lowered_types(plan)
         trace = Trace({(d.function, d.name): d.dtype for d in plan.lowered if d.emulated and not d.results})
         self._listen(trace, [verdict.worst_batch], "tracing the error", scale, trial.rewritten)
         # A gradient's op may run before a forward one that it does not depend on.
         order = sorted(trace.order, key=lambda step: bool(GRADIENT.match(step[0].name)))
-        parting, time = None, len(order)
+        first_bad, time = None, len(order)
         for now, (site, run) in enumerate(order):
             expected = reference.sketches.get(site, [])
             if run >= len(expected):
                 continue
             pairs = zip(self._at_scale(site, expected[run], scale), trace.sketches[site][run])
             off = max(traces.sketch_error(*pair) for pair in pairs)
-            if off > (parting.error if parting else 0):
-                parting, time = Parting(site.name, site.op, off, max(s.peak for s in expected[run])), now
+            if off > (first_bad.error if first_bad else 0):
+                first_bad, time = Parting(site.name, site.op, off, max(s.peak for s in expected[run])), now
             if off >= (limit if is_finite else math.inf):
                 break
         # The outputs are near by their size, so it is their own rounding that the judge minds first.
         if not verdict.outputs_ok and (error <= _SMALL_ERROR if self.judge.given else error <= limit):
-            parting, time = None, sum(not GRADIENT.match(site.name) for site, _ in order) - 1
+            first_bad, time = None, sum(not GRADIENT.match(site.name) for site, _ in order) - 1
         by_suspicion = [*reversed(order[: time + 1]), *order[time + 1 :]]
         return Diagnosis(
-            parting, tuple(dict.fromkeys(site for site, _ in by_suspicion if site.key in lowered))
+            first_bad, tuple(dict.fromkeys(site for site, _ in by_suspicion if site.key in lowered))
         )
 
     def _expected(self, batch: int) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -192,17 +193,17 @@ class Bench:
         return self._probes_all or site.op not in opinfo.EXACT
 
     def _trace(self, batch: int) -> Trace:
-        """Of float32. The first batch's is kept, and the latest other one."""
+        """The float32 trace of a batch. The first batch's is kept, and the latest other one."""
         if batch not in self._traces:
             trace = Trace()
             self._listen(trace, [batch], "tracing float32")
-            self._traces = {**{key: each for key, each in self._traces.items() if not key}, batch: trace}
+            self._traces = {**{key: kept for key, kept in self._traces.items() if not key}, batch: trace}
         return self._traces[batch]
 
     def _in_float16(self, plan: Plan) -> list[tuple[Site, int]]:
         """The gradients among the tensors of float16 ops, each as a site and an index."""
-        lowered = _lowered(plan)
-        if not (self.subject.ends.gradients and FLOAT16 in lowered.values()):
+        lowered = lowered_types(plan)
+        if not (self.subject.endpoints.gradients and FLOAT16 in lowered.values()):
             return []
         if self._scaled is None:
             doubled = Peaks()
@@ -234,7 +235,8 @@ def _is_finite(values: np.ndarray, may_be_masked: bool) -> bool:
     return bool((finite | (values == -np.inf)).all() and finite.any(-1).all())
 
 
-def _lowered(plan: Plan) -> dict[tuple[str, str], str]:
+def lowered_types(plan: Plan) -> dict[tuple[str, str], str]:
+    """The 16-bit type of each lowered op, by its `Site.key`."""
     return {(decision.function, decision.name): decision.dtype for decision in plan.lowered}
 
 

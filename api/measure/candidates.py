@@ -1,4 +1,4 @@
-"""What `tune` returns, and how it reads."""
+"""What `tune` returns, and its printed report."""
 
 from __future__ import annotations
 
@@ -76,20 +76,20 @@ class Tuning:
         ]
         policy = self.options["policy"]
         kept = [f"{name}: {rule.compute}" for name, rule in policy.nodes.items()]
-        kept += [f"{name}: from {each.low:.3g} to {each.high:.3g}" for name, each in policy.ranges.items()]
-        keywords = ", ".join(f"{key}={each!r}" for key, each in self.options.items() if key != "policy")
+        kept += [f"{name}: from {span.low:.3g} to {span.high:.3g}" for name, span in policy.ranges.items()]
+        keywords = ", ".join(f"{key}={value!r}" for key, value in self.options.items() if key != "policy")
         chosen = f"{'Best' if self.ok else 'NOT within tolerance'}: {keywords}"
         listed = [f"  {line}" for line in kept[:_RULES_SHOWN]]
         listed += [f"  and {len(kept) - _RULES_SHOWN} more"] * (len(kept) > _RULES_SHOWN)
         ending = ", and a policy with these rules and ranges:" if kept else ""
         return "\n".join([self.heading, *table, chosen + ending, *listed, *self.notes])
 
-    def _row(self, each: Candidate) -> tuple[str, ...]:
+    def _row(self, candidate: Candidate) -> tuple[str, ...]:
         return (
-            "*" if each is self.best else "",
-            each.label,
-            f"{1000 * self.seconds / each.speedup:.4g}" if each.speedup and self.seconds else "",
-            f"{each.speedup:.2f}" if each.speedup else "",
-            f"{each.plan.flops_lowered:.0%}" if each.plan else "",
-            f"NOT within tolerance: {each.verdict}" if each.ok is False else each.verdict,
+            "*" if candidate is self.best else "",
+            candidate.label,
+            f"{1000 * self.seconds / candidate.speedup:.4g}" if candidate.speedup and self.seconds else "",
+            f"{candidate.speedup:.2f}" if candidate.speedup else "",
+            f"{candidate.plan.flops_lowered:.0%}" if candidate.plan else "",
+            f"NOT within tolerance: {candidate.verdict}" if candidate.ok is False else candidate.verdict,
         )

@@ -15,7 +15,7 @@ from castwise.graph_rewrite.graph.precision import BFLOAT16
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
 
-from . import proposal, subjects
+from . import policies, subjects
 from .bench import Bench
 from .judges import Judge, JudgeOption
 from .progress import Progress
@@ -65,18 +65,18 @@ def compare(
     clusters = compiling.is_wanted(chosen, Machine(chosen.target).device())
     # The result names the first op that is not finite in any case.
     chosen = dataclasses.replace(chosen, xla=clusters, check_finite=None)
-    request = subjects.Request(sample_inputs, targets, batch_size, bool(gradients), lists_inputs=True)
+    workload = subjects.Workload(sample_inputs, targets, batch_size, bool(gradients), lists_inputs=True)
     with Progress("compare", quiet) as progress:
-        subject = subjects.of(fn_or_model, request)
-        with contextlib.closing(Bench(subject, judged, progress, probes_all=chosen.mode.forced)) as bench:
+        subject = subjects.of(fn_or_model, workload)
+        with contextlib.closing(Bench(subject, chosen, judged, progress)) as bench:
             first = bench.trial(bench.rewrite(chosen))
             diagnosis = None if first.measurement.ok else bench.diagnose(first)
             progress.task = "searching for a policy"
-            proposed, last = collections.deque(proposal.search(bench, chosen, first, diagnosis), maxlen=1)[0]
+            proposed, last = collections.deque(policies.propose(bench, chosen, first, diagnosis), maxlen=1)[0]
     return Comparison(
         **vars(first.measurement),
         loss=subject.loss,
-        parting=diagnosis.parting if diagnosis else None,
+        parting=diagnosis.first_bad_op if diagnosis else None,
         policy=proposed,
         with_policy=last.measurement,
     )

@@ -68,7 +68,10 @@ class _Columns:
 
 
 class Difference:
-    """It is infinite if a value is not finite where float32's is. Other such values do not count."""
+    """One tensor's error against float32, summed over batches.
+
+    It is infinite if a value is not finite where float32's is. Other such values do not count.
+    """
 
     def __init__(self) -> None:
         # By the length of the last axis, which may change from batch to batch.
@@ -85,10 +88,10 @@ class Difference:
             self._unequal += int(np.sum(expected != actual)) if expected.shape == actual.shape else size
             return
         if np.iscomplexobj(expected):
-            expected, actual = (np.stack([each.real, each.imag], -1) for each in (expected, actual))
+            expected, actual = (np.stack([array.real, array.imag], -1) for array in (expected, actual))
         width = expected.shape[-1] if expected.ndim > 1 else 1
         for pieces in _pieces(expected, actual, width) if expected.size else ():
-            wanted, got = (each.astype(np.float64) for each in pieces)
+            wanted, got = (piece.astype(np.float64) for piece in pieces)
             with np.errstate(invalid="ignore"):
                 error = np.where(np.isfinite(wanted), got / scale - wanted, 0)
             if not np.isfinite(error).all():
@@ -100,12 +103,14 @@ class Difference:
 
     @property
     def squares(self) -> float:
-        return sum(each.squares for each in self._columns.values())
+        return sum(columns.squares for columns in self._columns.values())
 
     @property
     def squared_errors(self) -> float:
         return (
-            sum(float(each.errors.sum()) for each in self._columns.values()) if self.is_finite else math.inf
+            sum(float(columns.errors.sum()) for columns in self._columns.values())
+            if self.is_finite
+            else math.inf
         )
 
     @property
@@ -114,12 +119,12 @@ class Difference:
 
         For what is not a float, it is the share that differs.
         """
-        return self._worst(each.by_spread for each in self._columns.values())
+        return self._worst(columns.by_spread for columns in self._columns.values())
 
     @property
     def by_size(self) -> float:
         """The largest difference over the largest value."""
-        return self._worst(each.by_size for each in self._columns.values())
+        return self._worst(columns.by_size for columns in self._columns.values())
 
     @property
     def by_norm(self) -> float:
@@ -129,8 +134,11 @@ class Difference:
         return max([ratio(self._unequal, self._count), *errors]) if self.is_finite else math.inf
 
 
-class Choices:
-    """Each row of logits or probabilities is a distribution along the last axis. An integer is a choice."""
+class Agreement:
+    """Top-1 agreement and KL divergence, summed over batches.
+
+    Each row of logits or probabilities is a distribution along the last axis. An integer is a choice.
+    """
 
     def __init__(self) -> None:
         self.rows = self._changed = 0

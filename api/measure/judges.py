@@ -1,4 +1,4 @@
-"""Says whether a run is near enough to float32's."""
+"""Decides whether a run's results are within tolerance of float32's."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.base.amounts import percent
 from castwise.base.spelling import suggestion
-from castwise.graph_rewrite.graph import functions, opinfo
-from castwise.graph_rewrite.graph.view import node_name
+from castwise.graph_rewrite.graph import functions, opinfo, walk
+from castwise.graph_rewrite.graph.view import Graph
 
-from .distances import Choices, Difference, ratio
+from .distances import Agreement, Difference, ratio
 from .subjects import THE_LOSS, Subject
 
 JudgeOption = Union[str, Callable[..., Any], None]
@@ -25,10 +25,12 @@ ERROR, TOP1, KL = _NAMES = ("error", "top1", "kl")
 # Without a judge, this share of changed choices fails a run whose relative error is small.
 _MANY_CHOICES = 0.05
 _AFTER_LOGITS = opinfo.VIEWS | {"BiasAdd", "Add", "AddV2", "Mul", "RealDiv", "Cast", "StridedSlice"}
-_LONGEST_TAIL = 64
+_LOGITS = opinfo.MATMULS | {"Einsum", "_FusedMatMul", "Softmax", "LogSoftmax"}
 
 
 class Judge:
+    """The measure of error that the user has chosen, and its tolerances."""
+
     def __init__(self, judge: JudgeOption, tolerance: float, gradient_tolerance: float = 0.25) -> None:
         for name, value in (("tolerance", tolerance), ("gradient_tolerance", gradient_tolerance)):
             if not (isinstance(value, numbers.Real) and 0 < value < math.inf):
@@ -61,28 +63,28 @@ class Verdict(NamedTuple):
     worst_batch: int
 
 
-class Hearing:
-    """Takes one run's results batch by batch, and keeps none of them."""
+class Evaluation:
+    """Accumulates one run's errors batch by batch, without keeping its results."""
 
     def __init__(self, judge: Judge, subject: Subject) -> None:
         self._judge, self._subject = judge, subject
         self._outputs: dict[str, Difference] = collections.defaultdict(Difference)
         self._gradients: dict[str, Difference] = collections.defaultdict(Difference)
-        self._choices: dict[str, Choices] = {}
+        self._choices: dict[str, Agreement] = {}
         self._scores: list[float] = []
         self._worst = (0.0, 0)
 
     def add(self, batch: int, expected: tuple[dict, dict], actual: tuple[dict, dict], scale: float) -> None:
         """Both are outputs and gradients. Those of `actual` are `scale` times too large."""
         if not self._outputs:
-            self._choices = {label: Choices() for label in self._choosing(expected[0])}
+            self._choices = {label: Agreement() for label in self._choosing(expected[0])}
         for label, wanted in expected[0].items():
             self._outputs[label].add(wanted, actual[0][label])
         for label, wanted in expected[1].items():
             self._gradients[label].add(wanted, actual[1][label], scale)
         for label, choices in self._choices.items():
             choices.add(expected[0][label], actual[0][label])
-        errors = [*self._output_errors().values(), *(each.by_size for each in self._gradients.values())]
+        errors = [*self._output_errors().values(), *(diff.by_size for diff in self._gradients.values())]
         if max(errors) > self._worst[0]:
             self._worst = max(errors), batch
         if callable(self._judge.given) and math.isfinite(max(errors)):
@@ -95,10 +97,12 @@ class Hearing:
     def verdict(self) -> Verdict:
         errors = self._output_errors()
         gradients, choices = self._gradients.values(), self._choices.values()
-        squares = sum(each.squared_errors for each in gradients), sum(each.squares for each in gradients)
+        squares = sum(diff.squared_errors for diff in gradients), sum(diff.squares for diff in gradients)
         overall = math.sqrt(ratio(*squares))
-        changed = max((each.changed for each in choices), default=None)
-        divergence = max((each.divergence for each in choices if each.divergence is not None), default=None)
+        changed = max((choice.changed for choice in choices), default=None)
+        divergence = max(
+            (choice.divergence for choice in choices if choice.divergence is not None), default=None
+        )
         score, text = self._score(max(errors.values()), divergence)
         outputs_ok = score <= self._judge.tolerance
         if outputs_ok and self._judge.given is None and any(c.at_least > _MANY_CHOICES for c in choices):
@@ -112,10 +116,10 @@ class Hearing:
             text,
             errors,
             overall if gradients else None,
-            {label: each.by_norm for label, each in self._gradients.items()},
+            {label: diff.by_norm for label, diff in self._gradients.items()},
             None if changed is None else 1 - changed,
             divergence,
-            min((each.rows for each in choices), default=0),
+            min((choice.rows for choice in choices), default=0),
             self._worst[1],
         )
 
@@ -123,7 +127,7 @@ class Hearing:
         """A loss is a total over its examples, so it has no spread across them."""
         loss = next(iter(self._outputs)) if self._subject.loss == THE_LOSS else None
         return {
-            label: each.by_size if label == loss else each.by_spread for label, each in self._outputs.items()
+            label: diff.by_size if label == loss else diff.by_spread for label, diff in self._outputs.items()
         }
 
     def _score(self, error: float, divergence: float | None) -> tuple[float, str]:
@@ -131,7 +135,7 @@ class Hearing:
         if math.isinf(error) or judge in (None, ERROR):
             return error, f"error {percent(error)}"
         if judge == TOP1:
-            worst = max(self._choices.values(), key=lambda each: each.at_most)
+            worst = max(self._choices.values(), key=lambda choice: choice.at_most)
             return (
                 worst.at_most,
                 f"top-1 {1 - worst.changed:.1%} (on other data {1 - worst.at_most:.1%} or more)",
@@ -143,7 +147,11 @@ class Hearing:
 
     def _choosing(self, outputs: dict[str, Any]) -> list[str]:
         """The outputs to take choices from. A judge that needs some takes the first that will do."""
-        graph_def, tensors, judge = self._subject.graph_def, self._subject.ends.outputs, self._judge.given
+        graph_def, tensors, judge = (
+            self._subject.graph_def,
+            self._subject.endpoints.outputs,
+            self._judge.given,
+        )
         kinds = {label: np.asarray(value).dtype.kind for label, value in outputs.items()}
         rows = [
             label
@@ -163,8 +171,8 @@ class Hearing:
         return (chosen or rows)[:1]
 
     def _own_score(self, judge: Callable[..., Any], batch: int, expected: dict, actual: dict) -> float:
-        structure = self._subject.ends.structure
-        arguments = [tf.nest.map_structure(each.get, structure) for each in (expected, actual)]
+        structure = self._subject.endpoints.structure
+        arguments = [tf.nest.map_structure(results.get, structure) for results in (expected, actual)]
         try:
             parameters = inspect.signature(judge).parameters if inspect.isroutine(judge) else ()
             extra = {"batch": self._subject.batches[batch]} if "batch" in parameters else {}
@@ -184,20 +192,15 @@ def _name(judge: Any) -> str:
 
 
 def _holds_logits(graph_def: GraphDef, tensor: str) -> bool:
-    """Whether it comes straight from a softmax or a matrix product. A convolution may give an image."""
-    nodes = {node.name: node for node in graph_def.node}
+    """Whether it comes straight from a softmax or a matmul. A convolution may give an image."""
     library = {function.signature.name: function for function in graph_def.library.function}
-    for _ in range(_LONGEST_TAIL):
-        node = nodes.get(node_name(tensor))
-        if node is None:
-            break
-        callee = library.get(functions.plainly_called(node)[0])
-        if callee:
-            port = int(tensor.rpartition(":")[2]) if ":" in tensor else 0
-            tensor = callee.ret[callee.signature.output_arg[port].name]
-            nodes = {each.name: each for each in callee.node_def}
-        elif node.op in _AFTER_LOGITS:
-            tensor = node.input[0]
-        else:
-            return "MatMul" in node.op or node.op in ("Einsum", "Softmax", "LogSoftmax")
+    signatures = {name: function.signature for name, function in library.items()}
+    result = Graph(graph_def.node, signatures).tensor(tensor)
+    while result:
+        result = walk.skip(result, _AFTER_LOGITS)
+        callee = library.get(functions.plainly_called(result.node.proto)[0])
+        if callee is None:
+            return result.node.op in _LOGITS
+        body = Graph(functions.to_nodes(callee, signatures), signatures)
+        result = [node for node in body.by_name.values() if node.op == "_Retval"][result.port].inputs[0]
     return False

@@ -1,4 +1,4 @@
-"""Shows a Python function the floats that each op computes, in branches, loops and functions too."""
+"""Instruments a graph so that Python sees the floats that each op computes, in control flow and calls too."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.graph_rewrite.graph import functions, opinfo, precision, view
+from castwise.graph_rewrite.graph import functions, opinfo, precision
 from castwise.graph_rewrite.graph.linking import original_name
 from castwise.graph_rewrite.graph.marks import REWRITTEN
-from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.rewrite.builder import Builder
 
 _OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
 
@@ -29,7 +30,7 @@ class Site(NamedTuple):
 
     @property
     def key(self) -> tuple[str, str]:
-        """How a plan knows it."""
+        """What identifies it in a plan."""
         return self.function, self.name
 
 
@@ -62,11 +63,9 @@ class Probed:
         self.graph_def.node.extend(self._body(graph_def.node, "", ()))
 
     def _body(self, protos: Iterable[NodeDef], path: str, stack: tuple[str, ...]) -> list[NodeDef]:
-        graph = Graph(protos, self._signatures)
-        names, nodes = Names(graph.by_name), []
-        for node in graph:
-            proto = view.copy(node.proto)
-            nodes.append(proto)
+        build = Builder(Graph(protos, self._signatures))
+        for node in build.graph:
+            proto = build.edit(node.name)
             if "parallel_iterations" in proto.attr:
                 proto.attr["parallel_iterations"].i = 1
             if node.op in self._library:
@@ -75,10 +74,10 @@ class Probed:
                 for reference in functions.references(proto):
                     reference.name = self._callee(reference.name, f"{path}{node.name}/", stack)
             elif _shown_results(node):
-                function = stack[-1] if stack else ""
-                site = Site(path, original_name(function), node.name, node.op)
-                nodes += self._probe(node, proto, site, names) if self._watches(site) else []
-        return nodes
+                site = Site(path, original_name(stack[-1] if stack else ""), node.name, node.op)
+                if self._watches(site):
+                    self._probe(build, node, site)
+        return build.nodes()
 
     def _callee(self, name: str, path: str, stack: tuple[str, ...]) -> str:
         """A copy for this caller alone, so that its values are not mixed up with another's."""
@@ -93,28 +92,20 @@ class Probed:
         self.graph_def.library.function.extend([copy])
         return str(copy.signature.name)
 
-    def _probe(self, node: Node, proto: NodeDef, site: Site, names: Names) -> list[NodeDef]:
-        """Renames `proto`, and gives its name to an op that hands its results on after the probe."""
-        proto.name = names.fresh(f"{node.name}/probed")
-        results = _shown_results(node)
-        inputs = node.data() if self._with_inputs else []
-
-        # The control input keeps the constant in the op's loop frame.
-        index = NodeDef(name=names.fresh(f"{node.name}/site"), op="Const", input=[f"^{proto.name}"])
-        index.attr["dtype"].type = index.attr["value"].tensor.dtype = types_pb2.DT_INT32
-        index.attr["value"].tensor.int_val.append(len(self._sites))
+    def _probe(self, build: Builder, node: Node, site: Site) -> None:
+        """Renames the node, and gives its name to an op that hands its results on after the probe."""
+        probed = build.names.fresh(f"{node.name}/probed")
+        build.rename(node.name, probed)
+        build.at(node, frame=probed, final=False)
+        outputs = [f"{probed}:{tensor.port}" for tensor in node.outputs]
+        results, inputs = _shown_results(node), node.data() if self._with_inputs else []
+        arguments = [len(self._sites), *(outputs[tensor.port] for tensor in results), *inputs]
         self._sites.append((site, len(results)))
-
-        probe = NodeDef(name=names.fresh(f"{node.name}/probe"), op="PyFunc", input=[index.name])
-        probe.input.extend([*(f"{proto.name}:{t.port}" for t in results), *(t.name for t in inputs)])
-        probe.attr["token"].s = self._token
-        probe.attr["Tin"].list.type.extend([types_pb2.DT_INT32, *(t.slot.dtype for t in results + inputs)])
-        probe.attr["Tout"].list.SetInParent()
-
-        after = NodeDef(name=node.name, op="IdentityN", device=proto.device)
-        after.input.extend([*(f"{proto.name}:{t.port}" for t in node.outputs), f"^{probe.name}"])
-        after.attr["T"].list.type.extend(t.slot.dtype for t in node.outputs)
-        return [index, probe, after]
+        types = [types_pb2.DT_INT32, *map(build.dtype, results + inputs)]
+        probe = build.op("PyFunc", arguments, token=self._token, Tin=types, Tout=[])
+        # Python runs on the host, wherever the op does.
+        build.edit(probe).device = ""
+        build.op("IdentityN", outputs, name=node.name, after=[probe], T=[*map(build.dtype, node.outputs)])
 
 
 def _shown_results(node: Node) -> list[Tensor]:

@@ -96,16 +96,20 @@ class Sandbox:
 
     def run(self, batch: int, scale: float = 1.0) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outputs and the scaled gradients, from the subject's state."""
-        subject, ends = self._subject, self._subject.ends
+        subject, endpoints = self._subject, self._subject.endpoints
         self.reset()
         values = self.repeat(subject.fetches, batch, scale)
-        return dict(zip(ends.outputs, values)), dict(zip(ends.gradients, values[len(ends.outputs) :]))
+        return dict(zip(endpoints.outputs, values)), dict(
+            zip(endpoints.gradients, values[len(endpoints.outputs) :])
+        )
 
     def repeat(self, fetches: Sequence[str], batch: int, scale: float) -> list[Any]:
         """Goes on from the last run's state."""
         subject = self._subject
         try:
-            return list(self._session.run(list(fetches), {**subject.feeds[batch], subject.ends.scale: scale}))
+            return list(
+                self._session.run(list(fetches), {**subject.feeds[batch], subject.endpoints.scale: scale})
+            )
         except (tf.errors.InvalidArgumentError, ValueError) as error:
             cause = getattr(error, "message", str(error)).strip()
             raise ValueError(

@@ -1,4 +1,4 @@
-"""A saved model and an .npz file of its inputs, as a subject."""
+"""Makes a subject of a saved model and an .npz file of its inputs, for `castwise tune`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from castwise.graph_rewrite.graph.view import Graph, Names, node_name
 from castwise.model_files import Model
 
 from . import batches, subjects
-from .subjects import Ends, Subject
+from .subjects import Endpoints, Subject
 
 LARGEST_DATA = 2 << 30
 _USUAL_BATCH = 32
@@ -30,7 +30,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             size = sum(member.file_size for member in archive.infolist())
         if size <= LARGEST_DATA:
             with np.load(path, allow_pickle=False) as arrays:
-                return {name: each for name, each in arrays.items() if isinstance(each, np.ndarray)}
+                return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
     except _NOT_ARRAYS as error:
         raise ValueError(
             f"{path} cannot be read ({error}): write it with numpy.savez, from plain arrays"
@@ -43,14 +43,14 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 def subject_of(
     model: Model, name: str, arrays: dict[str, np.ndarray], signature: str | None, batch_size: int | None
 ) -> Subject:
-    inputs, outputs = _ends_of(model, signature)
+    inputs, outputs = _endpoints_of(model, signature)
     nodes = {node.name: node for node in model.graph_def.node}
     specs = {label: _spec(nodes[node_name(tensor)]) for label, tensor in inputs.items()}
     fixed = [spec.shape[0] for spec in specs.values() if spec.shape.rank and spec.shape.as_list()[0]]
     size = batch_size if batch_size is not None else int(fixed[0]) if fixed else _USUAL_BATCH
     given = batches.read(_matched(arrays, specs), size)
     # A graph with a fixed batch size cannot take the rows that are left over.
-    given = [each for each in given if not fixed or batches.shapes(each) == batches.shapes(given[0])]
+    given = [batch for batch in given if not fixed or batches.shapes(batch) == batches.shapes(given[0])]
     for label, spec in specs.items():
         if not spec.shape.is_compatible_with(given[0][label].shape):
             raise ValueError(
@@ -59,27 +59,29 @@ def subject_of(
             )
     described = model.meta_graph
     assets = {
-        each.tensor_info.name: str(model.assets[Path("assets")] / each.filename)
-        for each in (described.asset_file_def if described else ())
+        asset.tensor_info.name: str(model.assets[Path("assets")] / asset.filename)
+        for asset in (described.asset_file_def if described else ())
     }
-    feeds = [{**assets, **{inputs[label]: each for label, each in batch.items()}} for batch in given]
+    feeds = [{**assets, **{inputs[label]: array for label, array in batch.items()}} for batch in given]
     setup = model.outputs[-1:] if described and model.outputs else []
     graph_def = graph_state.pruned(model.graph_def, [*outputs.values(), *feeds[0], *setup])
     scale = graph_def.node.add(name=Names(nodes).fresh("castwise_scale"), op="Placeholder")
     scale.attr["dtype"].type = tf.float32.as_datatype_enum
     scale.attr["shape"].shape.unknown_rank = True
-    ends = Ends(outputs, {}, f"{scale.name}:0", "it is a saved model")
+    endpoints = Endpoints(outputs, {}, f"{scale.name}:0", "it is a saved model")
     return subjects.in_float32(
-        Subject(name, graph_def, ends, feeds, given, {}, setup, batches.shapes(given[0]))
+        Subject(name, graph_def, endpoints, feeds, given, {}, setup, batches.shapes(given[0]))
     )
 
 
-def _ends_of(model: Model, signature: str | None) -> tuple[dict[str, str], dict[str, str]]:
+def _endpoints_of(model: Model, signature: str | None) -> tuple[dict[str, str], dict[str, str]]:
     """The input and output tensors, by the names that the user knows."""
     if model.meta_graph is None:
         if signature:
             raise ValueError("a frozen graph has no signatures: name its outputs with --outputs")
-        functions = {each.signature.name: each.signature for each in model.graph_def.library.function}
+        functions = {
+            function.signature.name: function.signature for function in model.graph_def.library.function
+        }
         graph = Graph(model.graph_def.node, functions, fetches=None)
         last = sorted(node.name for node in graph.fetched if node.outputs and node.inputs)
         outputs = {name: name if ":" in name else f"{name}:0" for name in model.outputs or last}
@@ -92,7 +94,7 @@ def _ends_of(model: Model, signature: str | None) -> tuple[dict[str, str], dict[
             f"there is no signature {key!r}: pass --signature with one of {', '.join(sorted(known))}"
         )
     inputs, outputs = (
-        {k: v.name for k, v in sorted(each.items())} for each in (known[key].inputs, known[key].outputs)
+        {k: v.name for k, v in sorted(infos.items())} for infos in (known[key].inputs, known[key].outputs)
     )
     if not all((*inputs.values(), *outputs.values())):
         raise ValueError(f"the signature {key!r} has a sparse or ragged tensor: call castwise.tune in Python")

@@ -25,8 +25,8 @@ _SCOPE = "castwise_compare"
 THE_LOSS = "the loss"
 
 
-class Ends(NamedTuple):
-    """Tensors' names, by the labels that the report gives them."""
+class Endpoints(NamedTuple):
+    """The names of a subject's results and gradients, by the labels that the report gives them."""
 
     outputs: dict[str, str]
     gradients: dict[str, str]
@@ -39,9 +39,11 @@ class Ends(NamedTuple):
 
 @dataclass
 class Subject:
+    """A self-contained copy of the computation to measure, with its data and its state."""
+
     name: str
     graph_def: GraphDef
-    ends: Ends
+    endpoints: Endpoints
     # Each batch's feeds, and the batch as the user gave it.
     feeds: list[dict[str, Any]]
     batches: Sequence[Any]
@@ -56,14 +58,16 @@ class Subject:
 
     @property
     def loss(self) -> str:
-        return self.ends.loss
+        return self.endpoints.loss
 
     @property
     def fetches(self) -> list[str]:
-        return [*self.ends.outputs.values(), *self.ends.gradients.values()]
+        return [*self.endpoints.outputs.values(), *self.endpoints.gradients.values()]
 
 
-class Request(NamedTuple):
+class Workload(NamedTuple):
+    """The user's data, and what to compute on it."""
+
     data: Any
     targets: Any = None
     batch_size: int | None = None
@@ -75,18 +79,18 @@ class Request(NamedTuple):
     updates: bool = False
 
 
-def of(given: Any, request: Request) -> Subject:
+def of(given: Any, workload: Workload) -> Subject:
     is_model = hasattr(given, "fit") and hasattr(given, "call")
-    if request.targets is not None and not is_model:
+    if workload.targets is not None and not is_model:
         raise TypeError(
             "targets are for a Keras model; a function takes them as an argument and returns its loss"
         )
     if is_model:
-        subject = _of_model(given, request)
+        subject = _of_model(given, workload)
     elif callable(given):
-        subject = _of_function(getattr(given, "python_function", given), request)
+        subject = _of_function(getattr(given, "python_function", given), workload)
     elif tf.nest.flatten(given) and all(map(_is_graph_tensor, tf.nest.flatten(given))):
-        subject = _of_tensors(given, request)
+        subject = _of_tensors(given, workload)
     else:
         raise TypeError(
             f"expected a function, a Keras model or a graph's tensors, not {type(given).__name__}"
@@ -111,27 +115,29 @@ def _is_graph_tensor(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and not internals.is_eager(value)
 
 
-def _of_function(function: Callable[..., Any], request: Request) -> Subject:
+def _of_function(function: Callable[..., Any], workload: Workload) -> Subject:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:
         parameters = [inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)]
-    named = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    fewest = sum(each.default is each.empty for each in named)
-    most = math.inf if any(each.kind is each.VAR_POSITIONAL for each in parameters) else len(named)
+    named = [
+        param for param in parameters if param.kind in (param.POSITIONAL_ONLY, param.POSITIONAL_OR_KEYWORD)
+    ]
+    fewest = sum(param.default is param.empty for param in named)
+    most = math.inf if any(param.kind is param.VAR_POSITIONAL for param in parameters) else len(named)
 
     def takes(count: int) -> bool | None:
         return True if count == fewest > 1 else None if fewest <= count <= most else False
 
-    given = batches.read(request.data, request.batch_size, takes, request.lists_inputs)
+    given = batches.read(workload.data, workload.batch_size, takes, workload.lists_inputs)
     arguments = [tuple(batch) if isinstance(batch, (tuple, list)) else (batch,) for batch in given]
     name = getattr(function, "__name__", type(function).__name__)
-    return _traced(function, arguments, given, name, None, request)
+    return _traced(function, arguments, given, name, None, workload)
 
 
-def _of_model(model: Any, request: Request) -> Subject:
+def _of_model(model: Any, workload: Workload) -> Subject:
     has_loss, inputs = bool(getattr(model, "loss", None)), getattr(model, "inputs", None)
-    if request.targets is not None and not has_loss:
+    if workload.targets is not None and not has_loss:
         raise ValueError(f"targets need a loss: compile the model {model.name!r} with one, or leave them out")
 
     def takes(count: int) -> bool | None:
@@ -141,19 +147,19 @@ def _of_model(model: Any, request: Request) -> Subject:
         predictions = model(x, training=True)
         return _Trained(keras_model.compiled_loss(model, x, y, predictions, *weights), predictions)
 
-    given = batches.read(request.data, request.batch_size, takes, request.lists_inputs, request.targets)
+    given = batches.read(workload.data, workload.batch_size, takes, workload.lists_inputs, workload.targets)
     # As in `fit`, a dataset's tuples are inputs, targets and weights.
     is_labelled = isinstance(given[0], tuple) and len(given[0]) in (2, 3)
-    if is_labelled and request.targets is None and not batches.is_stream(request.data):
+    if is_labelled and workload.targets is None and not batches.is_stream(workload.data):
         fits = takes(len(given[0]))
-        is_labelled = not (request.lists_inputs or not has_loss) if fits is None else not fits
-    elif is_labelled and request.targets is None:
+        is_labelled = not (workload.lists_inputs or not has_loss) if fits is None else not fits
+    elif is_labelled and workload.targets is None:
         is_labelled = not (takes(len(given[0])) and not tf.nest.is_nested(given[0][0]) and not has_loss)
-    if is_labelled and has_loss and request.gradients is not False:
-        subject = _traced(step, given, given, model.name, model, request._replace(gradients=True))
+    if is_labelled and has_loss and workload.gradients is not False:
+        subject = _traced(step, given, given, model.name, model, workload._replace(gradients=True))
     else:
         arguments = [batch[:1] if is_labelled else (batch,) for batch in given]
-        subject = _traced(lambda x: model(x, training=False), arguments, given, model.name, model, request)
+        subject = _traced(lambda x: model(x, training=False), arguments, given, model.name, model, workload)
     subject.is_model = True
     return subject
 
@@ -169,7 +175,7 @@ def _traced(
     given: Sequence[Any],
     name: str,
     model: Any,
-    request: Request,
+    workload: Workload,
 ) -> Subject:
     """`calls` has the arguments that are made of each of the `given` batches."""
     arguments, leaves = calls[0], tf.nest.flatten(calls[0])
@@ -178,8 +184,8 @@ def _traced(
     arrays = {index: column for index, column in enumerate(columns) if isinstance(column[0], np.ndarray)}
     in_session = not tf.executing_eagerly()
     outer = v1.get_default_graph()
-    gradients, ends, updates = request.gradients, [], []
-    optimizer = _copy_of_optimizer(model) if request.updates and not in_session else None
+    gradients, endpoints, updates = workload.gradients, [], []
+    optimizer = _copy_of_optimizer(model) if workload.updates and not in_session else None
 
     @tf.autograph.experimental.do_not_convert
     def packed(tensors: Sequence[tf.Tensor]) -> Any:
@@ -194,7 +200,7 @@ def _traced(
             variables = (
                 model.trainable_weights if model is not None else outer.get_collection("trainable_variables")
             )
-            ends.append(_ends(results, scale, variables, tf.gradients, gradients))
+            endpoints.append(_endpoints(results, scale, variables, tf.gradients, gradients))
             return
         variables = model.trainable_weights if model is not None else tape.watched_variables()
         pairs: list[tuple[Any, Any]] = []
@@ -204,7 +210,7 @@ def _traced(
             pairs.extend(pair for pair in zip(found, variables) if pair[0] is not None)
             return found
 
-        ends.append(_ends(results, scale, variables, differentiate, gradients))
+        endpoints.append(_endpoints(results, scale, variables, differentiate, gradients))
         if optimizer and pairs:
             optimizer.apply_gradients(pairs)
             updates.append(True)
@@ -227,8 +233,8 @@ def _traced(
     graph_def, captured, state = captures.detach(graph, session)
     names = [tensor.name for tensor in graph.inputs[1 : 1 + len(arrays)]]
     feeds = [{**captured, **dict(zip(names, row))} for row in zip(*arrays.values())] or [captured]
-    subject = Subject(name, graph_def, ends[-1], feeds, given, state, shapes=batches.shapes(given[0]))
-    results = list(subject.ends.outputs.values()) if updates[-1] else subject.fetches
+    subject = Subject(name, graph_def, endpoints[-1], feeds, given, state, shapes=batches.shapes(given[0]))
+    results = list(subject.endpoints.outputs.values()) if updates[-1] else subject.fetches
     subject.step = _as_one_call(graph_def, results, [*graph.control_outputs, *(t.op for t in graph.inputs)])
     return subject
 
@@ -258,14 +264,14 @@ def _copy_of_optimizer(model: Any) -> Any:
 
 
 def _common_shape(arrays: Sequence[np.ndarray]) -> list[int | None]:
-    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(each.shape for each in arrays))]
+    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(array.shape for array in arrays))]
 
 
 def _dtype(array: np.ndarray) -> tf.DType:
     return tf.string if array.dtype.kind in "OSU" else tf.as_dtype(array.dtype)
 
 
-def _of_tensors(tensors: Any, request: Request) -> Subject:
+def _of_tensors(tensors: Any, workload: Workload) -> Subject:
     graph = tf.nest.flatten(tensors)[0].graph
 
     def by_name(feed_dict: Any) -> dict[str, np.ndarray]:
@@ -274,8 +280,10 @@ def _of_tensors(tensors: Any, request: Request) -> Subject:
         fed = {graph.as_graph_element(key): value for key, value in feed_dict.items()}
         return {key.name: np.asarray(value, key.dtype.as_numpy_dtype) for key, value in fed.items()}
 
-    is_one = not (isinstance(request.data, list) or batches.is_stream(request.data))
-    feeds = batches.read(by_name(request.data) if is_one else map(by_name, request.data), request.batch_size)
+    is_one = not (isinstance(workload.data, list) or batches.is_stream(workload.data))
+    feeds = batches.read(
+        by_name(workload.data) if is_one else map(by_name, workload.data), workload.batch_size
+    )
     collections = ["trainable_variables", "while_context", "cond_context"]
     with graph.as_default():
         exported = v1.train.export_meta_graph(collection_list=collections)
@@ -284,20 +292,22 @@ def _of_tensors(tensors: Any, request: Request) -> Subject:
         v1.train.import_meta_graph(exported)
         results = tf.nest.map_structure(lambda tensor: copy.get_tensor_by_name(tensor.name), tensors)
         scale = v1.placeholder(tf.float32, [], name=f"{_SCOPE}_scale")
-        ends = _ends(results, scale, v1.trainable_variables(), tf.gradients, request.gradients)
-    needed = [*ends.outputs.values(), *ends.gradients.values(), ends.scale, *feeds[0]]
+        endpoints = _endpoints(results, scale, v1.trainable_variables(), tf.gradients, workload.gradients)
+    needed = [*endpoints.outputs.values(), *endpoints.gradients.values(), endpoints.scale, *feeds[0]]
     graph_def = graph_state.pruned(copy.as_graph_def(), needed)
     shapes = {node_name(name): shape for name, shape in batches.shapes(feeds[0]).items()}
-    return Subject("graph", graph_def, ends, feeds, feeds, captures.state_of(graph_def, graph), shapes=shapes)
+    return Subject(
+        "graph", graph_def, endpoints, feeds, feeds, captures.state_of(graph_def, graph), shapes=shapes
+    )
 
 
-def _ends(
+def _endpoints(
     results: Any,
     scale: tf.Tensor,
     variables: Sequence[Any],
     differentiate: Callable[..., Any],
     wanted: bool | None,
-) -> Ends:
+) -> Endpoints:
     outputs: dict[str, tf.Tensor] = {}
     structure = _labelled(results, outputs)
     if not outputs:
@@ -308,7 +318,7 @@ def _ends(
     has_loss = first.dtype == tf.float32 and (first.shape.ndims == 0 or label == "loss")
     with tf.name_scope(_SCOPE):
         if not (has_loss if wanted is None else wanted):
-            return Ends(_fetchable(outputs), {}, scale.name, "they were not asked for", structure)
+            return Endpoints(_fetchable(outputs), {}, scale.name, "they were not asked for", structure)
         if has_loss:
             loss, floats, seeds = THE_LOSS, [first], [tf.ones_like(first) * scale]
         else:
@@ -330,7 +340,7 @@ def _ends(
     if not labelled and loss in (THE_LOSS, "a stand-in loss"):
         loss = "no float32 result depends on a trainable variable"
     with tf.name_scope(_SCOPE):
-        return Ends(_fetchable(outputs), _fetchable(labelled), scale.name, loss, structure)
+        return Endpoints(_fetchable(outputs), _fetchable(labelled), scale.name, loss, structure)
 
 
 def _random_direction(output: tf.Tensor) -> tf.Tensor:

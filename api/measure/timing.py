@@ -21,12 +21,14 @@ from .subjects import Subject
 
 _SHORTEST_SAMPLE, _LONG_RUN = 0.02, 1.0
 _FEWEST_ROUNDS, _FEWEST_IN_DOUBT, _MOST_ROUNDS = 3, 7, 60
-_SECONDS_PER_DUEL = 4.0
+_SECONDS_PER_PAIR = 4.0
 # A later candidate must be this much faster, so that noise does not choose.
 MARGIN = 1.02
 
 
 class Runner:
+    """A subject in a session with the given options, ready to be timed."""
+
     def __init__(self, subject: Subject, options: Options, scale: float) -> None:
         """Runs the first batch, which optimises and compiles the graph."""
         base = ConfigProto(allow_soft_placement=True)
@@ -55,18 +57,18 @@ class Runner:
         return min(times)
 
 
-def duel(holder: Runner, challenger: Runner, progress: Progress) -> tuple[float, float]:
-    """The holder's seconds, and how many times faster the challenger is: medians of interleaved rounds."""
+def time_pair(baseline: Runner, candidate: Runner, progress: Progress) -> tuple[float, float]:
+    """Returns the baseline's seconds and the candidate's speed-up, as medians of interleaved rounds."""
     ratios: list[float] = []
     times, start = [], time.perf_counter()
     while len(ratios) < _MOST_ROUNDS:
         progress.step(f"timing, round {len(ratios) + 1}")
-        order = (holder, challenger) if len(ratios) % 2 else (challenger, holder)
+        order = (baseline, candidate) if len(ratios) % 2 else (candidate, baseline)
         seconds = {runner: runner.seconds() for runner in order}
-        times.append(seconds[holder])
-        ratios.append(seconds[holder] / seconds[challenger])
-        # Of three long steps, a busy machine or the challenger's warming up can spoil two.
-        is_over = len(ratios) >= _FEWEST_IN_DOUBT and time.perf_counter() - start > _SECONDS_PER_DUEL
+        times.append(seconds[baseline])
+        ratios.append(seconds[baseline] / seconds[candidate])
+        # Of three long steps, a busy machine or the candidate's warming up can spoil two.
+        is_over = len(ratios) >= _FEWEST_IN_DOUBT and time.perf_counter() - start > _SECONDS_PER_PAIR
         if is_over or (len(ratios) >= _FEWEST_ROUNDS and _is_clear(ratios)):
             break
     return statistics.median(times), statistics.median(ratios)

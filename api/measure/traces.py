@@ -1,4 +1,4 @@
-"""What is remembered of each op's values in a run."""
+"""Summaries of each op's values in a run, small enough to keep."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LONG_LOOP = 32
 
 
 class Sketch(NamedTuple):
-    """One tensor at one time."""
+    """A summary of one tensor's value in one execution of its op."""
 
     size: int
     non_finite: int

@@ -17,7 +17,7 @@ from .bench import Bench
 from .candidates import Tuning
 from .judges import Judge, JudgeOption
 from .progress import Progress
-from .search import Contest
+from .search import Search
 
 
 @table.entry_point
@@ -66,8 +66,8 @@ def tune(
     """
     backends.require_tensorflow("tune", model_or_fn)
     given, judged = from_keywords(locals()), Judge(judge, tolerance, gradient_tolerance)
-    request = subjects.Request(data, targets, batch_size, gradients, updates=True)
-    result = run(lambda: subjects.of(model_or_fn, request), given, judged, budget, quiet)
+    workload = subjects.Workload(data, targets, batch_size, gradients, updates=True)
+    result = run(lambda: subjects.of(model_or_fn, workload), given, judged, budget, quiet)
     if not quiet:
         print(result)
     return result
@@ -81,13 +81,13 @@ def run(
     quiet: bool,
     unavailable: tuple[str, ...] = (),
 ) -> Tuning:
-    """`unavailable` names the stages that will not run where the settings are used."""
+    """Tunes a subject. `unavailable` names the stages that will not run where the settings are used."""
     if budget is not None and not (isinstance(budget, numbers.Real) and budget > 0):
         raise ValueError(f"budget must be a number of seconds above zero, or None, not {budget!r}")
     with Progress("tune", quiet, math.inf if budget is None else budget) as progress:
-        bench = Bench(make_subject(), judge, progress, probes_all=given.mode.forced)
+        bench = Bench(make_subject(), given, judge, progress)
         with contextlib.closing(bench):
-            result = Contest(bench, given, unavailable).run()
+            result = Search(bench, given, unavailable).run()
     if not result.ok:
         notices.warn(f"tune has found no settings in {given.precision_mode} that are within tolerance")
     return result

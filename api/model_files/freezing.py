@@ -127,7 +127,7 @@ class _Freezer:
             is_condition = is_loop and reference.name == node.attr("cond").func.name
             reference.name, returned = self._specialise(reference.name, passed)
             results += [] if is_condition else [returned]
-        if any(each != (passed if is_loop else results[0]) for each in results):
+        if any(result != (passed if is_loop else results[0]) for result in results):
             self.written.update(variable.name for variable in passed.values())
             return {}
         for index, variable in passed.items():

@@ -39,10 +39,8 @@ def read(folder: Path, whole: bool = False) -> Model:
     described = _description(original)
     if not described.signature_def:
         raise ModelError("it has no signatures; save it with `signatures=`, or with Keras's `model.export`")
-    signatures = {
-        key: _tensors(each.outputs.values()) for key, each in sorted(described.signature_def.items())
-    }
-    inputs = [name for each in described.signature_def.values() for name in _tensors(each.inputs.values())]
+    signatures = {key: _tensors(sig.outputs.values()) for key, sig in sorted(described.signature_def.items())}
+    inputs = [name for sig in described.signature_def.values() for name in _tensors(sig.inputs.values())]
     inputs += [asset.tensor_info.name for asset in described.asset_file_def]
     outputs = [name for names in signatures.values() for name in names]
     for asset in described.asset_file_def:
@@ -88,7 +86,7 @@ def _meta_graph(folder: Path) -> MetaGraphDef:
         raise ModelError(f"{file.name} is truncated, or is not a SavedModel's")
     if len(saved.meta_graphs) == 1:
         return saved.meta_graphs[0]
-    by_tags = {",".join(sorted(each.meta_info_def.tags)): each for each in saved.meta_graphs}
+    by_tags = {",".join(sorted(meta.meta_info_def.tags)): meta for meta in saved.meta_graphs}
     if "serve" not in by_tags:
         raise ModelError(f"none of its graphs has just the tag 'serve': {'; '.join(by_tags)}")
     serving = by_tags.pop("serve")
@@ -106,7 +104,7 @@ def _description(original: MetaGraphDef) -> MetaGraphDef:
             described.signature_def[key].CopyFrom(signature)
     if not described.asset_file_def and _ASSET_COLLECTION in original.collection_def:
         packed = original.collection_def[_ASSET_COLLECTION].any_list.value
-        described.asset_file_def.extend(AssetFileDef.FromString(each.value) for each in packed)
+        described.asset_file_def.extend(AssetFileDef.FromString(asset.value) for asset in packed)
     return described
 
 

@@ -79,7 +79,7 @@ def broadcast_keras_model(model: Any, root_rank: int = 0) -> Any:
         yield
         if pending:
             _send_now(
-                [each for layer in keras_model.layers_of(pending.pop())[1:] for each in layer.weights],
+                [weight for layer in keras_model.layers_of(pending.pop())[1:] for weight in layer.weights],
                 root_rank,
             )
 
@@ -104,7 +104,7 @@ def npu_broadcast_scope_wrapper(strategy: Any) -> Any:
 
         with strategy.scope() as entered, tf.variable_creator_scope(note):
             yield entered
-        _send_now([each for each in made if each.trainable], 0)
+        _send_now([variable for variable in made if variable.trainable], 0)
 
     return types.SimpleNamespace(scope=scope)
 
@@ -120,7 +120,7 @@ def _weights(model: Any) -> list[Any]:
 
 
 def _sent(variables: Iterable[Any], root: int) -> Any:
-    distinct = {id(each): each for each in variables if collectives.can_send(each)}
+    distinct = {id(variable): variable for variable in variables if collectives.can_send(variable)}
     return tf_compat.group(collectives.from_root(list(distinct.values()), root) if cluster.size() > 1 else [])
 
 

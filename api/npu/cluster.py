@@ -47,7 +47,7 @@ def rank() -> int:
 def neighbours() -> list[int]:
     """The ranks on this machine."""
     hosts = [address.rpartition(":")[0] for address in _addresses()] if size() > 1 else [""]
-    return [each for each, host in enumerate(hosts) if host == hosts[rank()]]
+    return [peer for peer, host in enumerate(hosts) if host == hosts[rank()]]
 
 
 def cpu() -> str:

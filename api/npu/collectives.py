@@ -47,7 +47,7 @@ def place(group: str) -> int:
 
 def summed(tensors: Sequence[Any], group: str = WORLD) -> list[tf.Tensor]:
     """Tensors of one type travel as one, since each message has a fixed cost."""
-    results = [tf.convert_to_tensor(each) for each in tensors]
+    results = [tf.convert_to_tensor(tensor) for tensor in tensors]
     if len(members(group)) == 1:
         return results
     by_type = collections.defaultdict(list)
@@ -70,7 +70,7 @@ def summed(tensors: Sequence[Any], group: str = WORLD) -> list[tf.Tensor]:
 def gathered(tensors: Sequence[Any], group: str = WORLD) -> list[tf.Tensor]:
     """Every rank's rows, in the order of the ranks. The tensors have as many rows as each other."""
     own, count = place(group), len(members(group))
-    tensors = [tf.convert_to_tensor(each) for each in tensors]
+    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     if count == 1:
         return tensors
     (rows,) = summed([tf.one_hot(own, count, tf.shape(tensors[0])[0], 0)], group)
@@ -83,7 +83,7 @@ def gathered(tensors: Sequence[Any], group: str = WORLD) -> list[tf.Tensor]:
         spread.append(
             tf.pad(tensor, tf.concat([first_axis, tf.zeros([tf.rank(tensor) - 1, 2], tf.int32)], 0))
         )
-    results = [each[:total] for each in summed(spread, group)]
+    results = [tensor[:total] for tensor in summed(spread, group)]
     for result, tensor in zip(results, tensors):
         result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
     return results
@@ -98,22 +98,22 @@ def reduced(values: Sequence[Any], reduction: str, group: str = WORLD) -> list[A
         return results
     if reduction not in ("sum", "mean"):
         return [
-            each if each is None else REDUCTIONS[reduction](gathered([[each]], group)[0], 0)
-            for each in values
+            value if value is None else REDUCTIONS[reduction](gathered([[value]], group)[0], 0)
+            for value in values
         ]
 
     def finished(total: tf.Tensor) -> tf.Tensor:
         return total / count if reduction == "mean" else total
 
     dense = [
-        i for i, each in enumerate(values) if each is not None and not isinstance(each, tf.IndexedSlices)
+        i for i, value in enumerate(values) if value is not None and not isinstance(value, tf.IndexedSlices)
     ]
     for index, total in zip(dense, summed([values[index] for index in dense], group)):
         results[index] = finished(total)
-    for index, each in enumerate(values):
-        if isinstance(each, tf.IndexedSlices):
-            rows, indices = gathered([each.values, each.indices], group)
-            results[index] = tf.IndexedSlices(finished(rows), indices, each.dense_shape)
+    for index, value in enumerate(values):
+        if isinstance(value, tf.IndexedSlices):
+            rows, indices = gathered([value.values, value.indices], group)
+            results[index] = tf.IndexedSlices(finished(rows), indices, value.dense_shape)
     return results
 
 
@@ -123,8 +123,8 @@ def from_root(values: Sequence[Any], root: int, group: str = WORLD) -> list[tf.T
     if not 0 <= root < count:
         only = "the only process is rank 0" if count == 1 else f"the ranks are 0 to {count - 1}"
         raise ValueError(f"the root is rank {root}, but {only}")
-    own = [tf.convert_to_tensor(each) for each in values]
-    sent = summed(own if place(group) == root else [tf.zeros_like(each) for each in own], group)
+    own = [tf.convert_to_tensor(value) for value in values]
+    sent = summed(own if place(group) == root else [tf.zeros_like(value) for value in own], group)
     results = []
     for value, tensor in zip(values, sent):
         with tf_compat.after(value.assign(tensor) if count > 1 and hasattr(value, "assign") else None):
@@ -185,7 +185,9 @@ def _instance(kind: str, flat: tf.Tensor) -> int:
         counts = _built_anywhere
     else:
         graphs = [
-            each for each in tracing.enclosing_graphs() if each.building_function or tracing.is_for_session()
+            graph
+            for graph in tracing.enclosing_graphs()
+            if graph.building_function or tracing.is_for_session()
         ]
         counts = _built.setdefault(graphs[-1], collections.Counter())
     counts[kind] += 1

@@ -16,27 +16,27 @@ from castwise.graph_rewrite.options import checked, table
 from castwise.npu import cluster, hardware
 
 
-class _Settings:
+class _OptionTree:
     """A tree of settings, such as `dump_config.enable_dump`, whose branches appear when they are read."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return vars(self).setdefault(name, _Settings())
+        return vars(self).setdefault(name, _OptionTree())
 
     def __bool__(self) -> bool:
         return any(True for _ in _assigned(self))
 
 
-def _assigned(settings: _Settings, prefix: str = "") -> Iterator[str]:
+def _assigned(settings: _OptionTree, prefix: str = "") -> Iterator[str]:
     for name, value in vars(settings).items():
-        if isinstance(value, _Settings):
+        if isinstance(value, _OptionTree):
             yield from _assigned(value, f"{prefix}{name}.")
         elif value is not None:
             yield prefix + name
 
 
-class _GlobalOptions(_Settings):
+class _GlobalOptions(_OptionTree):
     def __init__(self) -> None:
         vars(self).update(dict.fromkeys(table.KEYS))
 

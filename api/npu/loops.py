@@ -139,7 +139,7 @@ class _RepeatedRun:
 def _leaves(fetches: Any) -> Iterator[Any]:
     # tf.nest sorts a dict's keys, and a monitored session's are hooks, which have no order.
     if isinstance(fetches, (Mapping, list, tuple)):
-        for each in fetches.values() if isinstance(fetches, Mapping) else fetches:
-            yield from _leaves(each)
+        for fetch in fetches.values() if isinstance(fetches, Mapping) else fetches:
+            yield from _leaves(fetch)
     else:
         yield fetches

@@ -221,10 +221,10 @@ def module(path: str) -> types.ModuleType:
 def find_spec(path: str) -> importlib.machinery.ModuleSpec:
     if path not in _modules():
         raise ImportError(not_supplied(*path.rsplit(".", 1)), name=path)
-    return importlib.machinery.ModuleSpec(path, _Loader(), is_package=True)
+    return importlib.machinery.ModuleSpec(path, _FinishedLoader(), is_package=True)
 
 
-class _Loader(importlib.abc.Loader):
+class _FinishedLoader(importlib.abc.Loader):
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
         return module(spec.name)
 

@@ -114,9 +114,9 @@ def allgather(tensor: Any, rank_size: int, *args: Any, **kwargs: Any) -> tf.Tens
 
 def group_of(rank_size: int | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     """The group's position among the arguments differs between the adapter's versions."""
-    for keyword in (each for each in kwargs if each not in _TRAILING_KEYWORDS):
+    for keyword in (key for key in kwargs if key not in _TRAILING_KEYWORDS):
         notices.warn_once(f"a collective op was given the unknown argument {keyword!r}, which has no effect")
-    group = str(kwargs.get("group") or next((each for each in args if isinstance(each, str)), WORLD))
+    group = str(kwargs.get("group") or next((arg for arg in args if isinstance(arg, str)), WORLD))
     if rank_size not in (None, get_rank_size(group)):
         raise ValueError(f"rank_size is {rank_size}, but the group {group!r} has {get_rank_size(group)}")
     return group

@@ -38,7 +38,7 @@ def is_keras_3(model: Any) -> bool:
 def layers_of(model: Any) -> list[Any]:
     """At every depth, and the model itself."""
     if TF1:
-        return [model, *(each for each in model.submodules if isinstance(each, tf.keras.layers.Layer))]
+        return [model, *(module for module in model.submodules if isinstance(module, tf.keras.layers.Layer))]
     return list(model._flatten_layers())
 
 

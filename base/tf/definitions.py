@@ -139,8 +139,8 @@ class Traced:
         if getattr(self._function, "_registered_on_context", False):
             runtime = context.context()
             runtime.remove_function(self._function.name)
-            for each in (*clones, definition):
-                runtime.add_function_def(each)
+            for function_def in (*clones, definition):
+                runtime.add_function_def(function_def)
 
 
 class Installed:
@@ -209,9 +209,10 @@ def defined_so_far() -> list[Traced]:
     kind = getattr(
         importlib.import_module(_HOME), "AtomicFunction" if _IS_ATOMIC else "_EagerDefinedFunction"
     )
-    alive = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    alive = [value for value in gc.get_objects() if issubclass(type(value), kind)]
     graphs = (
-        getattr(each, "_cached_graph" if hasattr(kind, "_cached_graph") else "graph", None) for each in alive
+        getattr(function, "_cached_graph" if hasattr(kind, "_cached_graph") else "graph", None)
+        for function in alive
     )
     # TensorFlow empties the graph of a concrete function that is gone.
     return [

@@ -55,7 +55,7 @@ def of(name: str) -> Taped:
 @private_api("follow a tape around a function's call")
 def _taped(graph: tf.Graph) -> Taped:
     own = tf.nest.flatten(graph.structured_outputs, expand_composites=True)
-    results = sum(each is not None for each in own)
+    results = sum(tensor is not None for tensor in own)
     places = {id(tensor): index for index, tensor in enumerate(graph.inputs)}
     captured = {
         places[id(inner)]: outer

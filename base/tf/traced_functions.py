@@ -56,7 +56,7 @@ def called_by(op: tf.Operation) -> list[FunctionDef]:
     known, found, nodes = op.graph._functions, {}, [op.node_def]
     for node in nodes:
         values = node.attr.values()
-        for name in (node.op, *(each.name for value in values for each in (value.func, *value.list.func))):
+        for name in (node.op, *(func.name for value in values for func in (value.func, *value.list.func))):
             if name in known and name not in found:
                 found[name] = known[name].definition
                 nodes.extend(found[name].node_def)

@@ -59,7 +59,7 @@ class KerasAdapter(LossScaleOptimizer):
     def _fused_update(self, pairs: Sequence[Any]) -> Any:
         offer = getattr(self._inner, "scaled_update", None)
         update = offer and offer([self._target(variable) for grad, variable in pairs if grad is not None])
-        return update and (lambda each, *rest: update(self._without_missing(each), *rest))
+        return update and (lambda pairs, *rest: update(self._without_missing(pairs), *rest))
 
     def _without_missing(self, pairs: Sequence[Any]) -> list[Any]:
         """With the warning that the inner optimizer would give."""
@@ -135,8 +135,8 @@ class LegacyAdapter(KerasAdapter):
 
     @tf_compat.untranslated
     def apply_gradients(self, grads_and_vars: Pairs, name: str | None = None, **kwargs: Any) -> Any:
-        def apply(each: Sequence[Any]) -> Any:
-            clipped = [(self._clip(grad), variable) for grad, variable in each]
+        def apply(unscaled: Sequence[Any]) -> Any:
+            clipped = [(self._clip(grad), variable) for grad, variable in unscaled]
             return self._inner.apply_gradients(clipped, name=name, **self._for_inner(kwargs))
 
         pairs = list(grads_and_vars)
@@ -202,8 +202,8 @@ class ModernAdapter(KerasAdapter):
         vars(self)["_model_variables"] = variables
 
     def _apply(self, pairs: Sequence[Any], **kwargs: Any) -> None:
-        def apply(each: Sequence[Any]) -> None:
-            self._inner.apply_gradients(each, **self._for_inner(kwargs))
+        def apply(unscaled: Sequence[Any]) -> None:
+            self._inner.apply_gradients(unscaled, **self._for_inner(kwargs))
 
         if pairs:
             self.build([variable for _, variable in pairs])

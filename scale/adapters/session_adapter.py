@@ -61,7 +61,8 @@ class SessionAdapter(LossScaleOptimizer):
         train_ops = v1.get_collection_ref(v1.GraphKeys.TRAIN_OP) if not tf.executing_eagerly() else []
         earlier = list(train_ops)
         done, finite = self._step(
-            pairs, lambda each: self._inner.apply_gradients(each, global_step, **self._for_inner(kwargs))
+            pairs,
+            lambda unscaled: self._inner.apply_gradients(unscaled, global_step, **self._for_inner(kwargs)),
         )
         vars(self)["grads_finite"] = finite
         train_op = tf_compat.group(done, name=name or "loss_scaled_update")

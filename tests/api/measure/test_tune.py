@@ -115,7 +115,7 @@ def test_what_is_timed_is_fused_as_keras_s_own_step_is(monkeypatch, trains):
 
     def seconds(runner):
         box, metadata = runner.sandbox, v1.RunMetadata()
-        feeds = {**box._subject.feeds[0], box._subject.ends.scale: 1.0}
+        feeds = {**box._subject.feeds[0], box._subject.endpoints.scale: 1.0}
         box._session.run(runner._fetches, feeds, v1.RunOptions(output_partition_graphs=True), metadata)
         timed["fusion" in runner.stages] = metadata.partition_graphs[0].node
         return 1 if "fusion" in runner.stages else 2
