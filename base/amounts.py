@@ -12,7 +12,7 @@ _AMOUNT = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:b|([{_PREFIXES}])(i?)b)?\s*", 
 
 
 def to_bytes(limit: Any) -> int:
-    """A megabyte, "MB", is 10**6 bytes, and "MiB" is 2**20."""
+    """Parses a memory limit. A megabyte, "MB", is 10**6 bytes, and "MiB" is 2**20."""
     problem = f'memory_limit must be a positive number of bytes, or like "300MB" or "1.5 GiB", not {limit!r}'
     if isinstance(limit, bool) or not isinstance(limit, (str, numbers.Real)):
         raise TypeError(problem)

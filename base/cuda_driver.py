@@ -1,4 +1,4 @@
-"""Asks NVIDIA's own libraries. That opens no context, and so takes none of a GPU's memory."""
+"""Queries NVIDIA's libraries directly, which opens no CUDA context and so takes no GPU memory."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def memory(ordinal: int) -> int | None:
 
 
 def cudnn_version() -> int:
-    """Like 91300 for 9.13, once TensorFlow has listed its GPUs and so loaded it. 0 before version 9."""
+    """cuDNN's version, like 91300 for 9.13, once TensorFlow has listed its GPUs. 0 before version 9."""
     try:
         return int(ctypes.CDLL(_CUDNN).cudnnGetVersion())
     except OSError:

@@ -1,4 +1,4 @@
-"""Acts when a module has been imported, so that castwise need not import it."""
+"""Runs callbacks after a module has been imported, so that castwise need not import it."""
 
 from __future__ import annotations
 

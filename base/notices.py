@@ -1,4 +1,4 @@
-"""How castwise speaks to its user: the `castwise` logger, audible unless the program says otherwise."""
+"""Messages to the user, through the `castwise` logger, which prints unless the program configures it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def warn_once(message: str, key: str | None = None) -> None:
 
 
 def handed_on() -> dict[str, str]:
-    """The environment in which another process does not repeat what this one has said once."""
+    """Environment variables that keep a child process from repeating this one's once-only messages."""
     return {_SAID: json.dumps([key for key in sorted(_said) if len(key) < 1000][:50])}
 
 

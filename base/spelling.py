@@ -13,6 +13,6 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A clause to end an error message with, or nothing."""
+    """A "did you mean" clause to end an error message with; empty if no name is close."""
     match = nearest(name, known)
     return f"; did you mean {match!r}?" if match else ""

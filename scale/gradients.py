@@ -23,14 +23,14 @@ def values_of(grad: Any) -> Any:
 
 
 def local(grad: Any) -> tf.Tensor | None:
-    """Its values, as a tensor of the function that is being traced, if one is."""
+    """The gradient's values, captured by the function that is being traced, if one is."""
     tensor = None if grad is None else tf.convert_to_tensor(values_of(grad))
     is_foreign = tensor is not None and tf_compat.in_function() and not tf_compat.is_from_here(tensor)
     return tf.identity(tensor) if is_foreign else tensor
 
 
 def distinct(grads: Sequence[Any]) -> list[Any]:
-    """With copies in place of an eager gradient that several sources share, since a tape never frees that."""
+    """Copies each eager gradient that several sources share, since a tape never frees that."""
     counts = collections.Counter(map(id, grads)) if tf.executing_eagerly() else collections.Counter()
     return [map_values(tf.identity, grad) if counts[id(grad)] > 1 else grad for grad in grads]
 
@@ -53,7 +53,7 @@ def is_16_bit(dtype: tf.DType) -> bool:
 
 
 def dense(grad: Any, variable: Any) -> tf.Tensor:
-    """Unlike `tf.convert_to_tensor`, needs no `dense_shape` and does not warn of the size."""
+    """Densifies a gradient. Unlike `tf.convert_to_tensor`, it needs no `dense_shape` and never warns."""
     if not isinstance(grad, tf.IndexedSlices):
         return grad
     return tf.math.unsorted_segment_sum(grad.values, grad.indices, int(variable.shape[0]))

@@ -23,7 +23,7 @@ _CALLS = {"PartitionedCall": "f", "While": "body", "If": "then_branch else_branc
 
 
 class Interpreter:
-    """`updates` has, for each manager, the last reading of its scale before each update so far."""
+    """Infers a graph's units. `updates` has each manager's last scale reading before each update so far."""
 
     def __init__(self, graph: Any, updates: dict[Any, tuple[Any, ...]]) -> None:
         self.graph, self.updates, self.version = graph, dict(updates), None
@@ -42,7 +42,7 @@ class Interpreter:
         self._units[self._place(tensor)] = unit
 
     def scale(self, manager: Any, tensor: Any) -> Unit:
-        """That of the manager's scale, read at this point."""
+        """The unit of the manager's scale, read at this point."""
         reading = (manager, len(self.updates.get(manager, ()))) if manager.is_dynamic else manager.loss_scale
         return Unit(1, reading, manager=manager, scale=tensor)
 
@@ -97,7 +97,7 @@ class Interpreter:
                 self._aliases.update((id(output), self._place(inputs[0])) for output in outputs)
 
     def _call(self, callees: Sequence[Any], inputs: Sequence[Any], repeats: bool) -> list[Unit]:
-        """One of `callees` runs: once, or if it `repeats` until the units settle."""
+        """Interprets a call of one of `callees`: once, or if it `repeats` until the units stop changing."""
         arguments = [self.of(tensor) for tensor in inputs]
         while True:
             runs = [Interpreter(callee, self.updates).advance(arguments) for callee in callees]
@@ -114,5 +114,5 @@ class Interpreter:
 
 
 def _either(choices: Sequence[Unit]) -> Unit:
-    """A scale that was read in a branch or a loop is out of reach after it."""
+    """Joins units from branches or iterations. A scale that was read in there is out of reach afterwards."""
     return (choices[0] if len(set(choices)) == 1 else units.joined("Merge", choices)).but(scale=None)

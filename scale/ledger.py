@@ -57,7 +57,8 @@ class Ledger:
         return scaled
 
     def note_gradients(self, unit: Unit) -> None:
-        """Once a step has both scaled and true gradients, the order of calls no longer tells them apart."""
+        """Records which kinds of gradient the step has produced."""
+        # Once a step has both scaled and true gradients, the order of calls no longer tells them apart.
         if unit.manager in (self._manager, None):
             differs = self._supposed.is_followed and self._supposed.but(reading=unit.reading) != unit
             self._supposed, self._graph = unit.but(scale=None, error=_IN_DOUBT * differs), _graph_id()
@@ -77,7 +78,7 @@ class Ledger:
         return scales
 
     def before_update(self) -> None:
-        """Another optimizer on the same manager may still have gradients with the present scale."""
+        """Saves the present scale, which another optimizer's gradients may still carry if they share it."""
 
         def count(current: Interpreter) -> Unit:
             current.updates[self._manager] = (*current.updates.get(self._manager, ()), last)
@@ -88,7 +89,7 @@ class Ledger:
             tracking.mark(last, count)
 
     def _scales(self, grads: Sequence[Any], must_be_scaled: bool) -> list[tf.Tensor | None]:
-        """Gradients with one reading share a tensor. Any scale will do for zeros."""
+        """Each gradient's scale. Gradients with one reading share a tensor. Any scale will do for zeros."""
         tensors = [gradients.local(grad) for grad in grads]
         found = [ZERO if x is None else self._unit(tracking.of(x), must_be_scaled) for x in tensors]
         scaled = {unit.reading: unit for unit in found if unit.power}

@@ -82,7 +82,7 @@ class LossScaleLogger:
 
 
 def _optimizers(model: Any) -> Iterator[tuple[str, Any]]:
-    """Those in the model's attributes, lists and dicts. The one that it was compiled with comes first."""
+    """The optimizers in the model's attributes, lists and dicts, the compiled one first."""
     own = {name: value for name, value in vars(model).items() if not name.startswith("_")}
     for name, value in {"optimizer": model.optimizer, **own}.items():
         is_group = isinstance(value, (Mapping, list, tuple))

@@ -194,7 +194,7 @@ class _Foreign(LossScaleManager):
         return (self._read() <= 1) | ("Fixed" in type(self._manager).__name__)
 
     def _create_variables(self, state: State) -> None:
-        """They are there already."""
+        """Creates nothing, since the wrapped manager has its own variables."""
 
     def _read(self) -> tf.Tensor:
         # A plain read shares the variable's memory, and would change along with it.
@@ -240,7 +240,7 @@ def deserialize(config: dict[str, Any]) -> LossScaleManager:
 
 
 def count(name: str, value: Any) -> int:
-    """`value` as a positive number of steps."""
+    """Validates `value` as a positive number of steps."""
     number = _number(name, value, 1, 2**31 - 1)
     if not number.is_integer():
         raise ValueError(f"`{name}` must be a whole number, not {value!r}.")

@@ -78,7 +78,7 @@ class Scaler:
         return self._ledger.scaled(loss)
 
     def after_watching(self, loss: Any, grads: Sequence[Any]) -> list[Any]:
-        """A session's gradients, which from now on come with a check of their loss."""
+        """Makes a session's gradients depend on a finite check of their loss."""
         if (
             self.state.graph is None
             or tf_compat.in_function()
@@ -135,7 +135,7 @@ class Scaler:
     def _apply_or_skip(
         self, finite: tf.Tensor, grads: Sequence[Any], update: Update, idle: Sequence[tuple[Any, Any]] = ()
     ) -> Any:
-        """Each variable in `idle` keeps its value if its flag is true."""
+        """Updates the variables if `finite`. Each variable in `idle` keeps its value if its flag is true."""
 
         def apply() -> Any:
             targets = [(self.masters.target(variable), flag) for variable, flag in idle]

@@ -23,7 +23,7 @@ def is_finite(loss: tf.Tensor) -> tf.Tensor:
 
 
 class Skips:
-    """`stuck_gradient` is 1 + the position of the gradient to blame, and negated once training resumes."""
+    """Counts skips. `stuck_gradient` is 1 + the blamed gradient's index, negated once training resumes."""
 
     def __init__(self, state: State, accumulates: bool) -> None:
         self._accumulates = accumulates
@@ -42,7 +42,7 @@ class Skips:
         return self._state.fetchable("last_step_finite", self._last_finite)
 
     def watch(self, loss: tf.Tensor) -> Any:
-        """For a session, whose update must not depend on the loss: its gradients may be fed."""
+        """Checks a session's loss outside the update, which cannot need it since gradients may be fed."""
         self._is_watching = True
         is_new = ~is_finite(loss) & tf.not_equal(tf.abs(self._state.read("stuck_gradient")), _FORWARD + 1)
         # Otherwise it would renumber later branches, and so the variables that an optimizer makes in one.
@@ -57,7 +57,7 @@ class Skips:
         names: Sequence[str],
         loss_finite: tf.Tensor | None,
     ) -> Any:
-        """`loss_finite` is None if the loss is out of reach."""
+        """Counts one update, skipped or not. `loss_finite` is None if the loss is out of reach."""
         state = self._state
         skipped = tf.cast(~finite, state.counter_type)
         in_a_row = (state.read("skipped_in_a_row") + 1) * skipped
@@ -86,7 +86,8 @@ class Skips:
             return tf_compat.run_if(is_new, blame)
 
     def _once_resumed(self, blamed: tf.Tensor) -> tf.Tensor:
-        """A bad batch leaves no trace, except in a compiled step, which has yet to be reported."""
+        """What `stuck_gradient` becomes after a finite step."""
+        # A bad batch leaves no trace, except in a compiled step, which has yet to be reported.
         is_forgotten = tf.equal(blamed, _FORWARD + 1) & (not tracing.needs_stock_ops())
         return tf.where(is_forgotten, tf.zeros_like(blamed), -tf.abs(blamed))
 

@@ -62,7 +62,7 @@ def of(tensor: Any) -> Unit:
 
 
 def interpreted(graph: Any) -> Interpreter:
-    """Of a graph that is being built. Only its calls will show what its arguments carry."""
+    """The interpreter of a graph that is being built. Only its calls will show what its arguments carry."""
     current, outer = getattr(graph, _INTERPRETER, None), getattr(graph, "outer_graph", None)
     current = current or Interpreter(graph, interpreted(outer).updates if outer else {})
     setattr(graph, _INTERPRETER, current)
@@ -74,7 +74,7 @@ def interpreted(graph: Any) -> Interpreter:
 
 
 def mark(tensor: Any, rule: Callable[[Interpreter], Unit]) -> None:
-    """`rule` gives the tensor's unit from those of earlier tensors. In a function it runs for each call."""
+    """Lets `rule` derive the tensor's unit from those of earlier ones, in a function anew for each call."""
     if is_eager(tensor):
         _eager.put(tensor, rule(_eager))
         return

@@ -148,13 +148,14 @@ def joined(op: str, units: Sequence[Unit], inputs: Sequence[Any] = ()) -> Unit:
 
 
 def can_carry(tensor: Any) -> bool:
-    """A variant is a list of tensors, and a resource is a variable."""
+    """Whether this type can carry a scale. A variant is a TensorList, and a resource a variable."""
     dtype = tensor.dtype if isinstance(tensor, tf.Tensor) else tf.bool
     return dtype.is_floating or dtype.is_complex or dtype in (tf.variant, tf.resource)
 
 
 def _compared(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
-    """It raises at once, since Python may branch on the result. The bare scale may be compared."""
+    """The unit of a comparison."""
+    # It raises at once, since Python may branch on the result. The bare scale may be compared.
     common = joined(op, units, inputs)
     if common.is_followed:
         common.checked()
@@ -167,7 +168,7 @@ def _raised(unit: Unit, exponent: float) -> Unit:
 
 
 def _powerless(units: Sequence[Unit], reason: str) -> Unit:
-    """It has its operands' first error, or else `reason` if that is not empty."""
+    """A unit with no power of the scale. It has its operands' first error, or else `reason`, if any."""
     error = next((unit.error for unit in units if unit.error), reason and reason + _ADVICE)
     return Unit(is_followed=any(unit.is_followed for unit in units), error=error)
 

@@ -104,7 +104,8 @@ def _check_function() -> Check:
 
 
 def _check_keras() -> Check:
-    """The gradient is 2**-30, which float16 holds only if it is scaled. Unrounded, it would be larger."""
+    """Trains a Keras model for one step, to check both the rewrite and the loss scale."""
+    # The gradient is 2**-30, which float16 holds only if it is scaled. Unrounded, it would be larger.
     keras, x = tf.keras, np.full((1, 1), _ALMOST_ONE)
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
     model = castwise.initialize(keras.Sequential([keras.Input((1,)), layer]), precision_mode=_FLOAT16)
@@ -116,7 +117,7 @@ def _check_keras() -> Check:
 
 
 def _check_xla() -> Check:
-    """XLA needs CUDA's ptxas and libdevice, which a program may have run without."""
+    """Checks that XLA compiles. It needs CUDA's ptxas and libdevice, which other programs do not."""
     try:
         config = configured(None, [Options(xla=True, quiet=True)])
         with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:

@@ -43,13 +43,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _peak(model: Model, graph_def: GraphDef, batch_size: int, shapes: inputs.InputShapes) -> int:
-    """Signatures run one at a time, so the largest counts."""
+    """The model's peak memory: the largest of its signatures', since they run one at a time."""
     runs = model.signatures.values() or [model.outputs]
     return max(peak_memory.estimate(graph_def, outputs, batch_size, shapes) for outputs in runs)
 
 
 def _in_process(graph_def: GraphDef, peak: int) -> int:
-    """glibc keeps about as many freed bytes as the tensors of one call take."""
+    """Estimates the memory of a process that serves the graph."""
+    # glibc keeps about as many freed bytes as the tensors of one call take.
     nodes = list(graph_state.all_nodes(graph_def))
     weights = sum(
         buffers.bytes_of(shape_of(tensor.tensor_shape), tensor.dtype)

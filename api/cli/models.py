@@ -52,14 +52,14 @@ def planned(
 
 
 def name_of(path: Path) -> str:
-    """A served model is a folder of numbered versions."""
+    """The model's name for reports. A served model is a folder of numbered versions."""
     path = path.resolve()
     path = path.parent if path.name in saved_model.FILE_NAMES else path
     return f"{path.parent.name}/{path.name}" if path.name.isdigit() else path.name
 
 
 def _by_tensor(shapes: InputShapes, model: Model) -> InputShapes:
-    """A SavedModel's inputs go by the names that its signatures give them."""
+    """Translates input names to tensor names. A SavedModel's signatures have names of their own."""
     signatures = model.meta_graph.signature_def.values() if model.meta_graph else ()
     return tuple(
         (tensor, shape)

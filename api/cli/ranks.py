@@ -33,7 +33,8 @@ class _Signalled(Exception):
 def become_launcher(
     command: list[str], variables: Sequence[dict[str, str]], shares_network: bool
 ) -> NoReturn:
-    """`variables` has each rank's additions to the environment. A namespace needs a threadless process."""
+    """Replaces this process by the launcher of the ranks."""
+    # `variables` has each rank's additions to the environment. A namespace needs a threadless process.
     job = json.dumps([command, variables, shares_network])
     os.execv(sys.executable, [sys.executable, "-m", __name__, job])
 
@@ -124,7 +125,7 @@ def _copy(rank: int, source: IO[bytes], target: IO[bytes]) -> None:
 
 
 def _wait(ranks: list[subprocess.Popen]) -> tuple[int, str]:
-    """Until all have ended, or one has failed."""
+    """Waits until all ranks have ended, or one has failed."""
     running = {process.pid: rank for rank, process in enumerate(ranks)}
     while running:
         ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
@@ -144,7 +145,8 @@ def _wait(ranks: list[subprocess.Popen]) -> tuple[int, str]:
 
 
 def _end(ranks: list[subprocess.Popen], first: int) -> None:
-    """A rank that waits for another in TensorFlow does not come back to Python to handle a signal."""
+    """Terminates the ranks, and kills those that do not exit."""
+    # A rank that waits for another in TensorFlow does not come back to Python to handle a signal.
     for signum in _ENDING:
         signal.signal(signum, signal.SIG_IGN)
     for number in (first, signal.SIGKILL):

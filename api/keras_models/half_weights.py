@@ -22,7 +22,7 @@ def stored_dtype(model: Any) -> str | None:
 
 
 def cast(model: Any, dtype: str, norms: bool) -> None:
-    """Normalisation layers are cast only if `norms`."""
+    """Stores the model's weights in 16 bits. Normalisation layers are cast only if `norms`."""
     trainable = {id(variable) for variable in model.trainable_variables}
     layers = [layer for layer in keras_model.layers_of(model) if _is_float32(layer)]
     chosen = {

@@ -1,4 +1,4 @@
-"""Has one Keras model's ops rewritten wherever they run."""
+"""Marks one Keras model's ops for rewriting, wherever they run."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _STEPS = ("train_step", "test_step", "predict_step")
 
 @dataclasses.dataclass(eq=False)
 class _ModelSetting:
-    """A model's. It outlives the model if one of the layers does."""
+    """The options of an initialized model. They outlive the model if one of its layers does."""
 
     what: str
     options: Options
@@ -110,7 +110,8 @@ def _requested(setting: _ModelSetting, scope: str = "", private: bool = False) -
 
 @contextlib.contextmanager
 def _name_scope(layer: Any) -> Iterator[str]:
-    """Keras opens one, unless `call` is called directly. 1.15 gives a tape's gradient ops no scope."""
+    """Opens a name scope for the layer's ops, if they would have none."""
+    # Keras opens one, unless `call` is called directly. 1.15 gives a tape's gradient ops no scope.
     if TF1 or tf.executing_eagerly():
         yield ""
         return

@@ -21,7 +21,7 @@ _models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def hand_to(model: Any, optimizer: Any) -> None:
-    """From now on `optimizer` holds the model's masters, if it can and the model has any."""
+    """Makes `optimizer` the owner of the model's master weights, if it can be and the model has any."""
     if not (half_weights.stored_dtype(model) and isinstance(optimizer, LossScaleOptimizer)):
         return
     holder = _holder(model)

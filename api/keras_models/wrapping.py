@@ -21,7 +21,7 @@ class Wrapping:
         self._wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def wrapped(self, optimizer: Any) -> Any:
-        """The same wrapper each time, or else `optimizer` if it needs none."""
+        """Wraps the optimizer, in the same wrapper each time, unless it needs none."""
         level = self._level
         is_wanted = self._loss_scale is not None or level.precision_mode
         if optimizer is None or isinstance(optimizer, LossScaleOptimizer) or not is_wanted:
@@ -39,7 +39,7 @@ class Wrapping:
         return wrapper
 
     def follow(self, model: Any, optimizers: Sequence[Any]) -> None:
-        """From now on, the model's `compile` wraps too. The first of `optimizers` has its master weights."""
+        """Makes the model's `compile` wrap too. The first of `optimizers` has its master weights."""
         hook = vars(model).get("compile")
         if not isinstance(hook, _Compile):
             hook = vars(model)["compile"] = _Compile(model)
@@ -77,7 +77,7 @@ class _Compile:
 
 
 def _scales_itself(optimizer: Any) -> bool:
-    """As the wrappers of Keras and TensorFlow do, which share no base class but all have this name."""
+    """Whether it scales the loss itself. Keras's and TensorFlow's wrappers share only their class name."""
     if isinstance(optimizer, LossScaleOptimizer):
         return False
     wraps = any("LossScaleOptimizer" in kind.__name__ for kind in type(optimizer).__mro__)

@@ -14,7 +14,7 @@ from castwise.launch import old_api, overrides, summary
 
 
 def start(settings: Mapping[str, Any]) -> None:
-    """Called once, as soon as the script has imported TensorFlow."""
+    """Applies the launcher's settings. Called once, as soon as the script has imported TensorFlow."""
     # All ranks have the same plans.
     if os.environ.get("RANK_SIZE", "1") == "1" or os.environ.get("RANK_ID", "0") == "0":
         atexit.register(summary.give, settings["report"], settings["pid"])

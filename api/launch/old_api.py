@@ -44,7 +44,7 @@ class _OldTensorFlow(types.ModuleType):
 
 @functools.lru_cache(maxsize=None)
 def install() -> types.ModuleType:
-    """Returns the module that the script now gets as `tensorflow`."""
+    """Redirects the script's imports to `tf.compat.v1`, and returns what it now gets as `tensorflow`."""
     if TF1:
         return tf
     tf.compat.v1.disable_v2_behavior()
@@ -72,7 +72,7 @@ def install() -> types.ModuleType:
 
 @functools.lru_cache(maxsize=None)
 def install_keras_2() -> None:
-    """For a 2.x script whose `tf.keras` is `tf_keras`: the two Keras libraries do not mix."""
+    """Redirects a 2.x script's `keras` to `tf_keras` if that is its `tf.keras`, since the two do not mix."""
     if os.environ.get("TF_USE_LEGACY_KERAS") != "1" or importlib.util.find_spec("tf_keras") is None:
         return
     plain_import = builtins.__import__

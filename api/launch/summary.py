@@ -10,7 +10,7 @@ from castwise.graph_rewrite.plan import Plan
 
 
 def give(report: str | None, main_pid: int) -> None:
-    """A child process of the script speaks only if it has something to say, and writes no report."""
+    """Prints the summary and writes the report. A child process only prints, and only if it has plans."""
     latest, is_main = plans(), os.getpid() == main_pid
     if not latest:
         if is_main:

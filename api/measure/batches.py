@@ -19,7 +19,7 @@ _DATASETS = (tf.compat.v2.data.Dataset, tf.compat.v1.data.Dataset)
 
 
 def is_stream(data: Any) -> bool:
-    """A dataset, an iterator, or one of Keras's sequences."""
+    """Whether it is a dataset, an iterator, or one of Keras's sequences."""
     return isinstance(data, (*_DATASETS, collections.abc.Iterator)) or hasattr(data, "on_epoch_end")
 
 
@@ -30,7 +30,7 @@ def read(
     lists_inputs: bool = False,
     targets: Any = None,
 ) -> list[Any]:
-    """With `targets`, each batch is a pair.
+    """Returns the data as a list of batches. With `targets`, each batch is a pair.
 
     A list holds the inputs of one batch if the callee `takes` that many, and batches if it does not. Where
     that is unknown, `lists_inputs` decides.
@@ -72,7 +72,7 @@ def described(batch: Any) -> str:
 
 
 def shapes(batch: Any, name: str = "input") -> dict[str, tuple[int, ...]]:
-    """By their keys, or else their positions."""
+    """The shapes of a batch's arrays, by their keys or else their positions."""
     if isinstance(batch, np.ndarray):
         return {name: batch.shape} if batch.ndim and batch.size else {}
     if isinstance(batch, dict):

@@ -224,7 +224,7 @@ class Bench:
 
 
 def _is_finite(values: np.ndarray, may_be_masked: bool) -> bool:
-    """A row of logits may have -inf for the choices that are ruled out."""
+    """Whether all values are finite, allowing -inf for masked logits if `may_be_masked`."""
     if values.dtype.kind in "biuOSU":
         return True
     # NumPy cannot test the bfloat16 of older releases.

@@ -52,7 +52,7 @@ def _reads_reference_variable(tensor: tf.Tensor) -> bool:
 
 
 def _read_from_variable(placeholder: NodeDef, graph_def: GraphDef) -> str:
-    """Makes it the read of a new variable, whose name it returns."""
+    """Turns the placeholder into the read of a new variable, whose name it returns."""
     attributes = {key: placeholder.attr[key] for key in ("dtype", "shape")}
     variable = graph_def.node.add(name=f"{placeholder.name}/variable", op="VariableV2", attr=attributes)
     placeholder.CopyFrom(

@@ -171,7 +171,7 @@ class Agreement:
 
     @property
     def at_least(self) -> float:
-        """One changed choice may be a near tie, however few rows there are."""
+        """A lower bound on that share. One changed choice may be a near tie, however few rows there are."""
         return max(self.changed - self._spread, 0.0) if self._changed > 1 else 0.0
 
     @property

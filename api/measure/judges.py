@@ -75,7 +75,7 @@ class Evaluation:
         self._worst = (0.0, 0)
 
     def add(self, batch: int, expected: tuple[dict, dict], actual: tuple[dict, dict], scale: float) -> None:
-        """Both are outputs and gradients. Those of `actual` are `scale` times too large."""
+        """Adds one batch's outputs and gradients. The gradients of `actual` are `scale` times too large."""
         if not self._outputs:
             self._choices = {label: Agreement() for label in self._choosing(expected[0])}
         for label, wanted in expected[0].items():
@@ -124,7 +124,7 @@ class Evaluation:
         )
 
     def _output_errors(self) -> dict[str, float]:
-        """A loss is a total over its examples, so it has no spread across them."""
+        """Each output's error over its spread. A loss has no spread, so its error is over its size."""
         loss = next(iter(self._outputs)) if self._subject.loss == THE_LOSS else None
         return {
             label: diff.by_size if label == loss else diff.by_spread for label, diff in self._outputs.items()

@@ -38,7 +38,7 @@ Listener = Callable[[Site, Sequence[np.ndarray], Sequence[np.ndarray]], None]
 
 
 class Probed:
-    """`graph_def` calls `listener(site, results, inputs)` before anything reads a watched op's results.
+    """A copy of a graph that calls `listener(site, results, inputs)` after each watched op.
 
     The probes work for as long as this object lives.
     """
@@ -80,7 +80,7 @@ class Probed:
         return build.nodes()
 
     def _callee(self, name: str, path: str, stack: tuple[str, ...]) -> str:
-        """A copy for this caller alone, so that its values are not mixed up with another's."""
+        """Instruments a copy of the function for this caller alone, and returns the copy's name."""
         function = self._library.get(name)
         if function is None or name in stack or function.signature.attr:
             return name

@@ -21,7 +21,7 @@ class OutOfTime(Exception):
 
 
 class Progress:
-    """A first Ctrl-C waits for the next `step`, since TensorFlow would swallow it in a callback."""
+    """A progress bar that defers a first Ctrl-C to the next `step`, since TensorFlow could swallow it."""
 
     def __init__(self, job: str, quiet: bool, budget: float = math.inf) -> None:
         self._start, self._budget = time.monotonic(), budget

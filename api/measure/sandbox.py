@@ -20,7 +20,7 @@ v1 = tf.compat.v1
 
 
 def make_repeatable(graph_def: GraphDef) -> bool:
-    """Seeds the random ops, and takes compiled functions out of XLA's hands. Says if there are random ops."""
+    """Seeds the random ops and turns off XLA compilation, in place. Returns whether there are random ops."""
     for function in graph_def.library.function:
         _drop_compilation(function)
     nodes = list(graph_state.all_nodes(graph_def))
@@ -46,7 +46,7 @@ def _takes_seeds(op: str) -> bool:
 
 
 class Sandbox:
-    """`graph_def` is the subject's, or a rewrite of it. Without a `config` it runs as it is written.
+    """A private session for a subject's graph, or a rewrite of it. Without a `config`, Grappler is off.
 
     On a CPU all sandboxes share the state's memory, which TensorFlow copies before it writes to it.
     """
@@ -81,13 +81,13 @@ class Sandbox:
         self.close()
 
     def close(self) -> None:
-        """The next run opens a new session, whose random ops start over."""
+        """Closes the session. The next run opens a new one, whose random ops start over."""
         if self._session is not None:
             self._session.close()
             self._session = None
 
     def reset(self) -> None:
-        """Brings the subject's state back."""
+        """Restores the subject's variables and tables."""
         subject = self._subject
         if self._session is None:
             self._session = v1.Session(graph=self._graph, config=self._config)
@@ -95,7 +95,7 @@ class Sandbox:
         self._session.run(self._writers, self._contents)
 
     def run(self, batch: int, scale: float = 1.0) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The outputs and the scaled gradients, from the subject's state."""
+        """Runs a batch from the subject's state, and returns the outputs and the scaled gradients."""
         subject, endpoints = self._subject, self._subject.endpoints
         self.reset()
         values = self.repeat(subject.fetches, batch, scale)
@@ -104,7 +104,7 @@ class Sandbox:
         )
 
     def repeat(self, fetches: Sequence[str], batch: int, scale: float) -> list[Any]:
-        """Goes on from the last run's state."""
+        """Runs a batch from the state that the last run left."""
         subject = self._subject
         try:
             return list(

@@ -177,7 +177,7 @@ def _traced(
     model: Any,
     workload: Workload,
 ) -> Subject:
-    """`calls` has the arguments that are made of each of the `given` batches."""
+    """Traces the function into a subject. `calls` has its arguments for each of the `given` batches."""
     arguments, leaves = calls[0], tf.nest.flatten(calls[0])
     # Fed, not embedded, so that the planner knows as little about the data as it will in use.
     columns = zip(*map(tf.nest.flatten, calls))

@@ -14,7 +14,7 @@ __all__ = ["Model", "ModelError", "as_served", "check_destination", "read", "wri
 
 
 def read(path: Path, outputs: list[str] | None = None, whole: bool = False) -> Model:
-    """A `whole` graph holds its weights, so it can run. A `ModelError` names the file and the cause."""
+    """Reads a model, or raises `ModelError`. A `whole` graph holds its weights, so it can run."""
     try:
         model = _read(path, outputs, whole)
         if whole:

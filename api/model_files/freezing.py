@@ -90,7 +90,7 @@ class _Freezer:
     def convert(
         self, protos: Iterable[NodeDef], sources: Mapping[str, NodeDef]
     ) -> tuple[list[NodeDef], dict[int, NodeDef]]:
-        """`sources` are the nodes that give a variable. Also returns the variables among the results."""
+        """Freezes one body, whose `sources` give variables. Also returns the variables among its results."""
         graph = Graph(protos, self._signatures)
         names, nodes, returned = Names(graph.by_name), [], {}
         held: dict[Tensor, NodeDef] = {}

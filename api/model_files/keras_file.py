@@ -42,7 +42,7 @@ def _writer_version(path: Path) -> str:
 
 
 def _keras_for(version: str) -> Any:
-    """Keras 2 and Keras 3 write the same kind of archive, but neither reads all of the other's."""
+    """The Keras generation that wrote the archive. Neither reads all of the other's."""
     keras = keras_compat.of_generation(version)
     if keras is None:
         raise ModelError(

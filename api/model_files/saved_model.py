@@ -34,7 +34,7 @@ _ASSET_FOLDERS = ("assets", "assets.extra")
 
 
 def read(folder: Path, whole: bool = False) -> Model:
-    """With `whole`, weights that one graph could not hold are refused before they are read."""
+    """Reads a SavedModel. With `whole`, weights that one graph could not hold are refused unread."""
     original = _meta_graph(folder)
     described = _description(original)
     if not described.signature_def:
@@ -125,7 +125,7 @@ def _init_ops(original: MetaGraphDef) -> list[str]:
 
 
 def _variable_bytes(graph_def: GraphDef) -> int:
-    """A lower bound, since it leads to a refusal: `buffers.bytes_of` would guess at open sizes."""
+    """A lower bound on the variables' size. `buffers.bytes_of` would guess at open sizes."""
     return sum(
         sizes.product(max(dim.size, 0) for dim in node.attr["shape"].shape.dim)
         * buffers.item_size(node.attr["dtype"].type)

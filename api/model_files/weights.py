@@ -47,7 +47,7 @@ class Weights:
             make_whole_constant(node, self._value(origin, dtype), dtype)
 
     def save(self, meta_graph: MetaGraphDef, checkpoint: Path) -> None:
-        """Has variables take the place of the graph's abridged constants, and writes their checkpoint."""
+        """Replaces the graph's abridged constants by variables, and writes their checkpoint."""
         graph_def = meta_graph.graph_def
         scope = Names(node.name.partition("/")[0] for node in graph_def.node).fresh("castwise_weights")
         variables: dict[tuple[constants.Origin, int], Any] = {}

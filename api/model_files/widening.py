@@ -1,4 +1,4 @@
-"""Has a weight that is stored in 16 bits, and read in float32, widened only when and where it is read.
+"""Casts a weight that is stored in 16 bits to float32 only when and where it is read.
 
 Otherwise each run would begin by casting all weights at once, and whole embeddings for a few rows.
 """

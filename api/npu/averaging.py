@@ -1,4 +1,4 @@
-"""Has an optimizer of any family average its gradients over the ranks."""
+"""Makes an optimizer of any family average its gradients over the ranks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _IN_BRANCH = (
 
 
 def added_to(optimizer: Any, reduction: str = "mean", group: str = collectives.WORLD) -> Any:
-    """Changes the optimizer itself, and returns it."""
+    """Adds the averaging to the optimizer in place, and returns it."""
     inner = optimizer.inner_optimizer if isinstance(optimizer, LossScaleOptimizer) else optimizer
     if cluster.size() > 1 and not hasattr(inner, _MARK):
         _Averaging(inner, lambda grads: collectives.reduced(grads, reduction, group)).install()

@@ -35,7 +35,7 @@ def NPUBroadcastGlobalVariablesCallback(root_rank: int = 0) -> Any:
     collectives.from_root([], root_rank)
 
     class Broadcast(tf.keras.callbacks.Callback):
-        """Variables may be made in the first step, so it also acts after that."""
+        """Broadcasts the variables before training, and again after the first step, which may create more."""
 
         _sent_count, _is_done = 0, False
 
@@ -66,7 +66,7 @@ def npu_callbacks_append(callbacks_list: Any = ()) -> list[Any]:
 
 
 def broadcast_keras_model(model: Any, root_rank: int = 0) -> Any:
-    """Now, or else after the call that makes its weights. Anything but a model is let through."""
+    """Broadcasts a model's weights, now or after the call that creates them. Anything else is returned."""
     if cluster.size() == 1 or not (hasattr(model, "fit") and hasattr(model, "call")):
         return model
     if _weights(model):
@@ -115,7 +115,7 @@ def _with(given: Any, make: Any) -> list[Any]:
 
 
 def _weights(model: Any) -> list[Any]:
-    """Keras 2 raises if a model that has not been called is asked for them."""
+    """The model's weights so far. Keras 2 raises if a model that has not been called is asked for them."""
     return list(model.weights) if model.built else []
 
 

@@ -55,7 +55,7 @@ def cpu() -> str:
 
 
 def prepare() -> None:
-    """Has the first session, or else the eager runtime, join the cluster as it starts."""
+    """Makes the first session, or else the eager runtime, join the cluster as it starts."""
     if os.environ.get("RANK_SIZE", "1").strip() in ("", "1"):
         return
     if "TF_CONFIG" in os.environ:
@@ -66,7 +66,7 @@ def prepare() -> None:
 
 
 def require() -> None:
-    """Before a collective op is built."""
+    """Makes sure that the cluster can be reached. Called before a collective op is built."""
     _addresses()
     if tf_compat.session_graph() is not None:
         return

@@ -46,7 +46,7 @@ def place(group: str) -> int:
 
 
 def summed(tensors: Sequence[Any], group: str = WORLD) -> list[tf.Tensor]:
-    """Tensors of one type travel as one, since each message has a fixed cost."""
+    """Sums over the ranks. Tensors of one type travel as one, since each message has a fixed cost."""
     results = [tf.convert_to_tensor(tensor) for tensor in tensors]
     if len(members(group)) == 1:
         return results
@@ -90,7 +90,7 @@ def gathered(tensors: Sequence[Any], group: str = WORLD) -> list[tf.Tensor]:
 
 
 def reduced(values: Sequence[Any], reduction: str, group: str = WORLD) -> list[Any]:
-    """Takes "mean" too. None stays None, and the slices of a sparse gradient are gathered."""
+    """Reduces over the ranks, also by "mean". None stays None, and sparse gradients are gathered."""
     if reduction != "mean" and reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of mean, {', '.join(REDUCTIONS)}, not {reduction!r}")
     count, results = len(members(group)), list(values)
@@ -118,7 +118,7 @@ def reduced(values: Sequence[Any], reduction: str, group: str = WORLD) -> list[A
 
 
 def from_root(values: Sequence[Any], root: int, group: str = WORLD) -> list[tf.Tensor]:
-    """The root's values. Variables among them are set to those."""
+    """Broadcasts the root's values, and assigns them to any variables among `values`."""
     count = len(members(group))
     if not 0 <= root < count:
         only = "the only process is rank 0" if count == 1 else f"the ranks are 0 to {count - 1}"
@@ -176,7 +176,7 @@ def _sum(flat: tf.Tensor, group: str, label: str = "") -> tf.Tensor:
 
 
 def _instance(kind: str, flat: tf.Tensor) -> int:
-    """The same on every rank, even if one of them has traced a function more often or built more graphs."""
+    """A collective's instance key, the same on every rank however often each has traced or built graphs."""
     if tf.executing_eagerly():
         return _key(kind)
     function = traced_functions.function_being_traced()
@@ -200,7 +200,8 @@ def _key(identity: Any) -> int:
 
 @functools.lru_cache(maxsize=None)
 def _linger_at_exit() -> None:
-    """Another rank may still be reading this one's last message. One that has died must not hold it up."""
+    """Waits briefly for the other ranks at exit."""
+    # Another rank may still be reading this one's last message. One that has died must not hold it up.
 
     def wait() -> None:
         leaving.wait()

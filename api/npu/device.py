@@ -46,12 +46,12 @@ class _GlobalOptions(_OptionTree):
         vars(self)[name] = value
 
 
-class Device:
+class NpuDeviceHandle:
     def __init__(self, chosen: checked.Options) -> None:
         self._options = chosen
         self.workers_num, self.worker_id = cluster.size(), cluster.rank()
 
-    def as_default(self) -> Device:
+    def as_default(self) -> NpuDeviceHandle:
         if self._options.precision_mode is None:
             notices.info_once(
                 "npu_device: global_options().precision_mode is not set, so it keeps every type"
@@ -75,7 +75,7 @@ class Device:
         return self.workers_num > 1
 
 
-_opened: list[Device] = []
+_opened: list[NpuDeviceHandle] = []
 
 
 @functools.lru_cache(maxsize=None)
@@ -84,17 +84,19 @@ def global_options() -> Any:
     return _GlobalOptions()
 
 
-def open(device_id: int | None = None) -> Device:
+def open(device_id: int | None = None) -> NpuDeviceHandle:
     if not _opened:
         _warn_of_keras_3()
         settings = global_options()
         hardware.ignore("global_options()", set(_assigned(settings)) - set(table.KEYS))
-        _opened.append(Device(checked.from_adapter({key: getattr(settings, key) for key in table.KEYS})))
+        _opened.append(
+            NpuDeviceHandle(checked.from_adapter({key: getattr(settings, key) for key in table.KEYS}))
+        )
     return _opened[0]
 
 
 def _warn_of_keras_3() -> None:
-    """From 2.16 on, which has no Estimator, `tf.keras` is Keras 3 unless this variable says otherwise."""
+    """Warns if `tf.keras` is Keras 3, as it is by default from 2.16 on, which has no Estimator."""
     if not hasattr(tf.compat.v1, "estimator") and "TF_USE_LEGACY_KERAS" not in os.environ:
         notices.warn_once(
             f"npu_device scripts are written for Keras 2, but this tf.keras is Keras 3: pip install "

@@ -123,7 +123,7 @@ class _FromRoot(broadcasting.NPUBroadcastGlobalVariablesHook):
 
 
 class _TakingTurns(tf.compat.v1.train.CheckpointSaverListener):
-    """Ranks may share a model_dir, where two savers at once would use the same temporary files."""
+    """Makes ranks save in turn. In a shared model_dir, two savers would use the same temporary files."""
 
     def __init__(self, folder: str, start: _FromRoot) -> None:
         self._folder, self._start = folder, start

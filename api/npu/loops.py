@@ -122,7 +122,7 @@ class _RepeatedRun:
         return count
 
     def _count_behind(self, fetch: tf.Operation) -> int:
-        """Scripts also run the op through `tf.group` or a control dependency."""
+        """Finds the step count behind an op, which scripts also run through `tf.group` or a control input."""
         count, pending, seen = 1, [fetch], {fetch}
         while pending:
             op = pending.pop()

@@ -43,7 +43,7 @@ def _estimator() -> Any:
 
 
 def _keras_backend() -> types.ModuleType:
-    """Keras loads on first use, so that the script can still choose which."""
+    """Keras's backend module, loaded on first use so that the script can still choose which Keras."""
     lazy = types.ModuleType("backend")
     vars(lazy)["__getattr__"] = lambda name: getattr(
         None if name[:2] == "__" else tf.compat.v1.keras.backend, name

@@ -80,7 +80,7 @@ class NpuExperimentalLossScaleOptimizer(NpuLossScaleOptimizer):
 
 
 def _manager_for(given: Any) -> LossScaleManager:
-    """The converters hand on whatever TensorFlow's own wrappers take as a `loss_scale`."""
+    """A manager for whatever TensorFlow's own wrappers take as a `loss_scale`, which converters pass on."""
     if given is None or (isinstance(given, str) and given == "dynamic"):
         return default_manager()
     if isinstance(given, numbers.Real):

@@ -113,7 +113,7 @@ def allgather(tensor: Any, rank_size: int, *args: Any, **kwargs: Any) -> tf.Tens
 
 
 def group_of(rank_size: int | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-    """The group's position among the arguments differs between the adapter's versions."""
+    """Finds the group among the arguments, where its position differs between the adapter's versions."""
     for keyword in (key for key in kwargs if key not in _TRAILING_KEYWORDS):
         notices.warn_once(f"a collective op was given the unknown argument {keyword!r}, which has no effect")
     group = str(kwargs.get("group") or next((arg for arg in args if isinstance(arg, str)), WORLD))

@@ -14,7 +14,7 @@ _BACKENDS = (BUNDLED, "keras.src.backend", "keras.backend", "tf_keras.src.backen
 
 
 def reopen(adjust: Callable[[Any], Any], create: bool) -> None:
-    """Gives each Keras a session with an adjusted config. Without `create`, only in place of an open one."""
+    """Gives each Keras a session with an adjusted config. Without `create`, it only replaces open ones."""
     for backend in filter(None, map(sys.modules.get, _BACKENDS)):
         holder = getattr(backend, "_SESSION", None)
         old = getattr(holder, "session", None)

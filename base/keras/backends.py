@@ -28,7 +28,7 @@ def require_tensorflow(caller: str, *subjects: Any) -> None:
 
 
 def require_for_every_model(caller: str | None) -> None:
-    """From now on, or with None no longer, Keras's steps raise on another backend. TensorFlow's code runs."""
+    """Makes every model's steps raise on another backend, or with None stops that. `caller` is named."""
     global _process_wide
     _process_wide = caller
     if caller:

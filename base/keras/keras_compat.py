@@ -27,7 +27,7 @@ def loaded() -> list[Any]:
 
 
 def _bundled() -> Any:
-    """`tf.keras` is a stand-in until it is first used."""
+    """Loads `tf.keras`, which is a lazy module until it is first used."""
     _ = tf.keras.optimizers
     return tf.keras
 
@@ -51,7 +51,7 @@ def is_keras_3(keras: Any) -> bool:
 
 
 def private_package(keras: Any) -> str:
-    """The sources moved to `src` in 2.13."""
+    """The name of the package that holds this Keras's sources, which moved to `src` in 2.13."""
     package, *inner = keras.Model.__module__.split(".")
     return f"{package}{'.src' * (inner[0] == 'src')}"
 
@@ -102,7 +102,7 @@ def averages_logs(keras: Any) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def joined(name: str, bases: tuple[type, ...], **attributes: Any) -> type:
-    """The one class that joins a public class of ours to those of a Keras, which come last."""
+    """A cached subclass of one of our public classes and of Keras's classes, which come last in `bases`."""
     return type(bases[-1])(name, bases, {"__module__": "castwise", "__doc__": bases[0].__doc__, **attributes})
 
 
@@ -140,7 +140,7 @@ def warn_of_missing_gradients(keras: Any, optimizer: Any, pairs: Sequence[Any]) 
 
 
 def initialise_in_session(keras: Any, variable: Any) -> None:
-    """In graph mode, Keras initialises only the variables that it knows of."""
+    """Registers the variable with Keras, which in graph mode initialises only those that it knows of."""
     backend = sys.modules[keras.backend.get_value.__module__]
     backend.track_variable(variable)
 

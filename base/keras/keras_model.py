@@ -20,7 +20,7 @@ _STEP_FUNCTION = re.compile(
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Swaps an attribute behind the back of Keras, which would start to track the stand-in."""
+    """Overrides an attribute temporarily, bypassing Keras's attribute tracking."""
     own = vars(owner)
     before = {name: own[name]} if name in own else {}
     own[name] = value
@@ -36,7 +36,7 @@ def is_keras_3(model: Any) -> bool:
 
 
 def layers_of(model: Any) -> list[Any]:
-    """At every depth, and the model itself."""
+    """The model and its layers, at every depth."""
     if TF1:
         return [model, *(module for module in model.submodules if isinstance(module, tf.keras.layers.Layer))]
     return list(model._flatten_layers())
@@ -48,7 +48,8 @@ def converts_calls(layer: Any) -> bool:
 
 
 def as_plain_function(decorated: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Early Keras 2 takes a method with a TensorFlow decorator for a function, and counts `self` twice."""
+    """Removes TensorFlow's decorator metadata on the releases where it breaks a method."""
+    # Early Keras 2 takes a method with a TensorFlow decorator for a function, and counts `self` twice.
     if not TF1 and VERSION < (2, 10):
         del decorated._tf_decorator
         decorated.__signature__ = inspect.signature(function)
@@ -115,7 +116,8 @@ def metrics_for_parts(model: Any, batch_size: int | None) -> Iterator[None]:
 
 
 def _local_result(metric: Any) -> Any:
-    """Keras 2 wraps each metric's `result` in a wait for the other replicas, which a loop cannot hold."""
+    """A metric's result on this replica alone."""
+    # Keras 2 wraps each metric's `result` in a wait for the other replicas, which a loop cannot hold.
     return type(metric).result(metric)
 
 

@@ -20,7 +20,7 @@ def of_layer(layer: Any) -> list[Any]:
 
 @private_api("store a model's weights in 16 bits")
 def store_as(dtype: str, model: Any, variables: Iterable[Any], readers: Iterable[Any]) -> None:
-    """The layers in `readers` go on reading them as float32."""
+    """Casts the variables in place. The layers in `readers` go on reading them as float32."""
     keras = keras_compat.library_of(model)
     is_keras_3 = keras_compat.is_keras_3(keras)
     with model.distribute_strategy.scope():
@@ -37,7 +37,7 @@ def is_cast(variable: Any) -> bool:
 
 @contextlib.contextmanager
 def widened(variable: Any, value: tf.Tensor, on_exit: Callable[[tf.Tensor], None] | None) -> Iterator[None]:
-    """Meanwhile, a cast variable is a float32 one that starts with `value`. `on_exit` gets its last value."""
+    """Temporarily makes a cast variable float32, starting at `value`. `on_exit` gets its last value."""
     plain = keras_compat.tf_variable(variable)
     plain = vars(plain).get("_variable", plain)
     # The same storage serves every time, because a function that was traced for one export serves the next.
@@ -108,7 +108,7 @@ def _cast_keras_2(keras: Any, variable: Any, dtype: str) -> None:
 
 
 def _widen_keras_2(keras: Any, layer: Any) -> None:
-    """A layer's call reads such variables in its own type already, but its regularisers do not."""
+    """Makes a layer's regularisers read its cast variables as float32, as its call does already."""
     widening = _private(keras, "mixed_precision.autocast_variable").enable_auto_cast_variables
 
     def in_float32(loss: Callable[[], Any]) -> Any:

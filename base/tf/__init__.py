@@ -19,7 +19,10 @@ class UnsupportedRelease(RuntimeError):
 
 @contextlib.contextmanager
 def private_api(feature: str) -> Iterator[None]:
-    """Also a decorator. `feature` completes "castwise cannot". No code of the user's may run inside."""
+    """Turns a changed private API's error into `UnsupportedRelease`. Also works as a decorator.
+
+    `feature` completes "castwise cannot". No code of the user's may run inside.
+    """
     try:
         yield
     except (ImportError, AttributeError, TypeError) as error:

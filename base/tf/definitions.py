@@ -79,7 +79,7 @@ class Traced:
 
     @private_api(_REWRITE)
     def wrap_calls(self, around: Around, innermost: bool = False) -> None:
-        """Its calls, eager or not, become `around(name, flat arguments, the plain call)`."""
+        """Routes the function's calls, eager or not, through `around(name, flat arguments, plain call)`."""
         kind: Any = type(self._function)
         plain, others = getattr(kind, "castwise_wraps", (kind, ()))
         arounds = (*others, around) if innermost else (around, *others)
@@ -205,7 +205,7 @@ def library_of(graph: Any) -> list[FunctionDef]:
 
 @private_api(_REWRITE)
 def defined_so_far() -> list[Traced]:
-    """The functions that are alive. TensorFlow keeps no list of them."""
+    """Finds the live functions through the garbage collector, since TensorFlow keeps no list of them."""
     kind = getattr(
         importlib.import_module(_HOME), "AtomicFunction" if _IS_ATOMIC else "_EagerDefinedFunction"
     )

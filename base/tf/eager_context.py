@@ -22,7 +22,7 @@ Listener = Callable[[str, Any, Any, bool], None]
 
 
 def config() -> ConfigProto:
-    """With the user's `tf.config` settings applied."""
+    """The process's ConfigProto, with the user's `tf.config` settings applied."""
     return context.context().config
 
 
@@ -41,14 +41,14 @@ class _Adjusted(context.Context):
         return self.adjust_config(super().config)
 
     def get_optimizer_experimental_options(self) -> dict[str, Any]:
-        """The user's own, so that saving and restoring them does not make our switches theirs."""
+        """The user's own options, so that saving and restoring them does not keep castwise's switches."""
         unadjusted = types.SimpleNamespace(config=super().config)
         return dict(context.Context.get_optimizer_experimental_options(unadjusted))
 
 
 @private_api("change the config of the whole process")
 def adjust_config(adjust: Callable[[ConfigProto], ConfigProto] | None) -> None:
-    """Takes effect at the next call of any tf.function, in any thread, and in sessions without a config."""
+    """Sets the hook that edits the config of every thread's tf.functions, and of sessions without one."""
     runtime = context.context()
     if adjust:
         runtime.adjust_config = adjust
@@ -66,7 +66,7 @@ def adjust_config(adjust: Callable[[ConfigProto], ConfigProto] | None) -> None:
 
 @contextlib.contextmanager
 def calls_configured(adjust: Callable[[bytes], bytes]) -> Iterator[None]:
-    """This thread's calls of functions get what `adjust` makes of the serialized config."""
+    """Temporarily passes the serialized config of this thread's function calls through `adjust`."""
     options = context.context().function_call_options
     before = options.config_proto_serialized
     options._config_proto_serialized = before and adjust(before)
@@ -96,7 +96,7 @@ def is_default_mode() -> bool:
 
 
 def join(cluster: Any, job: str, index: int, leader: str, own_task: str) -> None:
-    """Has the runtime, which must not have started, serve collective ops as this task of the cluster."""
+    """Joins the cluster for collective ops, as this task. The eager runtime must not have started."""
     runtime = context.context()
     runtime.configure_collective_ops(leader, (), device_filters=(own_task,))
     runtime.enable_collective_ops(
@@ -133,7 +133,7 @@ class Watch:
         return getattr(self._thread, "is_paused", False)
 
     def hold(self) -> object:
-        """It covers each thread that has asked, and the replicas that the thread starts."""
+        """Starts watching this thread, and the replicas that it starts, until the result is collected."""
         hold, callback = self._hold() or _Hold(), _callback()
         self._hold = weakref.ref(hold)
         if callback not in hold.callbacks:
@@ -173,7 +173,7 @@ def _read(argument: Any) -> Any:
 
 
 class _Callback:
-    """It serves all listeners, because a second callback would get the first one's result as outputs."""
+    """The one op callback for all listeners. A second would get the first one's result as its outputs."""
 
     installed: ClassVar[weakref.WeakSet[_Callback]] = weakref.WeakSet()
 
@@ -193,7 +193,7 @@ class _Callback:
             listener(tf.compat.as_str(op_type), inputs, outputs, graph is None)
 
     def add(self, listener: Listener) -> Callable[[], None]:
-        """Returns what removes the listener, in any thread, and the callback with its last one."""
+        """Adds a listener. Returns what removes it, in any thread, and with the last one the callback."""
         self._listeners.append(listener)
         return lambda: self._remove(listener)
 
@@ -210,7 +210,7 @@ class _Callback:
 
 @private_api("watch eager ops")
 def _callback() -> _Callback:
-    """This thread's. From TensorFlow 2 on, the threads of replicas share that of their caller."""
+    """This thread's op callback. From TensorFlow 2 on, the threads of replicas share their caller's."""
     runtime = context.context()
     if hasattr(runtime, "op_callbacks"):
         registries = [runtime.op_callbacks]

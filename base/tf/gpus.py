@@ -19,7 +19,7 @@ def visible() -> list[Any]:
 
 
 def capabilities() -> list[tuple[int, int]]:
-    """Of the visible GPUs, as far as they are known."""
+    """The compute capabilities of the visible GPUs, as far as they are known."""
     if hasattr(_config, "get_device_details"):
         found = [_config.get_device_details(gpu).get("compute_capability") for gpu in visible()]
     else:
@@ -51,7 +51,7 @@ def allow_tf32() -> bool:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """This holds for every thread."""
+    """Temporarily turns TF32 off, for every thread."""
     with contextlib.ExitStack() as stack:
         if allow_tf32():
             _config.enable_tensor_float_32_execution(False)

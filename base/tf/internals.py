@@ -108,7 +108,7 @@ def held_by(handle: tf.Tensor) -> Sequence[Any]:
 
 
 def argument_shape(tensor: tf.Tensor) -> Shape:
-    """For a variable's handle, the variable's shape."""
+    """The static shape of a function's argument. For a variable's handle, it is the variable's shape."""
     if tensor.dtype != tf.resource:
         return shape_of(tensor.shape.as_proto())
     held = held_by(tensor)

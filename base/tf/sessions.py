@@ -16,7 +16,7 @@ MODULES = {"session": session, "session_run_hook": session_run_hook}
 
 
 def adjust_openings(adjust: Callable[[Any, Any], tuple[Any, Any]]) -> None:
-    """Each later session opens with what `adjust` makes of its target and config, which may be None."""
+    """Passes every later session's target and config, which may be None, through `adjust`."""
     patches.install(patches.SESSION_OPENING, _adjusted, adjust)
 
 

@@ -30,7 +30,7 @@ class Forward(NamedTuple):
 
 
 class Taped(NamedTuple):
-    """What a function's definition does not tell of its part in a gradient."""
+    """A function's role in a tape's gradient, which its FunctionDef does not record."""
 
     # How many of its results its caller gets, if the others are only kept for the backward function.
     results: int | None = None
@@ -46,7 +46,7 @@ def remember(name: str, graph: tf.Graph) -> None:
 
 
 def of(name: str) -> Taped:
-    """Takes a function's name."""
+    """The role that the function of this name has in a tape's gradient."""
     graph = _graphs.get(name)
     # TensorFlow empties the graph of a function that is gone.
     return _taped(graph) if graph is not None and hasattr(graph, "inputs") else UNTAPED

@@ -31,7 +31,7 @@ def in_function() -> bool:
 
 
 def is_from_here(tensor: tf.Tensor) -> bool:
-    """Whether it is of the function that is being traced, or is eager like the code that runs."""
+    """Whether the tensor belongs to the function being traced, or is eager in eager code."""
     graph = None if isinstance(tensor, framework_ops.EagerTensor) else tensor.graph
     return graph is (None if tf.executing_eagerly() else v1.get_default_graph())
 
@@ -47,12 +47,12 @@ def is_reference(variable: Any) -> bool:
 
 
 def is_handle(tensor: Any) -> bool:
-    """Whether the tensor stands for a variable of either kind."""
+    """Whether the tensor is a resource handle or a reference to a variable."""
     return isinstance(tensor, tf.Tensor) and (tensor.dtype == tf.resource or is_reference(tensor))
 
 
 def handle_of(value: Any) -> Any:
-    """The tensor that stands for a variable of either kind. Anything else is given back."""
+    """A resource variable's handle, or a reference variable's tensor. Anything else is returned as it is."""
     return getattr(value, "handle", getattr(value, "_variable", value))
 
 
@@ -124,12 +124,13 @@ def also_run(operation: tf.Operation, addition: tf.Operation) -> None:
 
 
 def track(owner: Any, child: Any, name: str) -> None:
-    """Has checkpoints hold `child` below `owner`."""
+    """Adds `child` to `owner`'s checkpoint dependencies."""
     owner._track_trackable(child, name, overwrite=True)
 
 
 def complete(optimizer: Any) -> None:
-    """Some `tf.train` optimizers that wrap another never run their base's constructor."""
+    """Adds the attributes that a `tf.train` optimizer's base constructor would have set."""
+    # Some `tf.train` optimizers that wrap another never run their base's constructor.
     for name, value in vars(v1.train.Optimizer(False, type(optimizer).__name__)).items():
         if not hasattr(optimizer, name):
             vars(optimizer)[name] = value
@@ -142,7 +143,7 @@ class CheckpointedAsInner:
 
     @property
     def _trackable(self) -> Any:
-        """Keras's own wrapper, a base of ours, delegates to it in some releases."""
+        """The object that is checkpointed. Keras's own wrapper, a base of ours, needs it in some releases."""
         return self._inner
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:

@@ -35,7 +35,7 @@ def _extended(make_key: Callable[..., Any], key: Callable[[], Hashable]) -> Call
 def calling_within(
     context_for: Callable[..., ContextManager[Any]], function: Callable[..., Any], converts: bool = False
 ) -> Callable[..., Any]:
-    """`function` with its signature, run in the context that its positional arguments give.
+    """Wraps `function`, keeping its signature, so that it runs within `context_for(*args)`.
 
     AutoGraph treats it as it would `function`. `converts` says what it does where nothing has decided.
     """
@@ -64,7 +64,7 @@ def called_by(op: tf.Operation) -> list[FunctionDef]:
 
 
 def function_being_traced() -> tf.Graph | None:
-    """The graph of the innermost tf.function in the making, looking through branches and loop bodies."""
+    """The graph of the innermost tf.function being traced, looking through branches and loop bodies."""
     if tf.executing_eagerly():
         return None
     graph = tf.compat.v1.get_default_graph()
@@ -74,7 +74,7 @@ def function_being_traced() -> tf.Graph | None:
 
 
 def captures_of(graph: tf.Graph) -> dict[int, Any]:
-    """For the id of each tensor that stands for one outside the graph, that one."""
+    """Maps the id of each of a function's capture placeholders to the tensor that it captures."""
     return {id(inner): outer for outer, inner in getattr(graph, "captures", ())}
 
 
@@ -88,5 +88,5 @@ def unnamed_trace() -> ContextManager[tf.Graph]:
 
 
 def autograph_status() -> ContextManager[Any]:
-    """Brings back whether AutoGraph is converting code now."""
+    """A context that restores AutoGraph's present conversion status."""
     return ag_ctx.control_status_ctx()

@@ -116,7 +116,7 @@ class Keras2Hooks(_ModernHooks):
 
 
 class LegacyHooks(_Hooks):
-    """These optimizers have no weight decay of their own, so it is added here."""
+    """The hooks for legacy optimizers. Those have no weight decay of their own, so it is added here."""
 
     _momentum_is_lazy = True
 

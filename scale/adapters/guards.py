@@ -20,7 +20,8 @@ def install() -> None:
 
 
 def _guarded_write(write: Callable[..., Any]) -> Callable[..., Any]:
-    """An op callback would come too late. A function's writes are checked when it is called."""
+    """Checks a write's operands before it runs."""
+    # An op callback would come too late. A function's writes are checked when it is called.
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         is_checked = tracking.watch.is_held if tf.executing_eagerly() else tracing.is_for_session()
@@ -41,7 +42,8 @@ def _guard_keras(keras: Any) -> None:
 
 
 def _guarded_apply(apply: Callable[..., Any], takes_pairs: bool) -> Callable[..., Any]:
-    """An optimizer may decay weights, or fill its slots, before it first writes a gradient to a weight."""
+    """Makes an optimizer refuse scaled gradients."""
+    # An optimizer may decay weights, or fill its slots, before it first writes a gradient to a weight.
     keyword = "grads_and_vars" if takes_pairs else "grads"
 
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:

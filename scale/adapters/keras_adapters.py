@@ -62,7 +62,7 @@ class KerasAdapter(LossScaleOptimizer):
         return update and (lambda pairs, *rest: update(self._without_missing(pairs), *rest))
 
     def _without_missing(self, pairs: Sequence[Any]) -> list[Any]:
-        """With the warning that the inner optimizer would give."""
+        """Drops the pairs without a gradient, with the warning that the inner optimizer would give."""
         if any(grad is None for grad, _ in pairs):
             keras_compat.warn_of_missing_gradients(self._keras, self._inner, pairs)
         return [pair for pair in pairs if pair[0] is not None]
@@ -215,7 +215,7 @@ class ModernAdapter(KerasAdapter):
 
     @contextlib.contextmanager
     def _on_masters(self, var_list: Iterable[Any]) -> Iterator[None]:
-        """For code that changes what the inner optimizer takes for the model's variables."""
+        """Syncs the masters with the model's variables around code that changes the masters."""
         masters, variables = self._latest().masters, [self._unwrap(variable) for variable in var_list]
         masters.refresh(variables)
         yield
@@ -271,7 +271,7 @@ class Keras3Adapter(ModernAdapter):
         super().build(var_list)
 
     def _target(self, variable: Any) -> Any:
-        """A master needs its variable's name, path and constraint, which are not in the `tf.Variable`."""
+        """A Keras variable for the master, with the name, path and constraint of the model's variable."""
         key = self._scaler.masters.key(self._unwrap(variable))
         if not key:
             return super()._target(variable)
@@ -306,7 +306,7 @@ class Keras3Adapter(ModernAdapter):
 
 
 def _swapping_masters_too(swap: Callable[[Any], None]) -> Callable[[Any], None]:
-    """`SwapEMAWeights` reaches past the wrapper, and would swap the masters but not the model's variables."""
+    """Makes `SwapEMAWeights` swap the model's variables too, and not only the masters behind the wrapper."""
 
     def swap_variables(self: Any) -> None:
         optimizer = self.model.optimizer

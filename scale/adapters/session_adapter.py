@@ -13,7 +13,7 @@ from castwise.scale.optimizer import LossScaleOptimizer, forwarded
 
 
 class SessionAdapter(LossScaleOptimizer):
-    """After `apply_gradients`, `grads_finite` is that step's finite check, to fetch along with the step."""
+    """The wrapper for sessions. After `apply_gradients`, `grads_finite` is that step's finite check."""
 
     _for_session = True
 

@@ -18,7 +18,7 @@ _ADAPTERS = ("npu_bridge", "hccl", "npu_device")
 
 
 class _Launcher:
-    """Also the finder of the adapters' modules."""
+    """Installs the import hooks, and is the finder of the adapters' modules."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
@@ -52,7 +52,7 @@ class _Launcher:
         return importlib.import_module("castwise.launch").adapter_spec(name, self._settings)
 
     def _choose_keras_2(self) -> None:
-        """Both adapters are older than Keras 3, which also has no sessions."""
+        """Selects `tf_keras`. Both adapters are older than Keras 3, which also has no sessions."""
         if self._settings["has_tf_keras"] and not self._started:
             os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
@@ -61,7 +61,7 @@ class _Launcher:
         importlib.import_module("castwise.launch").start(self._settings)
 
     def _start_before_importing(self) -> None:
-        """Otherwise the statement that first imports TensorFlow would be too early to get the older API."""
+        """Loads TensorFlow ahead of the script's first import of it, so that even that gets the older API."""
         plain_import = builtins.__import__
 
         def import_(name: str, *args: Any, **kwargs: Any) -> Any:
