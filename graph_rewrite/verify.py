@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from .graph.body import Body
 from .graph.view import Graph, Node, colocated_with
+from .graph.walk import consumers
 
 _BOUNDARY = frozenset(("_Arg", "_Retval", "VarHandleOp", "VariableV2", "Variable"))
 
@@ -24,7 +25,10 @@ def verified(body: Body, nodes: list[NodeDef], may_hold_own_ops: bool) -> Graph:
         after = body.graph.with_nodes(nodes)
     except ValueError as error:
         raise Invalid(error) from None
-    faults = [*_faults(after, may_hold_own_ops), *_losses(body, after)]
+    before = body.graph.by_name
+    changed = [node for node in after if node.name not in before or before[node.name].proto is not node.proto]
+    affected = dict.fromkeys(other for node in changed for other in (node, *consumers(node)))
+    faults = [*_faults(affected, may_hold_own_ops), *_losses(body, after)]
     if faults:
         old = set(_faults(body.graph, may_hold_own_ops))
         for name, fault in faults:
@@ -33,8 +37,8 @@ def verified(body: Body, nodes: list[NodeDef], may_hold_own_ops: bool) -> Graph:
     return after
 
 
-def _faults(graph: Graph, may_hold_own_ops: bool) -> Iterator[tuple[str, str]]:
-    for node in graph:
+def _faults(nodes: Iterable[Node], may_hold_own_ops: bool) -> Iterator[tuple[str, str]]:
+    for node in nodes:
         if not may_hold_own_ops and node.op.startswith("Castwise"):
             yield node.name, "is an op of castwise's, in a graph that may hold only stock ops"
         if len(node.inputs) < len(node.slots):
