@@ -33,19 +33,19 @@ test: $(READY)
 
 test-all: $(READY)
 	$(if $(ARGS),$(PYTEST) -m "not models" $(ARGS),$(MAKE) test test-slow)
+	$(if $(ARGS)$(filter tf115 tf26 tf27 tf28,$(TF)),,$(MAKE) test-other-onednn)
 
 test-slow: $(READY)
-	$(PYTEST) -m "slow and not models"
-	$(if $(filter tf115 tf26 tf27 tf28,$(TF)),,$(MAKE) test-other-onednn)
+	$(PYTEST) -m "slow and not models" $(ARGS)
 
-# oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's tests
-# also run the other way. 1.15 has no such switch, and before 2.9 it is an experiment that can crash plain
-# float32 convolutions. To save minutes, those below run only one way.
+# oneDNN changes what Grappler makes of a graph, and the CPU decides whether it is on. So the rewrite's quick
+# tests also run the other way. 1.15 has no such switch, and before 2.9 it is an experiment that can crash
+# plain float32 convolutions. To save minutes, those below run only one way.
 ONE_WAY := analysis options plan policy stages/clusters stages/attention/test_libraries.py stages/attention/test_on_gpu.py
 OTHER_ONEDNN := from castwise.base.tf.internals import onednn_enabled; print(int(not onednn_enabled()))
 test-other-onednn: $(READY)
-	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) -m "not models" tests/graph_rewrite \
-		$(addprefix --ignore tests/graph_rewrite/,$(ONE_WAY))
+	TF_ENABLE_ONEDNN_OPTS=$$($(BIN)/python -c '$(OTHER_ONEDNN)') $(PYTEST) -m "not slow and not models" \
+		tests/graph_rewrite $(addprefix --ignore tests/graph_rewrite/,$(ONE_WAY))
 
 # Whole models, two of them downloaded.
 test-models: test-model-runs $(if $(ARGS),,test-model-graphs)
