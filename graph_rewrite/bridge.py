@@ -36,6 +36,8 @@ ALIAS = "NpuOptimizer"
 TAG = re.compile(r"_cw[0-9a-f]{8}")
 # The ops of the fusion library. Its others have names that begin with one of these.
 FUSION_OPS = ("CastwiseFused", "CastwiseAttention")
+# All the ops of ours that stages write.
+STAGE_OPS = (*FUSION_OPS, "CastwiseRound")
 _our_names = {NAME}
 # The beginnings of the names of this process's devices.
 OWN_TASKS = {"/job:localhost/"}

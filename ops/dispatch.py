@@ -37,14 +37,7 @@ def fused_ops(device: str) -> Any | None:
     if kind not in ("CPU", "GPU") or spec.job == "ps":
         return None
     instead = f"using TensorFlow's slower stock ops in place of the fused {kind} ops"
-    module = loader.or_warn(_proven_gpu_kernels if kind == "GPU" else loader.kernels, instead)
-    if module is None:
-        return None
-    tracing.forbid_export(
-        "This concrete function holds castwise's fused ops, so the SavedModel would not load without them. "
-        "Export the tf.function itself, or first trace it under `with castwise.ops.stock_ops():`."
-    )
-    return module
+    return loader.or_warn(_proven_gpu_kernels if kind == "GPU" else loader.kernels, instead)
 
 
 def _proven_gpu_kernels() -> Any:

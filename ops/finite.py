@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterable
 import tensorflow as tf
 
 from castwise.ops import arguments, dispatch
+from castwise.ops.composites import training
 
 
 def all_finite(tensors: Iterable[Any]) -> tf.Tensor:
@@ -37,8 +38,7 @@ def unscale_and_check(tensors: Iterable[Any], loss_scale: Any) -> tuple[list[Any
     def unscale(fused: Any, group: list[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
         if fused:
             return fused.castwise_unscale(group, scale, name="unscale")
-        quotients = [_divide(tensor, scale) for tensor in group]
-        return quotients, _stock_check(quotients, None)
+        return training.unscale(group, scale)
 
     flags = []
     for positions, (quotients, flag) in _on_each_device(values, unscale):
@@ -46,17 +46,22 @@ def unscale_and_check(tensors: Iterable[Any], loss_scale: Any) -> tuple[list[Any
         for position, quotient in zip(positions, quotients):
             values[position] = quotient
     unscaled = iter(values)
-    return [None if tensor is None else _like(tensor, next(unscaled)) for tensor in inputs], _all(flags)
+    return [None if tensor is None else _like(tensor, next(unscaled)) for tensor in inputs], training.all_of(
+        flags
+    )
 
 
 @tf.RegisterGradient("CastwiseUnscale")
 def _unscale_gradient(op: tf.Operation, *upstream: Any) -> list[tf.Tensor]:
     scale = op.inputs[-1]
     grads = [
-        tf.zeros_like(output) if grad is None else _divide(tf.convert_to_tensor(grad), scale)
+        tf.zeros_like(output) if grad is None else training.divide(tf.convert_to_tensor(grad), scale)
         for grad, output in zip(upstream[:-1], op.outputs)
     ]
-    terms = [tf.reduce_sum(_widen(grad) * _widen(output)) for grad, output in zip(grads, op.outputs)]
+    terms = [
+        tf.reduce_sum(training.widen(grad) * training.widen(output))
+        for grad, output in zip(grads, op.outputs)
+    ]
     return [*grads, -tf.add_n([tf.cast(term, tf.float32) for term in terms])]
 
 
@@ -64,9 +69,9 @@ def _check(values: list[tf.Tensor], factor: tf.Tensor | None) -> tf.Tensor:
     def check(fused: Any, group: list[tf.Tensor]) -> tf.Tensor:
         if fused:
             return fused.castwise_all_finite(group, 1.0 if factor is None else factor, name="all_finite")
-        return _stock_check(group, factor)
+        return training.all_finite(group, factor)
 
-    return _all([flag for _, flag in _on_each_device(values, check)])
+    return training.all_of([flag for _, flag in _on_each_device(values, check)])
 
 
 def _on_each_device(
@@ -78,14 +83,6 @@ def _on_each_device(
         with dispatch.on(device):
             results.append((positions, run(dispatch.fused_ops(device), [values[i] for i in positions])))
     return results
-
-
-def _stock_check(values: list[tf.Tensor], factor: tf.Tensor | None) -> tf.Tensor:
-    if factor is not None:
-        values = [wide * tf.cast(factor, wide.dtype) for wide in map(_widen, values)]
-    # IsFinite has no bfloat16 kernel on some devices.
-    values = [_widen(tensor) if tensor.dtype == tf.bfloat16 else tensor for tensor in values]
-    return _all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in values])
 
 
 def _values(tensors: list[Any], name: str) -> list[tf.Tensor]:
@@ -100,18 +97,3 @@ def _like(original: Any, values: tf.Tensor) -> Any:
     if isinstance(original, tf.IndexedSlices):
         return tf.IndexedSlices(values, original.indices, original.dense_shape)
     return values
-
-
-def _divide(tensor: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-    wide = _widen(tensor)
-    return tf.cast(wide / tf.cast(scale, wide.dtype), tensor.dtype)
-
-
-def _widen(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
-
-
-def _all(flags: list[tf.Tensor]) -> tf.Tensor:
-    if not flags:
-        return tf.constant(True)
-    return flags[0] if len(flags) == 1 else tf.reduce_all(tf.stack(flags))

@@ -13,6 +13,7 @@ import tensorflow as tf
 from castwise.base import notices
 from castwise.base.tf.gpus import capabilities
 from castwise.base.tf.gpus import visible as gpus
+from castwise.ops import composites
 from castwise.ops.native import cache, compiler, nvcc
 from castwise.ops.native.compiler import Library, Unit
 from castwise.ops.native.errors import BuildError
@@ -120,6 +121,7 @@ class _Once(Generic[T]):
 
 
 def _open_ops(path: Path) -> Any:
+    composites.expand_in_exports()
     try:
         return tf.load_op_library(str(path))
     except tf.errors.OpError as error:

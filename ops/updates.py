@@ -9,16 +9,16 @@ Under tf.distribute, pass one replica's variables: nothing is aggregated here.
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable
 
 import tensorflow as tf
 
 from castwise.ops import arguments, dispatch
+from castwise.ops.composites import training
+from castwise.ops.composites.training import Tensors, UpdateRule
 from castwise.ops.finite import scaled_finite
 
 __all__ = ["adam", "scaled_finite", "sgd"]
-
-Tensors = Sequence[tf.Tensor]
 
 
 def adam(
@@ -50,7 +50,7 @@ def adam(
         {"variables": variables, "ms": ms, "vs": vs},
         grads,
         lambda fused, state, *rest: fused.castwise_adam(*state, *rest, name="adam"),
-        _adam,
+        training.adam,
         coefficients=[alpha, rate_1, rate_2, epsilon],
         decay=_decay(lr, weight_decay),
         inv_scale=inv_scale,
@@ -91,7 +91,7 @@ def sgd(
         {"variables": variables, "momentums": slots} if has_slots else {"variables": variables},
         grads,
         fused_op,
-        functools.partial(_momentum, nesterov) if has_slots else _sgd,
+        functools.partial(training.momentum, nesterov) if has_slots else training.sgd,
         coefficients=[lr, momentum] if has_slots else [lr],
         decay=_decay(lr, weight_decay),
         inv_scale=inv_scale,
@@ -99,44 +99,11 @@ def sgd(
     )
 
 
-def _adam(coefficients: Tensors, grad: tf.Tensor, variable: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> Tensors:
-    alpha, rate_1, rate_2, epsilon = coefficients
-    m += (grad - m) * rate_1
-    v += (tf.square(grad) - v) * rate_2
-    return variable - m * alpha / (tf.sqrt(v) + epsilon), m, v
-
-
-def _sgd(coefficients: Tensors, grad: tf.Tensor, variable: tf.Tensor) -> Tensors:
-    return (variable - grad * coefficients[0],)
-
-
-def _momentum(
-    nesterov: bool, coefficients: Tensors, grad: tf.Tensor, variable: tf.Tensor, m: tf.Tensor
-) -> Tensors:
-    lr, momentum = coefficients
-    descent = grad * lr
-    m = m * momentum - descent
-    return variable + (m * momentum - descent if nesterov else m), m
-
-
-def stock_form(op: str, attr: Any, inputs: Tensors) -> None:
-    """Does with stock ops what a fused op with these attributes and inputs does."""
-    rules: dict[str, tuple[Callable[..., Tensors], int]] = {
-        "CastwiseAdam": (_adam, 4),
-        "CastwiseSgd": (_sgd, 1),
-        "CastwiseMomentum": (functools.partial(_momentum, "nesterov" in attr and attr["nesterov"].b), 2),
-    }
-    (rule, count), size = rules[op], attr["N"].i
-    *state, grads = (inputs[start : start + size] for start in range(0, len(inputs) - 2, size))
-    inv_scale, decay, *coefficients = tf.unstack(inputs[-2], 2 + count)
-    _stock_update(state, grads, functools.partial(rule, coefficients), decay, inv_scale, inputs[-1])
-
-
 def _update(
     state: dict[str, Iterable[Any]],
     grads: Iterable[Any],
     fused_op: Callable[..., Any],
-    rule: Callable[..., Tensors],
+    rule: UpdateRule,
     *,
     coefficients: Tensors,
     decay: tf.Tensor | None,
@@ -159,31 +126,8 @@ def _update(
                 done.append(fused_op(fused, local_state, local_grads, packed, finite))
             else:
                 bound = functools.partial(rule, coefficients)
-                done.append(_stock_update(local_state, local_grads, bound, decay, inv_scale, finite))
+                done.append(training.update(local_state, local_grads, bound, decay, inv_scale, finite))
     return None if tf.executing_eagerly() else tf.group(done)
-
-
-def _stock_update(
-    state: Sequence[Tensors],
-    grads: Tensors,
-    rule: Callable[..., Tensors],
-    decay: tf.Tensor | None,
-    inv_scale: tf.Tensor,
-    finite: tf.Tensor,
-) -> tf.Tensor:
-    def apply() -> tf.Tensor:
-        writes = []
-        for grad, *handles in zip(grads, *state):
-            # Raw ops, because `assign` on a distributed variable would aggregate across replicas.
-            variable, *slots = (tf.raw_ops.ReadVariableOp(resource=h, dtype=tf.float32) for h in handles)
-            if decay is not None:
-                variable -= variable * decay
-            for handle, value in zip(handles, rule(grad * inv_scale, variable, *slots)):
-                writes.append(tf.raw_ops.AssignVariableOp(resource=handle, value=value))
-        with tf.control_dependencies(writes):
-            return tf.constant(True)
-
-    return tf.cond(finite, apply, lambda: tf.constant(False))
 
 
 def _handles(state: dict[str, Iterable[Any]], grads: Tensors) -> list[list[tf.Tensor]]:

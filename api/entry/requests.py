@@ -38,7 +38,6 @@ class Request:
     caller: Caller
     stated: Options
     scopes: tuple[str, ...] = ()
-    stays_in_process: bool = False
     # Whether a mode that it names keeps outer settings from its ops.
     claims: bool = False
     # False in a session or under XLA, where a function has no say in auto-clustering.
@@ -47,6 +46,10 @@ class Request:
     @property
     def follows_process(self) -> bool:
         return self.caller is Caller.ENABLE or not self.stated.names_mode
+
+    @property
+    def covers_function(self) -> bool:
+        return self.caller is not Caller.SCOPE and not self.scopes
 
     def options(self, process: Options | None, is_export: bool) -> Options | None:
         """None if it asks for nothing under this setting of the process's."""
@@ -60,9 +63,7 @@ class Request:
         options = precedence.under(process, self.stated)
         # What `auto` leaves alone on this machine, `castwise convert` may lower for another.
         claims = self.claims and options.names_mode and not (options.mode.automatic and is_export)
-        options = dataclasses.replace(
-            options, scopes=self.scopes, stays_in_process=self.stays_in_process, claims=claims
-        )
+        options = dataclasses.replace(options, scopes=self.scopes, claims=claims)
         if not self.may_cluster:
             return dataclasses.replace(options, xla=False)
         config = copy.deepcopy(eager_context.config())
@@ -100,7 +101,7 @@ def of(graph: tf.Graph) -> list[Request]:
 def merged(requests: list[Any], new: Request | Options) -> list[Any]:
     """Joins requests that differ only in their scopes, so that one pass serves them."""
     for index, old in enumerate(requests):
-        if dataclasses.replace(old, scopes=new.scopes, stays_in_process=new.stays_in_process) == new:
+        if dataclasses.replace(old, scopes=new.scopes) == new:
             scopes = tuple(sorted({*old.scopes, *new.scopes})) if old.scopes and new.scopes else ()
             return [*requests[:index], dataclasses.replace(old, scopes=scopes), *requests[index + 1 :]]
     return [*requests, new]

@@ -3,6 +3,10 @@
 The function itself is rewritten for the setting in force at that time. A call under another setting, or
 without the GPU that was planned for, runs a variant under a new name, since XLA caches by name. An export
 gets a form without cuDNN's calls, and without what `enable` or `initialize` has lowered.
+
+A function may hold castwise's own ops. A caller that XLA compiles or tf.data runs gets them expanded, and so
+does an export. The analyses cannot see into them, so the pass of an outer setting gets a form that is derived
+without them, as does a call in a cluster.
 """
 
 from __future__ import annotations
@@ -10,10 +14,10 @@ from __future__ import annotations
 import collections
 import functools
 import weakref
-from typing import Any, Callable, Dict, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Iterable, NamedTuple, Sequence
 
 import tensorflow as tf
-from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibrary
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
@@ -27,13 +31,12 @@ from castwise.graph_rewrite.graph import functions, linking
 from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import rewrite_function
+from castwise.ops import composites
 
 Library = Dict[str, FunctionDef]
 _MOST_VARIANTS = 8
-_OWN_OPS = (
-    "This function is one of Keras's steps and holds castwise's fused ops, so the SavedModel would not load "
-    "without them. Export the model, or a tf.function of your own that calls it."
-)
+# The attributes of the nodes that `xla.experimental.compile` or a TPU compiles.
+_COMPILED_NODE = ("_xla_compile_id", "_tpu_replicate")
 
 
 class _Purpose(NamedTuple):
@@ -41,6 +44,7 @@ class _Purpose(NamedTuple):
     may_call_cudnn: bool
     is_export: bool = False
     announces: bool = True
+    is_remote: bool = False
 
 
 class _Variant(NamedTuple):
@@ -63,7 +67,7 @@ def adopt(traced: Traced, requests: list[Request], is_new: bool = True) -> None:
     traced.graph.castwise_sources = [*getattr(traced.graph, "castwise_sources", ()), source]
     if is_new:
         source.rewrite_in_place(traced)
-    if source.settings or source.calls_cudnn or source.clusters:
+    if source.settings or source.calls_cudnn or source.clusters or source.holds_own_ops:
         traced.wrap_calls(_call, innermost=True)
     _watch_exports()
 
@@ -85,10 +89,24 @@ class _Source:
         self._original, self._shapes = traced.definition, traced.argument_shapes()
         self._graph, self._must_compile = weakref.ref(traced.graph), traced.must_compile
         self._variants: collections.deque[_Variant] = collections.deque(maxlen=_MOST_VARIANTS)
+        self._is_for_session = tracing.is_for_session()
+        self._needs_stock_ops = (
+            traced.must_compile or traced.is_for_dataset or _has_compiled_nodes(self._original)
+        )
+        # Whether a caller's pass reads it, or a caller needs stock ops. Its variants then have only those.
+        self._is_wanted_in_stock_ops = False
+        for callee in callees if requests or self._needs_stock_ops else ():
+            callee._is_wanted_in_stock_ops = True
         # The rest describes the function as it is in the runtime, with all that it calls.
         self._definition = self._original
         self.has_mode = self.clusters = self._is_export = False
         self.calls_cudnn: bool = any(callee.calls_cudnn for callee in callees)
+        self.holds_own_ops: bool = any(callee.holds_own_ops for callee in callees)
+        # Whether some of those are in a part that the pass of `enable` has to read.
+        self._hides_from_enable: bool = any(
+            callee._hides_from_enable or (callee.holds_own_ops and callee._is_covered_by(Caller.FUNCTION))
+            for callee in callees
+        )
         self.settings: list[Options | None] = []
         self._note_settings(None)
 
@@ -99,41 +117,76 @@ class _Source:
         for setting in (*own, *(each for callee in self._callees for each in callee.settings)):
             self.settings += [setting] * (setting not in self.settings)
 
+    def _is_covered_by(self, *callers: Caller) -> bool:
+        return any(request.covers_function and request.caller in callers for request in self.requests)
+
     def rewrite_in_place(self, traced: Traced) -> None:
         is_export = self._is_export = tracing.is_exporting()
-        purpose = _Purpose(precedence.process, not (is_export or tracing.is_for_session()), is_export)
+        may_call_cudnn, is_remote = not (is_export or self._is_for_session), tracing.may_run_elsewhere()
+        purpose = _Purpose(precedence.process, may_call_cudnn, is_export, is_remote=is_remote)
         chosen = self._options(purpose, any(callee.clusters for callee in self._callees))
         self._note_settings(purpose.process)
-        self.has_mode, self.clusters = any(each.precision_mode for each in chosen), self._clusters(chosen)
-        if not chosen:
+        self.has_mode = any(options.precision_mode for options in chosen)
+        self.clusters = self._clusters(chosen)
+        replaces_callees = self.holds_own_ops and bool(chosen or self._needs_stock_ops)
+        if not (chosen or replaces_callees):
             return
-        made = self._rewritten(chosen, definitions.library_of(traced.graph), purpose)
+        current = _by_name(definitions.library_of(traced.graph))
+        library: Library = dict(current)
+        done: dict[_Source, bool] = {}
+        for callee in self._callees if replaces_callees and chosen else ():
+            callee.derive(library, purpose._replace(announces=False), done, bool(self.requests))
+        is_last_pass = self._is_last_pass(purpose, is_called=not tf.executing_eagerly())
+        is_last_pass = is_last_pass and not (precedence.around() or tracing.in_xla())
+        made = self._rewritten(chosen, list(library.values()), purpose, is_last_pass)
+        if replaces_callees:
+            made = self._relinked({**library, **_by_name(made)}, current)
+            self.holds_own_ops = self._hides_from_enable = False
         if made[0] is not self._original:
             self._definition = made[0]
             traced.replace(made[0], made[1:], linking.original_name)
             nodes = [node for function in made for node in function.node_def]
             self.calls_cudnn |= any(node.op == "XlaCustomCallV2" and REWRITTEN in node.attr for node in nodes)
-            if any(node.op.startswith(bridge.FUSION_OPS) for node in nodes):
-                tracing.forbid_export_of(traced.graph, _OWN_OPS)
+            if is_last_pass and any(node.op.startswith(bridge.STAGE_OPS) for node in nodes):
+                self.holds_own_ops, self._hides_from_enable = True, not self._is_covered_by(*Caller)
+
+    def _relinked(self, library: Library, current: Library) -> list[FunctionDef]:
+        """The function under its own name, followed by clones of the callees that have changed."""
+        library = _expanded(library) if self._needs_stock_ops else library
+        *clones, definition = linking.renamed_where_changed(self.name, library, current)
+        definition.signature.name = self.name
+        for key, value in self._original.attr.items():
+            definition.attr[key].CopyFrom(value)
+        return [definition, *clones]
+
+    def _is_last_pass(self, purpose: _Purpose, is_called: bool = False) -> bool:
+        """Whether it may get our own ops: it runs on this process's kernels, and no other pass must read it."""
+        # A session may be connected to another process.
+        if self._is_for_session or purpose.is_remote or self._needs_stock_ops or self._is_wanted_in_stock_ops:
+            return False
+        # `enable` has nothing to add to an outermost function, or to one of Keras's steps.
+        return not purpose.process or self._is_covered_by(*([Caller.MODEL] if is_called else Caller))
 
     def variant(self) -> _Variant | None:
         """What an eager call is to run, unless that is the function itself."""
-        is_stale = self.settings not in ([], [precedence.process])
-        if not (is_stale or self.calls_cudnn):
+        process = precedence.process
+        is_stale = self.settings not in ([], [process])
+        is_hidden = bool(process and self._hides_from_enable)
+        is_remote = self.holds_own_ops and tracing.may_run_elsewhere()
+        if not (is_stale or is_hidden or is_remote or self.calls_cudnn):
             return None
         has_gpu = cudnn_proof.is_trial or (bool(gpus.visible()) and "CPU" not in eager_context.device())
         if self.calls_cudnn and not has_gpu:
             notices.warn_once(
                 "a function that was planned for a GPU is called without one, so its attention is unfused"
             )
-        elif not is_stale:
+        elif not (is_stale or is_hidden or is_remote):
             return None
-        purpose = _Purpose(precedence.process if self.settings else None, has_gpu, announces=is_stale)
+        purpose = _Purpose(process, has_gpu, announces=is_stale, is_remote=tracing.may_run_elsewhere())
         for variant in tuple(self._variants):
             if variant.purpose == purpose:
                 return variant
-        current = {each.signature.name: each for each in definitions.library_of(self._graph())}
-        current[self.name] = self._definition
+        current = _by_name([*definitions.library_of(self._graph()), self._definition])
         library = dict(current)
         done: dict[_Source, bool] = {}
         self.derive(library, purpose, done)
@@ -143,19 +196,20 @@ class _Source:
         return variant
 
     def derive(
-        self, library: Library, purpose: _Purpose, done: dict[_Source, bool], is_covered: bool = False
+        self, library: Library, purpose: _Purpose, done: dict[_Source, bool], is_covered: bool | None = None
     ) -> None:
         """Puts it and its callees into `library` anew. `done` notes for each whether it wants clusters.
 
-        If it `is_covered`, a caller has a setting or a scope of its own, which wins over `enable`.
+        If it `is_covered`, a caller has a setting or a scope of its own, which wins over `enable`. That is
+        None for the outermost function.
         """
         if self in done or self.name not in library:
             return
         for callee in self._callees:
-            callee.derive(library, purpose, done, is_covered or bool(self.requests))
-        chosen = self._options(purpose, any(done.get(callee) for callee in self._callees), is_covered)
-        made = self._rewritten(chosen, list(library.values()), purpose)
-        library.update((function.signature.name, function) for function in made)
+            callee.derive(library, purpose, done, bool(is_covered or self.requests))
+        chosen = self._options(purpose, any(done.get(callee) for callee in self._callees), bool(is_covered))
+        is_last_pass = self._is_last_pass(purpose, is_called=is_covered is not None)
+        library.update(_by_name(self._rewritten(chosen, list(library.values()), purpose, is_last_pass)))
         done[self] = self._clusters(chosen)
 
     def differs_in_export(self, is_saved_model: bool) -> bool:
@@ -175,15 +229,16 @@ class _Source:
         return not self._must_compile and any(options.xla for options in chosen)
 
     def _rewritten(
-        self, chosen: list[Options], library: list[FunctionDef], purpose: _Purpose
+        self, chosen: list[Options], library: list[FunctionDef], purpose: _Purpose, is_last_pass: bool
     ) -> list[FunctionDef]:
         """The function, followed by the new ones that it calls."""
         definition, name, taped = self._original, bridge.readable(self.name), tapes.of(self.name)
         own_ops = bridge.own_ops(node for function in (definition, *library) for node in function.node_def)
         cudnn_works = cudnn_proof.works if purpose.may_call_cudnn else None
         clones: list[FunctionDef] = []
-        for options in chosen:
-            allowed = own_ops if options.stays_in_process and not purpose.is_export else None
+        for index, options in enumerate(chosen):
+            is_followed = any(later.precision_mode or later.xla for later in chosen[index + 1 :])
+            allowed = own_ops if is_last_pass and not is_followed else None
             definition, new, plan = rewrite_function(
                 definition, library + clones, self._shapes, options, name, allowed, cudnn_works, taped
             )
@@ -191,6 +246,20 @@ class _Source:
                 history.announce(plan)
             clones += new
         return [definition, *clones]
+
+
+def _by_name(functions: Iterable[FunctionDef]) -> Library:
+    return {function.signature.name: function for function in functions}
+
+
+def _expanded(library: Library) -> Library:
+    copied = FunctionDefLibrary(function=library.values())
+    composites.expand(copied)
+    return _by_name(copied.function)
+
+
+def _has_compiled_nodes(function: FunctionDef) -> bool:
+    return any(key in node.attr for node in function.node_def for key in _COMPILED_NODE)
 
 
 def _call(name: str, arguments: Sequence[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
@@ -217,7 +286,7 @@ def _watch_exports() -> None:
 
 
 def _export(graph_def: GraphDef, is_saved_model: bool) -> bool:
-    library = {function.signature.name: function for function in graph_def.library.function}
+    library = _by_name(graph_def.library.function)
     sources = [source for source in map(_sources.get, library) if source]
     if not any(source.differs_in_export(is_saved_model) for source in sources):
         return False
@@ -228,7 +297,8 @@ def _export(graph_def: GraphDef, is_saved_model: bool) -> bool:
     originals = [each for name, each in library.items() if linking.original_name(name) == name]
     nodes = [*graph_def.node, *(node for function in originals for node in function.node_def)]
     kept = {each.signature.name: each for each in (*originals, *functions.reachable(nodes, library))}
-    derived = type(graph_def.library)(function=kept.values())
+    derived = FunctionDefLibrary(function=kept.values())
     del graph_def.library.function[:]
     graph_def.library.MergeFrom(derived)
+    composites.expand(graph_def.library)
     return True

@@ -47,9 +47,7 @@ def _stands_in_for_grappler() -> bool:
 
 
 @contextlib.contextmanager
-def requested(
-    caller: Caller, own: Options, owner: Any, what: str, scope: str = "", private: bool = False
-) -> Iterator[None]:
+def requested(caller: Caller, own: Options, owner: Any, what: str, scope: str = "") -> Iterator[None]:
     """Marks the function being traced, or one of its name scopes, for rewriting. `what` names the owner."""
     graph = traced_functions.function_being_traced()
     if graph is None:
@@ -66,7 +64,7 @@ def requested(
             notices.warn_once("xla=True has no effect on a function in a session: give it to session_config")
         scopes = (f"/{scope}",) if scope else ()
         listen()
-        requests.add(graph, len(here), Request(caller, options, scopes, private, True, _may_cluster()))
+        requests.add(graph, len(here), Request(caller, options, scopes, True, _may_cluster()))
     with precedence.opened(precedence.Setting(owner, options, graph)):
         yield
 
@@ -84,7 +82,7 @@ def _may_cluster() -> bool:
 def _rewrite(traced: Traced) -> None:
     graph = traced.graph
     tapes.remember(traced.name, graph)
-    is_covered = any(each.caller is not Caller.SCOPE and not each.scopes for each in requests.of(graph))
+    is_covered = any(request.covers_function for request in requests.of(graph))
     untagged = []
     # Grappler will not see a compiled function, so what no inner setting covers is rewritten here.
     if traced.must_compile and not is_covered and precedence.around():

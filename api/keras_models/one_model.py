@@ -95,17 +95,15 @@ def _in_step(model: Any) -> ContextManager[None]:
     # Under another setting in the same function, the layers speak for the model.
     if any(outer.graph is graph for outer in precedence.around()):
         return contextlib.nullcontext()
-    # Keras's own functions are never exported.
-    is_private = graph is not None and keras_model.is_step_function(graph) and not tracing.needs_stock_ops()
-    return _requested(_own[model], private=is_private)
+    return _requested(_own[model])
 
 
-def _requested(setting: _ModelSetting, scope: str = "", private: bool = False) -> ContextManager[None]:
+def _requested(setting: _ModelSetting, scope: str = "") -> ContextManager[None]:
     # An export should not depend on this machine.
     if not tf.executing_eagerly() and tracing.is_exporting():
         notices.info_once(f"{setting.what} is exported in float32; `castwise convert` lowers the file")
         return contextlib.nullcontext()
-    return trace_time.requested(requests.Caller.MODEL, setting.options, setting, setting.what, scope, private)
+    return trace_time.requested(requests.Caller.MODEL, setting.options, setting, setting.what, scope)
 
 
 @contextlib.contextmanager

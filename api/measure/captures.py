@@ -8,13 +8,13 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.base.tf import internals, sessions
+from castwise.base.tf import internals, sessions, tracing
 from castwise.graph_rewrite.graph import graph_state, opinfo
 
 
 def detach(graph: Any, session: Any) -> tuple[GraphDef, dict[str, Any], graph_state.State]:
     """A traced function's graph with variables and tables of its own, its other captures, and its state."""
-    graph_def = graph.as_graph_def()
+    graph_def = tracing.graph_def_of(graph)
     nodes = {node.name: node for node in graph_def.node}
     feeds, state = {}, {}
     for outer, inner in graph.captures:

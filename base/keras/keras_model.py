@@ -5,17 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import re
 from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
 from castwise.base.keras import keras_compat
 from castwise.base.tf import TF1, VERSION
-
-_STEP_FUNCTION = re.compile(
-    r"((one|multi)_step_on_data(_distributed)?|(train|test|predict)_function)(_cw\w+)?"
-)
 
 
 @contextlib.contextmanager
@@ -54,11 +49,6 @@ def as_plain_function(decorated: Any, function: Callable[..., Any]) -> Callable[
         del decorated._tf_decorator
         decorated.__signature__ = inspect.signature(function)
     return decorated
-
-
-def is_step_function(graph: tf.Graph) -> bool:
-    """Whether it is one of the functions that `fit`, `evaluate` and `predict` make for themselves."""
-    return bool(_STEP_FUNCTION.fullmatch(graph.name))
 
 
 def trace_steps_anew(model: Any) -> bool:

@@ -8,6 +8,7 @@ gradients, custom ones too, are derived from the float32 program and then planne
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import gc
 import importlib
@@ -58,7 +59,8 @@ class Traced:
 
     @property
     def is_for_dataset(self) -> bool:
-        return "_tf_data_function" in self._attributes
+        # Early releases have no such attribute.
+        return "_tf_data_function" in self._attributes or self.graph.name.startswith("Dataset_")
 
     def callee_names(self) -> list[str]:
         return [tf.compat.as_str(name) for name in self.graph._functions]
@@ -104,15 +106,18 @@ class Traced:
             name = clone.signature.name
             if not runtime.has_function(name):
                 runtime.add_function_def(clone)
-            original = callees[origin(name)]
+            # A function that no trace has made gets an empty graph, from which an export takes no shapes.
+            original = callees.get(origin(name), self._function)
+            no_graph = tf.Graph() if original is self._function else None
             kind, signature = importlib.import_module(_HOME).AtomicFunction, original.function_type
             if hasattr(original, "children"):
-                callees[name] = kind(
-                    name, runtime, signature, original.children, cached_graph=original._cached_graph
-                )
+                graph, children = no_graph or original._cached_graph, [] if no_graph else original.children
+                callees[name] = kind(name, runtime, signature, children, cached_graph=graph)
                 self._function.children.append(callees[name])
             else:
-                callees[name] = kind(name, runtime, signature, original._graph_artifacts)
+                artifacts = copy.copy(original._graph_artifacts)
+                vars(artifacts).update({"graph": no_graph} if no_graph else {})
+                callees[name] = kind(name, runtime, signature, artifacts)
                 if name not in self.graph._functions:
                     self.graph._add_function(callees[name])
         # The runtime counts a function's owners, and a frozen copy is one more.
@@ -200,7 +205,7 @@ def _through(around: Around, name: str, call: Callable[[Sequence[Any]], Any], ar
 
 @private_api(_REWRITE)
 def library_of(graph: Any) -> list[FunctionDef]:
-    return list(graph.as_graph_def().library.function) if graph._functions else []
+    return list(tracing.graph_def_of(graph).library.function) if graph._functions else []
 
 
 @private_api(_REWRITE)

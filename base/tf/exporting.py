@@ -6,7 +6,7 @@ import functools
 from typing import Any, Callable
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.python.framework import convert_to_constants, meta_graph
+from tensorflow.python.framework import convert_to_constants, meta_graph, ops
 from tensorflow.python.saved_model import save
 
 from castwise.base.tf import private_api
@@ -39,6 +39,19 @@ def _after(module: Any, name: str, action: Callable[[Any], None]) -> None:
         return result
 
     setattr(module, name, followed)
+
+
+def on_graph_def(edit: Callable[[Any, GraphDef], Any]) -> None:
+    """From now on, `edit` gets each graph that `as_graph_def` serializes, and may change the result."""
+    plain = ops.Graph.as_graph_def
+
+    @functools.wraps(plain)
+    def as_graph_def(graph: Any, *args: Any, **kwargs: Any) -> GraphDef:
+        graph_def = plain(graph, *args, **kwargs)
+        edit(graph, graph_def)
+        return graph_def
+
+    ops.Graph.as_graph_def = as_graph_def
 
 
 @private_api("follow the export of a graph")

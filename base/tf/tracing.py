@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 import traceback
 from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.framework import func_graph
 from tensorflow.python.framework import ops as framework_ops
 from tensorflow.python.ops import control_flow_util
@@ -43,6 +45,14 @@ def needs_stock_ops() -> bool:
     return is_exporting(if_in_doubt=True) or in_xla() or is_gradient
 
 
+def may_run_elsewhere() -> bool:
+    """Whether an eager call may go to another task of a cluster, or to DTensor's device."""
+    dtensor = sys.modules.get("tensorflow.dtensor.python.api")
+    return bool(
+        getattr(context.context(), "_server_def", None) or getattr(dtensor, "_dtensor_singleton", None)
+    )
+
+
 def is_for_session() -> bool:
     return not framework_ops.executing_eagerly_outside_functions()
 
@@ -56,17 +66,9 @@ def can_read(tensor: tf.Tensor) -> bool:
     return not tf.executing_eagerly() and any(tensor.graph is graph for graph in enclosing_graphs())
 
 
-def forbid_export(reason: str) -> None:
-    """Makes `tf.saved_model.save` refuse the trace in progress. It traces a `tf.function` anew."""
-    if tf.executing_eagerly():
-        return
-    for graph in enclosing_graphs():
-        forbid_export_of(graph, reason)
-
-
-def forbid_export_of(graph: tf.Graph, reason: str) -> None:
-    if hasattr(graph, "mark_as_unsaveable"):
-        graph.mark_as_unsaveable(reason)
+def graph_def_of(graph: tf.Graph) -> Any:
+    """The graph as it runs in this process. `as_graph_def` gives it with castwise's ops expanded."""
+    return graph._as_graph_def()[0]
 
 
 def keep(graph: Any) -> None:

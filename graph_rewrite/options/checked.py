@@ -35,8 +35,6 @@ class Options:
     target: str | None = None
     # If any are given, only ops in these name scopes, and their gradients, are lowered. See graph/scopes.py.
     scopes: tuple[str, ...] = ()
-    # Whether a traced function is sure to be neither exported nor compiled, so that it may hold our ops.
-    stays_in_process: bool = False
     input_shapes: inputs.InputShapes = ()
     # Whether the user has set a memory limit, and so wants memory saved even at the cost of speed.
     limits_memory: bool = False

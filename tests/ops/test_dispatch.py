@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from castwise.base.tf import tracing
 from castwise.ops import all_finite, loader, selfcheck, stock_ops, unscale_and_check, updates
 from support import needs_tf2, v1
 
@@ -92,18 +93,15 @@ def test_a_function_that_ran_fused_is_exported_with_stock_ops(tmp_path, signatur
 
 @needs_tf2
 @pytest.mark.parametrize("nest", [lambda train: train, tf.function, in_cond])
-def test_exporting_a_fused_concrete_function_says_what_to_do(tmp_path, nest):
+def test_a_fused_concrete_function_is_exported_with_stock_ops(tmp_path, nest):
     trainer = Trainer()
-
-    def export():
-        concrete = tf.function(nest(trainer.train)).get_concrete_function(tf.TensorSpec([], name="grad"))
-        tf.saved_model.save(trainer, str(tmp_path), signatures=concrete)
-
-    with pytest.raises(ValueError, match=r"castwise\.ops\.stock_ops"):
-        export()
-    with stock_ops():
-        export()
+    concrete = tf.function(nest(trainer.train)).get_concrete_function(tf.TensorSpec([], name="grad"))
+    assert b"Castwise" in tracing.graph_def_of(concrete.graph).SerializeToString()
+    assert b"Castwise" not in concrete.graph.as_graph_def().SerializeToString()
+    tf.saved_model.save(trainer, str(tmp_path), signatures=concrete)
     assert b"Castwise" not in (tmp_path / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_trains(lambda grad: loaded.signatures["serving_default"](grad)["output_0"])
 
 
 def test_under_graph_mode_xla(session):

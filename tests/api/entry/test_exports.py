@@ -6,6 +6,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import castwise
+from castwise.base.tf import tracing
 from support import needs_tf2, probes, since, v1
 from support.probes import MODE, X, precision_of
 
@@ -72,7 +73,7 @@ def test_a_concrete_signature_is_float32_unless_it_is_castwises_function(entry_p
 
 @needs_tf2
 @each_keras
-def test_a_step_in_a_function_of_the_users_holds_only_stock_ops(keras, tmp_path):
+def test_a_step_in_a_function_of_the_users_is_exported_in_float32(keras, tmp_path):
     inputs = keras.Input((512,), batch_size=512)
     hidden = keras.layers.Dense(512)(inputs)
     model = keras.Model(inputs, keras.layers.Activation("tanh")(hidden * hidden + hidden) * 0.5 + hidden)
@@ -116,7 +117,8 @@ def test_a_sessions_training_graph_is_exported_in_stock_ops(in_function):
         names = (tf.function(step) if in_function else step)(grad).name, tf.stack(state).name
         v1.global_variables_initializer()
         exported = v1.train.export_meta_graph()
-    assert b"CastwiseAdam" in graph.as_graph_def().SerializeToString()
+    assert b"CastwiseAdam" in tracing.graph_def_of(graph).SerializeToString()
+    assert (b"CastwiseAdam" in graph.as_graph_def().SerializeToString()) != in_function
     assert b"Castwise" not in exported.SerializeToString()
     with tf.Graph().as_default() as imported:
         v1.train.import_meta_graph(exported)

@@ -81,7 +81,7 @@ def _is_on_cpu(node: Node, body: Body, context: Context) -> bool:
     if node.op in steps.ON_VARIABLES:
         # It runs where its variable is, whatever it asks for. A trace does not say where that is.
         placement = node.inputs[0].node.proto.device
-        if not placement and not (context.options.stays_in_process and _has_one_device()):
+        if not placement and not (context.program.bodies[-1].function and _has_one_device()):
             return False
     # The machine may be a described one, so both it and the placement have to agree.
     # A trace has no devices yet; the machine says where TensorFlow will put its ops.
