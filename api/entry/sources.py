@@ -44,7 +44,7 @@ class _Purpose(NamedTuple):
     may_call_cudnn: bool
     is_export: bool = False
     announces: bool = True
-    is_remote: bool = False
+    leaves_process: bool = False
 
 
 class _Variant(NamedTuple):
@@ -69,7 +69,8 @@ def adopt(traced: Traced, requests: list[Request], is_new: bool = True) -> None:
         source.rewrite_in_place(traced)
     if source.settings or source.calls_cudnn or source.clusters or source.holds_own_ops:
         traced.wrap_calls(_call, innermost=True)
-    _watch_exports()
+    exporting.on_graph_def(exporting.drop_stale_shapes)
+    exporting.on_meta_graph(_export)
 
 
 def requests_of(name: str) -> list[Request]:
@@ -94,17 +95,17 @@ class _Source:
             traced.must_compile or traced.is_for_dataset or _has_compiled_nodes(self._original)
         )
         # Whether a caller's pass reads it, or a caller needs stock ops. Its variants then have only those.
-        self._is_wanted_in_stock_ops = False
+        self.is_wanted_in_stock_ops = False
         for callee in callees if requests or self._needs_stock_ops else ():
-            callee._is_wanted_in_stock_ops = True
+            callee.is_wanted_in_stock_ops = True
         # The rest describes the function as it is in the runtime, with all that it calls.
         self._definition = self._original
         self.has_mode = self.clusters = self._is_export = False
         self.calls_cudnn: bool = any(callee.calls_cudnn for callee in callees)
         self.holds_own_ops: bool = any(callee.holds_own_ops for callee in callees)
         # Whether some of those are in a part that the pass of `enable` has to read.
-        self._hides_from_enable: bool = any(
-            callee._hides_from_enable or (callee.holds_own_ops and callee._is_covered_by(Caller.FUNCTION))
+        self.hides_from_enable: bool = any(
+            callee.hides_from_enable or (callee.holds_own_ops and callee.is_covered_by(Caller.FUNCTION))
             for callee in callees
         )
         self.settings: list[Options | None] = []
@@ -117,13 +118,13 @@ class _Source:
         for setting in (*own, *(each for callee in self._callees for each in callee.settings)):
             self.settings += [setting] * (setting not in self.settings)
 
-    def _is_covered_by(self, *callers: Caller) -> bool:
+    def is_covered_by(self, *callers: Caller) -> bool:
         return any(request.covers_function and request.caller in callers for request in self.requests)
 
     def rewrite_in_place(self, traced: Traced) -> None:
         is_export = self._is_export = tracing.is_exporting()
         may_call_cudnn, is_remote = not (is_export or self._is_for_session), tracing.may_run_elsewhere()
-        purpose = _Purpose(precedence.process, may_call_cudnn, is_export, is_remote=is_remote)
+        purpose = _Purpose(precedence.process, may_call_cudnn, is_export, leaves_process=is_remote)
         chosen = self._options(purpose, any(callee.clusters for callee in self._callees))
         self._note_settings(purpose.process)
         self.has_mode = any(options.precision_mode for options in chosen)
@@ -141,14 +142,14 @@ class _Source:
         made = self._rewritten(chosen, list(library.values()), purpose, is_last_pass)
         if replaces_callees:
             made = self._relinked({**library, **_by_name(made)}, current)
-            self.holds_own_ops = self._hides_from_enable = False
+            self.holds_own_ops = self.hides_from_enable = False
         if made[0] is not self._original:
             self._definition = made[0]
             traced.replace(made[0], made[1:], linking.original_name)
             nodes = [node for function in made for node in function.node_def]
             self.calls_cudnn |= any(node.op == "XlaCustomCallV2" and REWRITTEN in node.attr for node in nodes)
             if is_last_pass and any(node.op.startswith(bridge.STAGE_OPS) for node in nodes):
-                self.holds_own_ops, self._hides_from_enable = True, not self._is_covered_by(*Caller)
+                self.holds_own_ops, self.hides_from_enable = True, not self.is_covered_by(*Caller)
 
     def _relinked(self, library: Library, current: Library) -> list[FunctionDef]:
         """The function under its own name, followed by clones of the callees that have changed."""
@@ -160,18 +161,23 @@ class _Source:
         return [definition, *clones]
 
     def _is_last_pass(self, purpose: _Purpose, is_called: bool = False) -> bool:
-        """Whether it may get our own ops: it runs on this process's kernels, and no other pass must read it."""
+        """Whether it may get our own ops: it runs on our kernels, and no other pass has to read it."""
         # A session may be connected to another process.
-        if self._is_for_session or purpose.is_remote or self._needs_stock_ops or self._is_wanted_in_stock_ops:
+        if (
+            self._is_for_session
+            or purpose.leaves_process
+            or self._needs_stock_ops
+            or self.is_wanted_in_stock_ops
+        ):
             return False
         # `enable` has nothing to add to an outermost function, or to one of Keras's steps.
-        return not purpose.process or self._is_covered_by(*([Caller.MODEL] if is_called else Caller))
+        return not purpose.process or self.is_covered_by(*([Caller.MODEL] if is_called else Caller))
 
     def variant(self) -> _Variant | None:
         """What an eager call is to run, unless that is the function itself."""
         process = precedence.process
         is_stale = self.settings not in ([], [process])
-        is_hidden = bool(process and self._hides_from_enable)
+        is_hidden = bool(process and self.hides_from_enable)
         is_remote = self.holds_own_ops and tracing.may_run_elsewhere()
         if not (is_stale or is_hidden or is_remote or self.calls_cudnn):
             return None
@@ -182,7 +188,7 @@ class _Source:
             )
         elif not (is_stale or is_hidden or is_remote):
             return None
-        purpose = _Purpose(process, has_gpu, announces=is_stale, is_remote=tracing.may_run_elsewhere())
+        purpose = _Purpose(process, has_gpu, announces=is_stale, leaves_process=tracing.may_run_elsewhere())
         for variant in tuple(self._variants):
             if variant.purpose == purpose:
                 return variant
@@ -280,17 +286,12 @@ def _clustered(serialized: bytes) -> bytes:
     return bytes(config.SerializeToString(deterministic=True))
 
 
-@functools.lru_cache(maxsize=None)
-def _watch_exports() -> None:
-    exporting.on_meta_graph(_export)
-
-
 def _export(graph_def: GraphDef, is_saved_model: bool) -> bool:
     library = _by_name(graph_def.library.function)
     sources = [source for source in map(_sources.get, library) if source]
     if not any(source.differs_in_export(is_saved_model) for source in sources):
         return False
-    purpose = _Purpose(precedence.process, False, is_export=is_saved_model, announces=False)
+    purpose = _Purpose(precedence.process, False, is_saved_model, announces=False, leaves_process=True)
     done: dict[_Source, bool] = {}
     for source in sources:
         source.derive(library, purpose, done)

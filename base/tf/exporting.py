@@ -1,67 +1,81 @@
-"""The private functions through which a graph is exported, and a function is frozen."""
+"""Hooks into the functions through which a graph is serialized or exported, and a function is frozen."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Callable
 
+import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.python.framework import convert_to_constants, meta_graph, ops
-from tensorflow.python.saved_model import save
+from tensorflow.python.framework import meta_graph
 
-from castwise.base.tf import private_api
+from castwise.base.tf import patches
 
 
-@private_api("follow the export of a graph")
+def on_graph_def(edit: Callable[[tf.Graph, GraphDef], Any]) -> None:
+    """From now on, `edit` gets each graph that `as_graph_def` serializes, and may change the result."""
+    patches.install(patches.GRAPH_DEF, _editing_graph_def, edit)
+
+
 def on_meta_graph(edit: Callable[[GraphDef, bool], bool]) -> None:
     """From now on, `edit` may change the graph of each MetaGraphDef. It returns whether it has.
 
     It is also told whether the graph is that of `tf.saved_model.save`.
     """
-
-    def edited(made: Any, is_saved_model: bool = False) -> None:
-        if edit(made.graph_def, is_saved_model):
-            listed = meta_graph.stripped_op_list_for_graph(made.graph_def)
-            made.meta_info_def.stripped_op_list.CopyFrom(listed)
-
-    _after(meta_graph, "create_meta_graph_def", edited)
-    if hasattr(save, "_build_meta_graph"):
-        _after(save, "_build_meta_graph", lambda results: edited(results[0], True))
+    patches.install(patches.META_GRAPH, _editing_meta_graph, edit, False)
+    patches.install(patches.SAVED_MODEL, _editing_meta_graph, edit, True)
 
 
-def _after(module: Any, name: str, action: Callable[[Any], None]) -> None:
-    function = getattr(module, name)
-
-    @functools.wraps(function)
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        action(result)
-        return result
-
-    setattr(module, name, followed)
+def on_freezing(edit: Callable[[Any, GraphDef], None]) -> None:
+    """From now on, `edit` gets each concrete function that is frozen, and may change its frozen graph."""
+    patches.install(patches.FREEZING, _editing_frozen, edit)
 
 
-def on_graph_def(edit: Callable[[Any, GraphDef], Any]) -> None:
-    """From now on, `edit` gets each graph that `as_graph_def` serializes, and may change the result."""
-    plain = ops.Graph.as_graph_def
+def drop_stale_shapes(graph: tf.Graph, graph_def: GraphDef) -> None:
+    """TensorFlow gives a function's nodes the shapes of their namesakes in its trace, rewritten or not.
 
-    @functools.wraps(plain)
-    def as_graph_def(graph: Any, *args: Any, **kwargs: Any) -> GraphDef:
-        graph_def = plain(graph, *args, **kwargs)
+    An Identity that stands for a fused node has that node's shape, unless that is a sum which a matmul took over.
+    """
+    for function in graph_def.library.function:
+        trace = getattr(graph._functions.get(function.signature.name), "graph", None)
+        nodes = [node for node in function.node_def if "_output_shapes" in node.attr]
+        traced = (
+            {op.name: op.type for op in trace.get_operations()} if nodes and hasattr(trace, "inputs") else {}
+        )
+        for node in nodes:
+            was = traced.get(node.name, node.op)
+            if was != node.op and (node.op != "Identity" or was == "Sum"):
+                del node.attr["_output_shapes"]
+
+
+def _editing_graph_def(
+    serialize: Callable[..., GraphDef], edit: Callable[..., Any]
+) -> Callable[..., GraphDef]:
+    def as_graph_def(graph: tf.Graph, *args: Any, **kwargs: Any) -> GraphDef:
+        graph_def = serialize(graph, *args, **kwargs)
         edit(graph, graph_def)
         return graph_def
 
-    ops.Graph.as_graph_def = as_graph_def
+    return as_graph_def
 
 
-@private_api("follow the export of a graph")
-def on_freezing(edit: Callable[[Any, GraphDef], None]) -> None:
-    """From now on, `edit` gets each concrete function that is frozen, and may change its frozen graph."""
-    construct = convert_to_constants._construct_concrete_function
+def _editing_meta_graph(
+    build: Callable[..., Any], edit: Callable[..., bool], is_saved_model: bool
+) -> Callable[..., Any]:
+    def build_and_edit(*args: Any, **kwargs: Any) -> Any:
+        result = build(*args, **kwargs)
+        made = result[0] if is_saved_model else result
+        if edit(made.graph_def, is_saved_model):
+            made.meta_info_def.stripped_op_list.CopyFrom(
+                meta_graph.stripped_op_list_for_graph(made.graph_def)
+            )
+        return result
 
-    @functools.wraps(construct)
-    def construct_edited(function: Any, graph_def: GraphDef, *args: Any, **kwargs: Any) -> Any:
+    return build_and_edit
+
+
+def _editing_frozen(construct: Callable[..., Any], edit: Callable[..., None]) -> Callable[..., Any]:
+    def edit_and_construct(function: Any, graph_def: GraphDef, *args: Any, **kwargs: Any) -> Any:
         edit(function, graph_def)
         return construct(function, graph_def, *args, **kwargs)
 
-    convert_to_constants._construct_concrete_function = construct_edited
+    return edit_and_construct

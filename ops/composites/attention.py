@@ -1,4 +1,4 @@
-"""The decompositions of attention and its gradient, in float32. ops/csrc/attention/head.h defines the steps."""
+"""The decompositions of attention and its gradient. ops/csrc/attention/head.h defines the steps."""
 
 from __future__ import annotations
 
