@@ -8,7 +8,7 @@ from typing import Any, ContextManager, Iterator, Sequence
 import tensorflow as tf
 
 from castwise.base.tf import tracing
-from castwise.ops import loader
+from castwise.ops import loader, selfcheck
 
 # Not thread-local, because tf.distribute traces each replica in a thread of its own.
 _open_stock_scopes: list[None] = []
@@ -41,9 +41,6 @@ def fused_ops(device: str) -> Any | None:
 
 
 def _proven_gpu_kernels() -> Any:
-    # The check is built from the ops that import this module.
-    from castwise.ops import selfcheck
-
     module = loader.gpu_kernels()
     selfcheck.prove_gpu_kernels()
     return module

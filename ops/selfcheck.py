@@ -1,4 +1,4 @@
-"""Runs the fused kernels on this machine's devices and compares them with stock ops."""
+"""Runs the fused kernels on this machine's devices and compares them with their decompositions."""
 
 from __future__ import annotations
 
@@ -7,20 +7,22 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Dict, Iterator, Tuple
 
 import numpy as np
 import tensorflow as tf
 
 from castwise.base import files
 from castwise.base.tf import eager_context, tracing
-from castwise.ops import dispatch, finite, loader, updates
+from castwise.ops import composites, loader
 
 _CPU, _FIRST_GPU = "/device:CPU:0", "/device:GPU:0"
 _LARGE = 140_001  # Several chunks and a ragged tail.
+# What one run of a session fetches, and what it feeds.
+Run = Tuple[Any, Dict[tf.Tensor, Any]]
 
-_lock = threading.RLock()
-# For each GPU library, why it is not used; empty if it is sound, or is being checked by this thread.
+_lock = threading.Lock()
+# For each GPU library, why it is not used; empty if it is sound.
 _faults: dict[Path, str] = {}
 
 
@@ -41,7 +43,6 @@ def prove_gpu_kernels() -> None:
     receipt = library.with_suffix(".checked")
     with _lock:
         if library not in _faults and not receipt.exists():
-            _faults[library] = ""
             line, passed = _check_in_new_process() if tracing.is_for_session() else _check_first_gpu()
             _faults[library] = "" if passed else line
             if passed:
@@ -66,24 +67,33 @@ def _check_in_new_process() -> tuple[str, bool]:
 
 def _check_device(label: str, device: str, load: Callable[[], Any]) -> tuple[str, bool]:
     try:
-        load()
+        kernels = load()
     except loader.BuildError as error:
         return f"{label}: not available, so stock ops run in their place: {error}", False
-    cases: dict[str, Callable[[str], list[np.ndarray]]] = {
-        "all_finite": _run_checks,
-        "unscale_and_check": _run_unscale,
-        "Adam and SGD": _run_updates,
-    }
-    for name, run in cases.items():
-        with dispatch.stock_ops():
-            expected = run(_CPU)
+    cases = {"all_finite": _checks, "unscale_and_check": _unscaling, "Adam and SGD": _updates}
+    for name, build in cases.items():
+        with tf.Graph().as_default() as graph:
+            runs = [
+                ([fetch.name for fetch in tf.nest.flatten(fetches)], feeds)
+                for fetches, feeds in build(kernels)
+            ]
+        fused, expanded = tracing.graph_def_of(graph), tracing.graph_def_of(graph)
+        composites.expand(expanded.library, expanded.node)
+        expected = _results(expanded, runs, _CPU)
         try:
-            actual = run(device)
+            actual = _results(fused, runs, device)
         except tf.errors.OpError as error:
             return f"{label}: {name} failed: {error.message}", False
         if not all(map(_agree, actual, expected)):
             return f"{label}: the results of {name} differ from those of stock ops", False
     return f"{label}: {', '.join(cases)} match stock ops", True
+
+
+def _results(graph_def: Any, runs: list[Run], device: str) -> list[np.ndarray]:
+    with tf.Graph().as_default(), tf.device(device), _session() as session:
+        tf.import_graph_def(graph_def, name="")
+        results = [session.run(fetches, {x.name: feeds[x] for x in feeds}) for fetches, feeds in runs]
+    return [result for result in tf.nest.flatten(results) if result is not None]
 
 
 def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
@@ -92,51 +102,38 @@ def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
     return np.allclose(actual.astype(float), expected.astype(float), tolerance, 1e-6, equal_nan=True)
 
 
-def _run_checks(device: str) -> list[np.ndarray]:
-    with tf.Graph().as_default(), tf.device(device):
-        feeds = _feeds(_mixed_arrays())
-        flags = [finite.all_finite(feeds), finite.scaled_finite(feeds, 3e38)]
-        results = []
-        with _session() as session:
-            results += session.run(flags, feeds)
-            for placeholder, array in list(feeds.items())[:4]:
-                for position, value in ((0, np.inf), (8191, -np.inf), (-1, np.nan)):
-                    spoiled = array.copy()
-                    spoiled[position] = value
-                    results += session.run(flags, {**feeds, placeholder: spoiled})
-        return results
+def _checks(kernels: Any) -> Iterator[Run]:
+    feeds = _feeds(_mixed_arrays())
+    flags = [kernels.castwise_all_finite(list(feeds), factor, name="all_finite") for factor in (1.0, 3e38)]
+    yield flags, feeds
+    for placeholder, array in list(feeds.items())[:4]:
+        for position, value in ((0, np.inf), (8191, -np.inf), (-1, np.nan)):
+            spoiled = array.copy()
+            spoiled[position] = value
+            yield flags, {**feeds, placeholder: spoiled}
 
 
-def _run_unscale(device: str) -> list[np.ndarray]:
-    with tf.Graph().as_default(), tf.device(device):
-        feeds = _feeds(_mixed_arrays())
-        results = [finite.unscale_and_check(feeds, scale) for scale in (3.0, 2.0**-20)]
-        with _session() as session:
-            return session.run(tf.nest.flatten(results), feeds)
+def _unscaling(kernels: Any) -> Iterator[Run]:
+    feeds = _feeds(_mixed_arrays())
+    yield [kernels.castwise_unscale(list(feeds), scale) for scale in (3.0, 2.0**-20)], feeds
 
 
-def _run_updates(device: str) -> list[np.ndarray]:
+def _updates(kernels: Any) -> Iterator[Run]:
     random = np.random.RandomState(0)
-    with tf.Graph().as_default(), tf.device(device):
-        feeds = _feeds([random.randn(size).astype(np.float32) for size in (_LARGE, 3, 0)])
-        weights, ms, vs = (
-            [tf.compat.v1.Variable(tf.ones_like(grad), use_resource=True) for grad in feeds.values()]
-            for _ in range(3)
-        )
-        is_finite = tf.compat.v1.placeholder(tf.bool, [])
-        common = {"lr": 0.1, "weight_decay": 0.01, "inv_scale": 0.25, "finite": is_finite}
-        steps = [
-            updates.adam(weights, ms, vs, feeds, beta_1=0.9, beta_2=0.99, epsilon=1e-7, step=3, **common),
-            updates.sgd(weights, None, feeds, **common),
-            updates.sgd(weights, ms, feeds, momentum=0.9, **common),
-            updates.sgd(weights, ms, feeds, momentum=0.9, nesterov=True, **common),
-        ]
-        with _session() as session:
-            session.run(tf.compat.v1.variables_initializer([*weights, *ms, *vs]))
-            for step in steps:
-                for flag in (True, False):
-                    session.run(step, {**feeds, is_finite: flag})
-            return session.run([*weights, *ms, *vs])
+    feeds = _feeds([random.randn(size).astype(np.float32) for size in (_LARGE, 3, 0)])
+    state = [tf.compat.v1.Variable(tf.ones(grad.shape), use_resource=True) for grad in [*feeds] * 3]
+    weights, ms, vs = ([variable.handle for variable in state[start : start + 3]] for start in (0, 3, 6))
+    grads, finite = list(feeds), tf.compat.v1.placeholder(tf.bool, [])
+    # The inverse scale, the weight decay and the learning rate.
+    scalars = [0.25, 0.001, 0.1]
+    yield tf.compat.v1.variables_initializer(state), {}
+    for step in (
+        kernels.castwise_adam(weights, ms, vs, grads, [*scalars, 0.1, 0.01, 1e-7], finite),
+        kernels.castwise_sgd(weights, grads, scalars, finite),
+        *(kernels.castwise_momentum(weights, ms, grads, [*scalars, 0.9], finite, n) for n in (False, True)),
+    ):
+        yield from ((step, {**feeds, finite: flag}) for flag in (True, False))
+    yield [variable.read_value() for variable in state], {}
 
 
 def _mixed_arrays() -> list[np.ndarray]:

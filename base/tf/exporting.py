@@ -12,7 +12,7 @@ from castwise.base.tf import patches
 
 
 def on_graph_def(edit: Callable[[tf.Graph, GraphDef], Any]) -> None:
-    """From now on, `edit` gets each graph that `as_graph_def` serializes, and may change the result."""
+    """From now on, `edit` gets each graph that is serialized, and may change the result."""
     patches.install(patches.GRAPH_DEF, _editing_graph_def, edit)
 
 
@@ -33,10 +33,10 @@ def on_freezing(edit: Callable[[Any, GraphDef], None]) -> None:
 def drop_stale_shapes(graph: tf.Graph, graph_def: GraphDef) -> None:
     """TensorFlow gives a function's nodes the shapes of their namesakes in its trace, rewritten or not.
 
-    An Identity that stands for a fused node has that node's shape, unless that is a sum which a matmul took over.
+    An Identity that stands for a fused node has its shape, unless that is a sum which a matmul took over.
     """
     for function in graph_def.library.function:
-        trace = getattr(graph._functions.get(function.signature.name), "graph", None)
+        trace: Any = getattr(graph._functions.get(function.signature.name), "graph", None)
         nodes = [node for node in function.node_def if "_output_shapes" in node.attr]
         traced = (
             {op.name: op.type for op in trace.get_operations()} if nodes and hasattr(trace, "inputs") else {}
@@ -47,15 +47,13 @@ def drop_stale_shapes(graph: tf.Graph, graph_def: GraphDef) -> None:
                 del node.attr["_output_shapes"]
 
 
-def _editing_graph_def(
-    serialize: Callable[..., GraphDef], edit: Callable[..., Any]
-) -> Callable[..., GraphDef]:
-    def as_graph_def(graph: tf.Graph, *args: Any, **kwargs: Any) -> GraphDef:
-        graph_def = serialize(graph, *args, **kwargs)
+def _editing_graph_def(serialize: Callable[..., Any], edit: Callable[..., Any]) -> Callable[..., Any]:
+    def serialize_and_edit(graph: tf.Graph, *args: Any, **kwargs: Any) -> tuple[GraphDef, int]:
+        graph_def, version = serialize(graph, *args, **kwargs)
         edit(graph, graph_def)
-        return graph_def
+        return graph_def, version
 
-    return as_graph_def
+    return serialize_and_edit
 
 
 def _editing_meta_graph(

@@ -51,7 +51,7 @@ GRAPH_DISMANTLING = MonkeyPatch(
 )
 
 # Exports.
-GRAPH_DEF = MonkeyPatch("follow the serialization of a graph", (f"{_TF}.framework.ops:Graph.as_graph_def",))
+GRAPH_DEF = MonkeyPatch("follow the serialization of a graph", (f"{_TF}.framework.ops:Graph._as_graph_def",))
 META_GRAPH = MonkeyPatch(
     "follow the export of a graph", (f"{_TF}.framework.meta_graph:create_meta_graph_def",)
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import traceback
 from typing import Any, Iterator, Mapping
@@ -68,7 +69,7 @@ def can_read(tensor: tf.Tensor) -> bool:
 
 def graph_def_of(graph: tf.Graph) -> Any:
     """The graph as it runs in this process. `as_graph_def` gives it with castwise's ops expanded."""
-    return graph._as_graph_def()[0]
+    return inspect.unwrap(type(graph)._as_graph_def)(graph)[0]
 
 
 def keep(graph: Any) -> None:

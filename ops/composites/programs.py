@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -18,7 +18,7 @@ def _write(variable: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
 
 
 # By their number of operands.
-_STEPS: dict[int, dict[str, Callable[..., tf.Tensor]]] = {
+_STEPS: dict[int, dict[str, Any]] = {
     1: {
         "Copy": tf.identity,
         "Neg": tf.negative,

@@ -1,15 +1,25 @@
-import types
+import functools
 
 import pytest
 import tensorflow as tf
 
-from castwise.ops import all_finite, loader, selfcheck
+from castwise.ops import all_finite, composites, loader, selfcheck
 from support import needs_tf2, v1
 
 
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):
     monkeypatch.setattr(loader, "gpus", list)
+
+
+@pytest.fixture
+def disagreement(monkeypatch):
+    """The decomposition of the finite check leaves out a tensor, so its kernel seems to be wrong."""
+    real = composites.DECOMPOSITIONS["CastwiseAllFinite"]
+    monkeypatch.setitem(
+        composites.DECOMPOSITIONS, "CastwiseAllFinite", lambda attr, _, *rest: real(attr, *rest)
+    )
+    monkeypatch.setattr(composites, "_traced", functools.lru_cache()(composites._traced.__wrapped__))
 
 
 @pytest.mark.slow
@@ -20,10 +30,7 @@ def test_working_kernels_pass():
 
 
 @pytest.mark.slow
-def test_a_kernel_that_misses_bad_values_fails(monkeypatch):
-    real = loader.kernels().castwise_all_finite
-    broken = types.SimpleNamespace(castwise_all_finite=lambda given, by, name: real(given[1:], by))
-    monkeypatch.setattr(loader, "kernels", lambda: broken)
+def test_a_kernel_that_differs_from_its_decomposition_fails(disagreement):
     line, ok = selfcheck.report()[0]
     assert not ok and "all_finite differ" in line
 
@@ -69,10 +76,7 @@ def test_gpu_kernels_are_checked_once_for_all_processes(cpu_as_gpu, monkeypatch)
 
 @pytest.mark.slow
 @needs_tf2
-def test_gpu_kernels_that_are_wrong_give_way_to_stock_ops(cpu_as_gpu, monkeypatch, caplog, tmp_path):
-    real = loader.kernels().castwise_all_finite
-    broken = types.SimpleNamespace(castwise_all_finite=lambda given, by, name: real(given[1:], by))
-    monkeypatch.setattr(loader, "kernels", lambda: broken)
+def test_gpu_kernels_that_are_wrong_give_way_to_stock_ops(cpu_as_gpu, disagreement, caplog, tmp_path):
     assert not cpu_as_gpu() and not cpu_as_gpu()
     assert caplog.text.count("all_finite differ") == 1 and not list(tmp_path.iterdir())
 

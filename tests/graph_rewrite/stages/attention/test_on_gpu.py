@@ -13,6 +13,7 @@ import castwise
 from castwise.base.tf import gpus
 from castwise.entry import cudnn_proof
 from castwise.graph_rewrite.stages.attention import cudnn_call as cudnn
+from castwise.measure import cudnn_trial
 from support import attention, since
 from support.attention import assert_near
 from support.probes import MODE
@@ -228,9 +229,9 @@ def test_a_trial_whose_process_gets_no_gpu_is_no_verdict(two_gpus, tmp_path):
 def test_the_trial_passes_a_call_that_is_right_and_fails_one_that_is_not(two_gpus, monkeypatch, capsys):
     monkeypatch.setattr(cudnn_proof, "is_trial", False)
     monkeypatch.setattr(cudnn.gen_xla_ops, "xla_custom_call_v2", stand_in)
-    cudnn_proof.trial("float16", "bias")
+    cudnn_trial.trial("float16", "bias")
     swapped = lambda inputs, **rest: stand_in([inputs[1], inputs[0], *inputs[2:]], **rest)  # noqa: E731
     monkeypatch.setattr(cudnn.gen_xla_ops, "xla_custom_call_v2", swapped)
     with pytest.raises(SystemExit):
-        cudnn_proof.trial("bfloat16", "causal")
+        cudnn_trial.trial("bfloat16", "causal")
     assert "differ from float32" in capsys.readouterr().out
