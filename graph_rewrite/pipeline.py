@@ -185,7 +185,7 @@ class _Pass:
             skipped = tuple(dict.fromkeys((*options.skip_stages, *_NOT_WITH_CHECKS)))
             options = dataclasses.replace(options, skip_stages=skipped)
         library = list(library)
-        names = (node.name for each in (nodes, *(f.node_def for f in library)) for node in each)
+        names = (node.name for body in (nodes, *(f.node_def for f in library)) for node in body)
         rules, scopes = Matcher(options.policy, names), Scopes(options.scopes)
 
         def call_site(body: Body, call: Node) -> Hashable:
@@ -271,7 +271,7 @@ class _Pass:
             return self.program.bodies
         lowered: dict[Body, None] = {}
         for body in self.program.bodies:
-            callees = (callee for each in body.callees.values() for callee in each.values())
+            callees = (callee for called in body.callees.values() for callee in called.values())
             if body.graph is not body.analysed or any(callee in lowered for callee in callees):
                 lowered[body] = None
             elif body.graph is not body.given:
@@ -299,7 +299,7 @@ class _Pass:
                 *self._warnings,
                 *program.inputs.mistakes(),
                 *(() if precision.STAGE.name in options.skip_stages else self._context.rules.complaints()),
-                *as_notes(each for each in self._remarks if each.is_warning),
+                *as_notes(remark for remark in self._remarks if remark.is_warning),
             ),
             _digest(main.given.protos, [body.name for body in bodies], program.library),
             tuple(sorted(node.name for node in main.given.fed)),
@@ -307,8 +307,8 @@ class _Pass:
             tuple(map(_call, bodies)),
             bool(options.xla),
             (
-                *notes.about({(each.op, each.dtype) for each in decisions}, self._context.machine.device()),
-                *as_notes(each for each in self._remarks if not each.is_warning),
+                *notes.about({(op.op, op.dtype) for op in decisions}, self._context.machine.device()),
+                *as_notes(remark for remark in self._remarks if not remark.is_warning),
             ),
         )
 
@@ -336,7 +336,9 @@ def _linked(main: Body, graph_def: GraphDef) -> GraphDef:
 
 
 def _call(body: Body) -> Call:
-    callees = [(call.name, callee.number) for call, each in body.callees.items() for callee in each.values()]
+    callees = [
+        (call.name, callee.number) for call, called in body.callees.items() for callee in called.values()
+    ]
     return Call(body.name, body.path, tuple(callees))
 
 

@@ -20,7 +20,7 @@ _FORMAT = "castwise-plan"
 _VERSION = 2
 _LARGEST_FILE = 256 << 20
 _SHAPES_SHOWN = 6
-_LEADS_SHOWN = 5
+_HINTS_SHOWN = 5
 
 
 class Decision(NamedTuple):
@@ -79,7 +79,7 @@ class Call(NamedTuple):
     callees: tuple[tuple[str, int], ...]
 
 
-class Lead(NamedTuple):
+class Hint(NamedTuple):
     """A matrix op in float32, with its share of the matrix FLOPs and the policy that would lower it."""
 
     op: Decision
@@ -136,7 +136,7 @@ class Plan:
 
     @property
     def matrix_ops(self) -> list[Decision]:
-        """The decision for each product and convolution."""
+        """The decision for each matmul and convolution."""
         return [decision for decision in self.decisions if decision.flops is not None]
 
     @property
@@ -152,14 +152,14 @@ class Plan:
         average = sum(known) / len(known) if known else 1.0
         return [(op, (op.flops or average) / (average * len(matrix_ops))) for op in matrix_ops]
 
-    def _leads(self) -> list[Lead]:
+    def _hints(self) -> list[Hint]:
         """The matrix ops that are left in float32, the largest first."""
         left = sorted(
             (pair for pair in self._shares() if pair[0].dtype == FLOAT32), key=lambda pair: -pair[1]
         )
         selectors = naming.Selectors(op.name for op in self.matrix_ops)
         return [
-            Lead(op, share, op.remedy and json.dumps({"nodes": {selectors.of(op.name): op.remedy}}))
+            Hint(op, share, op.remedy and json.dumps({"nodes": {selectors.of(op.name): op.remedy}}))
             for op, share in left
         ]
 
@@ -180,15 +180,15 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [self.headline(), f"precision_mode {self.precision_mode or 'not set'}, on {self.device}"]
-        leads = self._leads()
-        if leads:
+        hints = self._hints()
+        if hints:
             lines += [
                 "The largest matrix ops in float32, by share of matrix FLOPs:",
-                *map(str, leads[:_LEADS_SHOWN]),
+                *map(str, hints[:_HINTS_SHOWN]),
             ]
-        if leads[_LEADS_SHOWN:]:
+        if hints[_HINTS_SHOWN:]:
             lines.append(
-                f"{sum(each.share for each in leads[_LEADS_SHOWN:]):7.1%}  {len(leads) - _LEADS_SHOWN} more"
+                f"{sum(hint.share for hint in hints[_HINTS_SHOWN:]):7.1%}  {len(hints) - _HINTS_SHOWN} more"
             )
         if self.assumed_shapes:
             shown = ", ".join(f"{name} {list(shape)}" for name, shape in self.assumed_shapes[:_SHAPES_SHOWN])
@@ -231,12 +231,12 @@ class Plan:
 
     def _page(self) -> str:
         order = {id(decision): index for index, decision in enumerate(self.decisions)}
-        leads = [(order[id(lead.op)], lead.share, lead.policy) for lead in self._leads()]
+        hints = [(order[id(hint.op)], hint.share, hint.policy) for hint in self._hints()]
         forward = (op.name for op in self.matrix_ops if not GRADIENT.match(op.name))
         # Keras puts all layers in a scope that it names after the model.
         scopes = {name.split("/")[0] for name in map(naming.as_written, forward) if "/" in name}
         title = scopes.pop() if len(scopes) == 1 else self.graph
-        return report.page(title, self.headline(), self.to_json(), json.dumps(leads))
+        return report.page(title, self.headline(), self.to_json(), json.dumps(hints))
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Plan:
@@ -263,5 +263,5 @@ def _frozen(value: Any, depth: int = 1) -> Any:
     if depth > files.MAX_DEPTH:
         raise RecursionError
     if isinstance(value, dict):
-        return tuple([(key, _frozen(each, depth + 1)) for key, each in value.items()])
-    return tuple([_frozen(each, depth + 1) for each in value])
+        return tuple([(key, _frozen(item, depth + 1)) for key, item in value.items()])
+    return tuple([_frozen(item, depth + 1) for item in value])

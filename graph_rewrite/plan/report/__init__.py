@@ -12,14 +12,14 @@ _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("scopes.js", "layout.js", "page.js")
 
 
-def page(title: str, headline: str, plan_json: str, leads_json: str) -> str:
+def page(title: str, headline: str, plan_json: str, hints_json: str) -> str:
     script = "".join(map(_asset, _SCRIPTS))
     return string.Template(_asset("page.html")).substitute(
         title=html.escape(title),
         headline=html.escape(headline),
         # Without a "<", no name can close the element that holds the plan.
         plan=plan_json.replace("<", "\\u003c"),
-        leads=leads_json.replace("<", "\\u003c"),
+        hints=hints_json.replace("<", "\\u003c"),
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

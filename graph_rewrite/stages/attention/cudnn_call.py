@@ -36,24 +36,27 @@ _where = tf.compat.v2.where
 
 
 def attend(
-    form: Cudnn, operands: dict[str, tf.Tensor], steps: Sequence[Step], sides: Sequence[Any]
+    form: Cudnn, operands: dict[str, tf.Tensor], steps: Sequence[Step], step_operands: Sequence[Any]
 ) -> dict[str, tf.Tensor]:
     batch = list(form.sizes[:-3])
     given = {role: _in_four_axes(tensor, batch) for role, tensor in operands.items()}
     if form.mask == "bias":
-        masks = [None if side is None else _in_four_axes(_sized(side, form), batch) for side in sides]
+        masks = [
+            None if operand is None else _in_four_axes(_sized(operand, form), batch)
+            for operand in step_operands
+        ]
         results = _with_bias(form, given, list(zip(steps, masks)))
     else:
         call = _Call(form, given["q"], given["k"], given["v"])
         out, statistics = call.forward()
         results = [out, *(call.backward(statistics, given["dy"], out) if "dy" in given else ())]
-    shaped = (tf.reshape(each, [*batch, *each.shape[2:]]) for each in results)
+    shaped = (tf.reshape(result, [*batch, *result.shape[2:]]) for result in results)
     return dict(zip(edits.RESULTS, shaped))
 
 
-def _sized(side: tf.Tensor, form: Cudnn) -> tf.Tensor:
+def _sized(operand: tf.Tensor, form: Cudnn) -> tf.Tensor:
     """A size that only XLA will work out is either 1 or that of the scores."""
-    return tf.broadcast_to(side, [size or whole for size, whole in zip(side.shape, form.sizes)])
+    return tf.broadcast_to(operand, [size or whole for size, whole in zip(operand.shape, form.sizes)])
 
 
 def _in_four_axes(tensor: tf.Tensor, batch: list[int]) -> tf.Tensor:
@@ -76,7 +79,7 @@ class _Call:
         return self._call("", [*self._operands, *self._bias], results, _FORWARD)
 
     def backward(self, statistics: tf.Tensor, dy: tf.Tensor, out: tf.Tensor) -> list[tf.Tensor]:
-        results = [(each.dtype, each.shape) for each in self._operands]
+        results = [(tensor.dtype, tensor.shape) for tensor in self._operands]
         return self._call("Backward", [*self._operands, statistics, dy, *self._bias, out], results, _BACKWARD)
 
     def _call(
@@ -98,8 +101,8 @@ class _Call:
         }
         for name, summed in products.items():
             numbers = config[f"{name}_dot_dimension_numbers"] = {}
-            for side, axis in zip(("lhs", "rhs"), summed):
-                numbers.update({f"{side}_contracting_dimensions": [axis], f"{side}_batch_dimensions": [0, 1]})
+            for hand, axis in zip(("lhs", "rhs"), summed):
+                numbers.update({f"{hand}_contracting_dimensions": [axis], f"{hand}_batch_dimensions": [0, 1]})
         # XLA gives the last result, the workspace, its size.
         dtypes, shapes = zip(*results, (tf.uint8, [0]))
         outputs = gen_xla_ops.xla_custom_call_v2(
@@ -146,7 +149,7 @@ def _with_bias(form: Cudnn, given: dict[str, tf.Tensor], steps: list[tuple[Step,
             out * tf.cast(_where(has_live, tf.exp(own - total), 0.0), dtype),
             _where(has_live, total, -_NO_WEIGHT)[..., 0],
         )
-        if not any(step.phase == edits.PROBABILITIES and step.side for step, _ in steps):
+        if not any(step.phase == edits.PROBABILITIES and step.operand for step, _ in steps):
             weights, share = tf.cast(masked, dtype), tf.cast(tf.exp(other - total), dtype)
             out += share * _per_head(weights, v, "qk,ke->qe")
     if dy is None:
@@ -160,14 +163,14 @@ def _with_bias(form: Cudnn, given: dict[str, tf.Tensor], steps: list[tuple[Step,
 def _mask(steps: list[tuple[Step, Any]], least: list[int]) -> tuple[tf.Tensor, tf.Tensor]:
     """What the steps make of scores of zero, and where the scores count at all."""
     offsets, is_live = tf.zeros(least), tf.ones(least, tf.bool)
-    for step, side in (pair for pair in steps if pair[0].phase == edits.SCORES):
+    for step, operand in (pair for pair in steps if pair[0].phase == edits.SCORES):
         constant = float(step.constant)
         if step.op in edits.SELECTIONS:
-            is_kept = side if step.op == "keep" else ~side
+            is_kept = operand if step.op == "keep" else ~operand
             offsets, is_live = _where(is_kept, offsets, constant), is_live & is_kept
         else:
-            offsets = _ARITHMETIC[step.op](offsets, constant if side is None else side)
-            is_live &= tf.not_equal(side, 0) if step.op == "mul" and side is not None else True
+            offsets = _ARITHMETIC[step.op](offsets, constant if operand is None else operand)
+            is_live &= tf.not_equal(operand, 0) if step.op == "mul" and operand is not None else True
     return offsets, tf.broadcast_to(is_live, offsets.shape)
 
 

@@ -18,14 +18,14 @@ SELECTIONS = ("keep", "drop")
 
 
 class Step(NamedTuple):
-    """An elementwise op: mul, div, add, sub or a selection. Without a `side`, its operand is the constant."""
+    """An elementwise op: mul, div, add, sub or a selection. Without an `operand`, it takes the constant."""
 
     phase: int
     op: str
-    side: str
-    # Those of the matrix at this point, to which the side is broadcast.
+    operand: str
+    # Those of the matrix at this point, to which the operand is broadcast.
     axes: str
-    # Of the side, with -1 for a size that is unknown.
+    # Of the operand, with -1 for a size that is unknown.
     shape: tuple[int, ...]
     # As text, because JSON has no infinity.
     constant: str

@@ -69,11 +69,11 @@ class _Splice:
         q, k = (tf.gather(tf.shape(operands[r]), list(map(layout[r].index, wanted[r]))) for r in "qk")
         self._shape = tf.concat([tf.broadcast_dynamic_shape(q[:-2], k[:-2]), q[-2:-1], k[-2:-1]], 0)
         steps = [step for step in self._steps if not self._cudnn or self._cudnn.mask == "bias"]
-        sides = [self._side(step) if step.side else None for step in steps]
+        step_operands = [self._step_operand(step) if step.operand else None for step in steps]
         if self._cudnn:
-            results = cudnn_call.attend(self._cudnn, operands, steps, sides)
+            results = cudnn_call.attend(self._cudnn, operands, steps, step_operands)
         else:
-            results = _attend(operands, steps, sides, tokens_first)
+            results = _attend(operands, steps, step_operands, tokens_first)
         for role, name, axes in edit.results:
             node, full = self._graph.by_name[name], layout[edits.RESULTS[role]]
             lacking = [index for index, axis in enumerate(full) if axis not in axes]
@@ -84,7 +84,7 @@ class _Splice:
             self._replaced[(result if result.op.type == "Transpose" else tf.identity(result)).op.name] = node
         for name in dict.fromkeys(name for name, _, _ in edit.measures):
             self._measure(
-                self._graph.by_name[name], {i: axes for each, i, axes in edit.measures if each == name}
+                self._graph.by_name[name], {i: axes for user, i, axes in edit.measures if user == name}
             )
 
     def _must_stay(self, node: Node) -> bool:
@@ -103,11 +103,13 @@ class _Splice:
             size_of[edits.VALUE_WIDTH] = size_of[edits.WIDTH]
         return tf.cast(self._placeholder(tensor, (size_of.get(axis, -1) for axis in axes)), self._edit.dtype)
 
-    def _side(self, step: Step) -> tf.Tensor:
-        name, port = view.split_name(step.side)
-        side = self._placeholder(self._graph.by_name[name].outputs[port], step.shape)
-        side = side if step.op in edits.SELECTIONS else tf.cast(side, tf.float32)
-        return _arranged(side, step.axes[len(step.axes) - len(step.shape) :], self._edit.batch + QUERY + KEY)
+    def _step_operand(self, step: Step) -> tf.Tensor:
+        name, port = view.split_name(step.operand)
+        operand = self._placeholder(self._graph.by_name[name].outputs[port], step.shape)
+        operand = operand if step.op in edits.SELECTIONS else tf.cast(operand, tf.float32)
+        return _arranged(
+            operand, step.axes[len(step.axes) - len(step.shape) :], self._edit.batch + QUERY + KEY
+        )
 
     def _measure(self, node: Node, axes_of: dict[int, str]) -> None:
         order = self._edit.batch + QUERY + KEY
@@ -174,18 +176,18 @@ def _arranged(tensor: tf.Tensor, axes: str, wanted: str) -> tf.Tensor:
 
 
 def _attend(
-    operands: dict[str, tf.Tensor], steps: Sequence[Step], sides: Sequence[Any], tokens_first: bool
+    operands: dict[str, tf.Tensor], steps: Sequence[Step], step_operands: Sequence[Any], tokens_first: bool
 ) -> dict[str, tf.Tensor]:
     def add(op: str, roles: Sequence[str], results: Sequence[str], last_phase: int) -> dict[str, tf.Tensor]:
-        used = [(step, side) for step, side in zip(steps, sides) if step.phase <= last_phase]
-        tensors = [side for _, side in used if side is not None]
+        used = [(step, operand) for step, operand in zip(steps, step_operands) if step.phase <= last_phase]
+        tensors = [operand for _, operand in used if operand is not None]
         numbers = iter(range(len(tensors)))
         listed = AttrValue.ListValue
         values = {
-            "Tsides": listed(type=[side.dtype.as_datatype_enum for side in tensors]),
+            "Tsides": listed(type=[operand.dtype.as_datatype_enum for operand in tensors]),
             "steps": listed(s=[step.op.encode() for step, _ in used]),
             "phases": listed(i=[step.phase for step, _ in used]),
-            "operands": listed(i=[-1 if side is None else next(numbers) for _, side in used]),
+            "operands": listed(i=[-1 if operand is None else next(numbers) for _, operand in used]),
             "constants": listed(f=[float(step.constant) for step, _ in used]),
         }
         attributes = {key: AttrValue(list=value) for key, value in values.items()}

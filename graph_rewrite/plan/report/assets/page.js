@@ -2,12 +2,12 @@
 // However large the graph, the page holds only this many boxes, and lists grow by this many rows.
 const BOXES_PER_PAGE = 300;
 const ROWS_PER_STEP = 100;
-const LEADS_SHOWN = 5;
+const HINTS_SHOWN = 5;
 
 const byId = (id) => document.getElementById(id);
 const plan = JSON.parse(byId("plan").textContent);
 const { ops, root } = buildScopes(plan);
-const leads = JSON.parse(byId("leads").textContent).map(([order, share, policy]) =>
+const hints = JSON.parse(byId("hints").textContent).map(([order, share, policy]) =>
   Object.assign(ops[order], { share: `${(100 * share).toFixed(1)}% of matrix FLOPs`, policy }),
 );
 const state = { scope: root, boxes: [], page: 0, selected: null, type: null, reason: null, matches: null };
@@ -26,7 +26,7 @@ const row = (type, onclick, text, note) =>
   element("button", { className: "row", type, onclick }, text, element("small", {}, note));
 const opRow = (op) => row(op.type, () => select(op), op.name, `${op.op}, ${op.type}: ${op.reason}`);
 
-const leadRow = (op) => row(op.type, () => select(op), op.name, `${op.share}: ${op.reason}`);
+const hintRow = (op) => row(op.type, () => select(op), op.name, `${op.share}: ${op.reason}`);
 
 function list(values, rowOf, start = 0, end = start + ROWS_PER_STEP) {
   const rows = values.slice(start, end).map(rowOf);
@@ -61,9 +61,9 @@ function drawFinder() {
   const edits = groupBy(plan.edits, (edit) => edit.reason).map(([reason, group]) =>
     row(NO_FLOATS, () => drawEdits(reason, group), reason, count(group.length, "change")),
   );
-  const largest = leads.length ? [...list(leads, leadRow, 0, LEADS_SHOWN), element("h2", {}, "Reasons")] : [];
+  const largest = hints.length ? [...list(hints, hintRow, 0, HINTS_SHOWN), element("h2", {}, "Reasons")] : [];
   const changes = edits.length ? [element("h2", {}, "Other changes"), ...edits] : [];
-  byId("found").replaceChildren(leads.length ? "Largest matrix ops in float32" : "Reasons");
+  byId("found").replaceChildren(hints.length ? "Largest matrix ops in float32" : "Reasons");
   byId("results").replaceChildren(...largest, ...reasons, ...changes);
 }
 
