@@ -16,6 +16,7 @@ from castwise.base import notices
 from castwise.base.keras import keras_model
 from castwise.base.tf import TF1, traced_functions, tracing
 from castwise.entry import keras_session, precedence, requests, trace_time
+from castwise.graph_rewrite.graph import walk
 from castwise.graph_rewrite.options.checked import Options
 
 _STEPS = ("train_step", "test_step", "predict_step")
@@ -133,11 +134,7 @@ def _scopes_in_graph(model: Any) -> tuple[str, ...]:
     if not model.outputs:
         return (model.name, *(layer.name for layer in model.layers))
     graph = tf.compat.v1.get_default_graph()
-    pending = [tensor.op for tensor in model.outputs if tensor.graph is graph]
-    seen = {tensor.op for tensor in model.inputs}
-    for op in pending:
-        for tensor in op.inputs:
-            if tensor.op not in seen:
-                seen.add(tensor.op)
-                pending.append(tensor.op)
-    return tuple(sorted({op.name.split("/")[0] for op in pending}))
+    outputs = [tensor.op for tensor in model.outputs if tensor.graph is graph]
+    inputs = {tensor.op for tensor in model.inputs}
+    ops = walk.reachable(outputs, lambda op: {tensor.op for tensor in op.inputs} - inputs)
+    return tuple(sorted({op.name.split("/")[0] for op in ops}))

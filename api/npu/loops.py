@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterator, Mapping
 import tensorflow as tf
 
 from castwise.base.tf import sessions
+from castwise.graph_rewrite.graph import walk
 
 
 def set_iteration_per_loop(sess: Any, train_op: tf.Operation, iterations_per_loop: int = 1) -> tf.Operation:
@@ -123,17 +124,14 @@ class _RepeatedRun:
 
     def _count_behind(self, fetch: tf.Operation) -> int:
         """Finds the step count behind an op, which scripts also run through `tf.group` or a control input."""
-        count, pending, seen = 1, [fetch], {fetch}
-        while pending:
-            op = pending.pop()
-            known = self._counts.get(op) or self._count_by_fetch.get(op)
-            if known:
-                count = max(count, known)
-                continue
-            new = {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - seen
-            seen |= new
-            pending += new
-        return count
+
+        def known(op: tf.Operation) -> int:
+            return self._counts.get(op) or self._count_by_fetch.get(op) or 0
+
+        def dependencies(op: tf.Operation) -> list[tf.Operation]:
+            return [] if known(op) else [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+
+        return max(1, *map(known, walk.reachable([fetch], dependencies)))
 
 
 def _leaves(fetches: Any) -> Iterator[Any]:
