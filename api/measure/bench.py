@@ -9,8 +9,7 @@ import numpy as np
 
 from castwise.base.tf import gpus
 from castwise.comparison.results import Measurement, Parting
-from castwise.graph_rewrite.graph import graph_state, opinfo, precision
-from castwise.graph_rewrite.graph.marks import GRADIENT
+from castwise.graph_rewrite.graph import graph_state, naming, opinfo, precision
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
@@ -141,7 +140,7 @@ class Bench:
         trace = Trace({(d.function, d.name): d.dtype for d in plan.lowered if d.emulated and not d.results})
         self._listen(trace, [verdict.worst_batch], "tracing the error", scale, trial.rewritten)
         # A gradient's op may run before a forward one that it does not depend on.
-        order = sorted(trace.order, key=lambda step: bool(GRADIENT.match(step[0].name)))
+        order = sorted(trace.order, key=lambda step: bool(naming.gradient_scope(step[0].name)))
         first_bad, time = None, len(order)
         for now, (site, run) in enumerate(order):
             expected = reference.sketches.get(site, [])
@@ -155,7 +154,7 @@ class Bench:
                 break
         # The outputs are near by their size, so it is their own rounding that the judge minds first.
         if not verdict.outputs_ok and (error <= _SMALL_ERROR if self.judge.given else error <= limit):
-            first_bad, time = None, sum(not GRADIENT.match(site.name) for site, _ in order) - 1
+            first_bad, time = None, sum(not naming.gradient_scope(site.name) for site, _ in order) - 1
         by_suspicion = [*reversed(order[: time + 1]), *order[time + 1 :]]
         return Diagnosis(
             first_bad, tuple(dict.fromkeys(site for site, _ in by_suspicion if site.key in lowered))

@@ -6,7 +6,6 @@ import dataclasses
 from typing import Any, Callable, Container, Iterable, Iterator, Mapping
 
 from castwise.graph_rewrite.graph import graph_state, naming, opinfo
-from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import FLOAT32, LARGEST
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten
@@ -44,7 +43,7 @@ def _unsafe_ranges(peaks: Mapping[Site, list[float]], selects: Callable[[Site], 
     """The ranges of the forward ops that a 16-bit type cannot hold. Gradients have the loss scale."""
     seen: dict[str, list[float]] = {}
     for site, magnitudes in peaks.items():
-        if selects(site) and not GRADIENT.match(site.name):
+        if selects(site) and not naming.gradient_scope(site.name):
             seen.setdefault(site.name, []).extend(float(f"{peak:.3g}") for peak in magnitudes if peak)
     ranges = {name: Range(min(values), max(values)) for name, values in sorted(seen.items()) if values}
     return {
@@ -65,7 +64,7 @@ def propose(
     own = Matcher(options.policy, lowered)
     # A rule of the user's for a node is not overruled.
     free = {name for name in lowered if not own.for_node(name)}
-    forward = {name for name in free if not GRADIENT.match(name)}
+    forward = {name for name in free if not naming.gradient_scope(name)}
 
     def tried(names: list[str]) -> tuple[Policy, Trial]:
         policy = options.policy.merged(_portable(bench, "nodes", dict.fromkeys(names, _KEEP)))
@@ -121,7 +120,9 @@ def _new_names(sites: Iterable[Site], forward: Container[str], kept: Container[s
 def _portable(bench: Bench, section: str, by_node: Mapping[str, Any]) -> Policy:
     """A policy with these entries, under names that also match in other graphs of the same model."""
     subject = bench.subject
-    nodes = [node for node in graph_state.all_nodes(subject.graph_def) if not GRADIENT.match(node.name)]
+    nodes = [
+        node for node in graph_state.all_nodes(subject.graph_def) if not naming.gradient_scope(node.name)
+    ]
     layers = Layers(naming.as_written(node.name) for node in nodes)
     selectors = naming.Selectors(node.name for node in nodes)
     outermost = {naming.as_written(node.name).split("/")[0] for node in nodes if node.op in opinfo.ALLOW}
@@ -130,7 +131,7 @@ def _portable(bench: Bench, section: str, by_node: Mapping[str, Any]) -> Policy:
     for node, entry in by_node.items():
         name = naming.as_written(node)
         scope, _, rest = name.partition("/")
-        if GRADIENT.match(name):
+        if naming.gradient_scope(name):
             entries[name] = entry
         # A model's own scope is missing in 1.15's `fit`, and where a part of the model is called alone.
         elif (subject.is_model or len(outermost) == 1) and "/" in rest and selectors.is_sole(rest):

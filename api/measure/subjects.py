@@ -13,8 +13,8 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from castwise.base.keras import keras_model
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph import graph_state
-from castwise.graph_rewrite.graph.marks import GRADIENT, PINNED, REWRITTEN
+from castwise.graph_rewrite.graph import graph_state, naming
+from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.view import node_name
 
 from . import batches, captures
@@ -195,7 +195,7 @@ def _traced(
     @tf.autograph.experimental.do_not_convert
     def finish(results: Any, scale: tf.Tensor, tape: tf.GradientTape) -> None:
         # A function that has gradients of its own is a whole step.
-        updates.append(any(GRADIENT.match(op.name) for op in v1.get_default_graph().get_operations()))
+        updates.append(any(naming.gradient_scope(op.name) for op in v1.get_default_graph().get_operations()))
         if in_session:
             variables = (
                 model.trainable_weights if model is not None else outer.get_collection("trainable_variables")

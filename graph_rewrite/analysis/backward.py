@@ -13,8 +13,7 @@ import re
 from typing import Iterable, Iterator, NamedTuple
 
 from castwise.base.tf import TF1, Shape
-from castwise.graph_rewrite.graph import functions, matmul, opinfo
-from castwise.graph_rewrite.graph.marks import GRADIENT
+from castwise.graph_rewrite.graph import functions, matmul, naming, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
 
@@ -157,15 +156,15 @@ class Backward:
         return list(reachable([self._flow.origin(tensor)], moved_from))[-1]
 
     def _scope(self, node: Node) -> tuple[object, str] | None:
-        match = GRADIENT.match(node.name)
-        if match:
-            return self._flow.body[node], node.name[: match.start(1)]
+        scope = naming.gradient_scope(node.name)
+        if scope:
+            return self._flow.body[node], scope
         # `tf.gradients` may be given a name of the user's.
         return (self._flow.body[node], node.name.partition("/")[0]) if "_grad/" in node.name else None
 
 
 def _is_named_as_gradient(node: Node) -> bool:
-    return bool("grad" in node.name and (GRADIENT.match(node.name) or _DERIVED.search(node.name)))
+    return bool("grad" in node.name and (naming.gradient_scope(node.name) or _DERIVED.search(node.name)))
 
 
 def _steps_taken_by(node: Node) -> list[Tensor]:

@@ -6,10 +6,9 @@ import collections
 import re
 from typing import Iterable, Iterator
 
-from .marks import GRADIENT
-
 # What inlining a call, a branch or a loop's body puts before a name.
 _INLINING = re.compile(r"^(?:.*/)?(?:(?:Stateful)?PartitionedCall(?:_\d+)*|_\d+)/")
+_GRADIENT_SCOPE = re.compile(r"(?:.*/)?(?:gradient_tape|gradients(?:_\d+)?)/")
 _GRADIENT_SUFFIX = re.compile(r"_grad(_\d+)?$")
 
 
@@ -18,10 +17,19 @@ def as_written(name: str) -> str:
     return _INLINING.sub("", name)
 
 
+def gradient_scope(name: str) -> str:
+    """The name up to its innermost gradient scope; empty if it has none.
+
+    Anyone may open such a scope, so with a whole program at hand, ask `Backward` what is a gradient.
+    """
+    match = _GRADIENT_SCOPE.match(name) if "gradient" in name else None
+    return match.group() if match else ""
+
+
 def differentiated(name: str) -> str | None:
     """The op whose gradient this one is part of. TensorFlow names a scope after it."""
-    gradient = GRADIENT.match(name)
-    scope = gradient.group(1).rpartition("/")[0] if gradient else ""
+    prefix = gradient_scope(name)
+    scope = name[len(prefix) :].rpartition("/")[0] if prefix else ""
     return _GRADIENT_SUFFIX.sub("", scope) or None
 
 
@@ -34,7 +42,7 @@ class Selectors:
     """Names for rules. A rule matches below any scope, so `MatMul` would also be for `dense/MatMul`."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        forward = {as_written(name) for name in names if not GRADIENT.match(name)}
+        forward = {as_written(name) for name in names if not gradient_scope(name)}
         self._bearers = collections.Counter(suffix for name in forward for suffix in suffixes(name))
 
     def is_sole(self, suffix: str) -> bool:

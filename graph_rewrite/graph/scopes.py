@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from typing import Iterable
 
-from . import functions
+from . import functions, naming
 from .body import Body
-from .marks import GRADIENT
 from .view import Node
 
 # What Grappler puts before the names in a branch or loop that it inlines.
@@ -28,8 +27,7 @@ class Scopes:
         is_covered, has_outer_names = self._state(body)
         if is_covered or any(part in f"/{node.name}" for part in self._parts):
             return True
-        gradient = GRADIENT.match(node.name)
-        name = gradient.group(1) if gradient else node.name
+        name = node.name[len(naming.gradient_scope(node.name)) :]
         return has_outer_names and any(
             form.startswith(self._whole) for form in (name, _INLINED.sub("", name))
         )

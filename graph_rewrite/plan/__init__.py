@@ -11,7 +11,6 @@ from typing import Any, Iterator, NamedTuple
 
 from castwise.base import files
 from castwise.graph_rewrite.graph import naming
-from castwise.graph_rewrite.graph.marks import GRADIENT
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 
 from . import report
@@ -232,7 +231,7 @@ class Plan:
     def _page(self) -> str:
         order = {id(decision): index for index, decision in enumerate(self.decisions)}
         hints = [(order[id(hint.op)], hint.share, hint.policy) for hint in self._hints()]
-        forward = (op.name for op in self.matrix_ops if not GRADIENT.match(op.name))
+        forward = (op.name for op in self.matrix_ops if not naming.gradient_scope(op.name))
         # Keras puts all layers in a scope that it names after the model.
         scopes = {name.split("/")[0] for name in map(naming.as_written, forward) if "/" in name}
         title = scopes.pop() if len(scopes) == 1 else self.graph

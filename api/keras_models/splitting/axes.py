@@ -69,31 +69,29 @@ def _rule(names: str, ops: Iterable[str] = ()) -> Callable[[Rule], Rule]:
     return register
 
 
+@_rule(
+    """Atan Asinh Acosh Erfinv Ndtri BesselI0e BesselI1e TruncateDiv Mod TruncateMod Atan2 Igamma Igammac
+    Betainc Polygamma Zeta Complex ApproximateEqual LogicalAnd LogicalOr LogicalNot Invert
+    BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift StringJoin""",
+    (op for op in opinfo.having(opinfo.Kind.ELEMENTWISE) if not opinfo.info(op).gradient),
+)
+def _broadcast(op: tf.Operation, index: int, axis: int) -> Destination:
+    """A later rule takes its place for BiasAdd and Select, which align their operands otherwise."""
+    if all(tensor.shape.rank == 0 or tensor is op.inputs[index] for tensor in op.inputs):
+        return axis
+    return axis + max(map(rank, op.inputs)) - rank(op.inputs[index])
+
+
 @_rule("""
-    Identity Snapshot DeepCopy StopGradient PreventGradient EnsureShape CheckNumerics CheckNumericsV2 Cast
-    Bitcast PlaceholderWithDefault ZerosLike OnesLike OptionalFromValue OptionalGetValue
-    Abs Neg Sign Square Sqrt Rsqrt Reciprocal Inv Exp Expm1 Log Log1p Floor Ceil Round Rint
-    Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Erf Erfc Erfinv Ndtri Lgamma Digamma
-    BesselI0e BesselI1e Sigmoid Relu Relu6 LeakyRelu Elu Selu Softplus Softsign
-    IsNan IsInf IsFinite LogicalNot Invert Real Imag Conj Angle ComplexAbs Bucketize
+    Identity Snapshot DeepCopy StopGradient PreventGradient EnsureShape CheckNumericsV2 Cast Bitcast
+    PlaceholderWithDefault ZerosLike OnesLike OptionalFromValue OptionalGetValue
+    Real Imag Conj Angle ComplexAbs Bucketize
     FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
     AsString StringToNumber StringLower StringUpper StringStrip StringLength StaticRegexReplace
     StringToHashBucket StringToHashBucketFast StringToHashBucketStrong LookupTableFindV2 BiasAdd BiasAddV1
 """)
 def _same(op: tf.Operation, index: int, axis: int) -> Destination:
     return axis if index == (op.type == "LookupTableFindV2") else None
-
-
-@_rule("""
-    Add AddV2 AddN Sub Mul MulNoNan Div RealDiv DivNoNan FloorDiv TruncateDiv Mod FloorMod TruncateMod Pow
-    Maximum Minimum SquaredDifference Xlogy Xlog1py Xdivy Atan2 Igamma Igammac Betainc Polygamma Zeta Complex
-    Equal NotEqual Less LessEqual Greater GreaterEqual ApproximateEqual LogicalAnd LogicalOr
-    BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift SelectV2 ClipByValue StringJoin
-""")
-def _broadcast(op: tf.Operation, index: int, axis: int) -> Destination:
-    if all(tensor.shape.rank == 0 or tensor is op.inputs[index] for tensor in op.inputs):
-        return axis
-    return axis + max(map(rank, op.inputs)) - rank(op.inputs[index])
 
 
 @_rule("Select")

@@ -5,8 +5,7 @@ from __future__ import annotations
 import string
 from typing import Callable, Container, Iterable, Iterator, NamedTuple
 
-from castwise.graph_rewrite.graph import constants, matmul, opinfo
-from castwise.graph_rewrite.graph.marks import GRADIENT
+from castwise.graph_rewrite.graph import constants, matmul, naming, opinfo
 from castwise.graph_rewrite.graph.transposes import untransposed
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 from castwise.graph_rewrite.graph.walk import consumers, reachable
@@ -65,7 +64,7 @@ class AttentionMatch:
             raise LeftAlone(_BETWEEN)
         # After a softmax over the queries, the result and the values' gradient look like each other.
         out = self.results.get("out")
-        if out is None or (GRADIENT.match(out[0].name) and not GRADIENT.match(softmax.name)):
+        if out is None or (naming.gradient_scope(out[0].name) and not naming.gradient_scope(softmax.name)):
             raise LeftAlone(_AXES)
         self._check_consumers()
 
@@ -286,7 +285,9 @@ def looks_like_attention(softmax: Node) -> bool:
     def reaches_matmul(neighbours: Callable[[Node], Iterable[Node]]) -> bool:
         def step(node: Node) -> Iterable[Node]:
             return (
-                () if node.op in opinfo.ALLOW else (n for n in neighbours(node) if not GRADIENT.match(n.name))
+                ()
+                if node.op in opinfo.ALLOW
+                else (n for n in neighbours(node) if not naming.gradient_scope(n.name))
             )
 
         return any(map(is_matmul, reachable([softmax], step, _NEARBY // 8)))

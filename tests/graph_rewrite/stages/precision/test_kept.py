@@ -6,8 +6,7 @@ import tensorflow as tf
 
 import castwise
 from castwise.base.tf import internals
-from castwise.graph_rewrite.graph import functions, opinfo, sizes
-from castwise.graph_rewrite.graph.marks import GRADIENT
+from castwise.graph_rewrite.graph import functions, naming, opinfo, sizes
 from support import TF1, graphs, v1
 from support.analysis import analysed_graph
 from support.virtual_gpu import TARGET
@@ -38,7 +37,7 @@ def kept_bytes(graph):
         needed.update(tensor.node for tensor in node.inputs if node in needed)
     backward, kept = set(), set()
     for node in (node for node in graph if node in needed and node.op != "Const"):
-        if GRADIENT.match(node.name) or not backward.isdisjoint(
+        if naming.gradient_scope(node.name) or not backward.isdisjoint(
             (*node.controls, *(t.node for t in node.inputs))
         ):
             backward.add(node)
