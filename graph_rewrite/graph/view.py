@@ -211,9 +211,8 @@ class Graph:
             node = Node(proto, functions, parsed.get(id(proto)))
             if self.by_name.setdefault(node.name, node) is not node:
                 raise ValueError(f"the graph has two nodes named {node.name!r}")
-        for node in self.by_name.values():
-            self._connect(node)
-        self.nodes = _sorted(list(self.by_name.values()))
+        dependents: dict[Node, list[Node]] = {node: [] for node in self.by_name.values()}
+        self.nodes = _sorted({node: self._connect(node, dependents) for node in dependents}, dependents)
         self.fed = self._find(feeds, "input")
         if fetches is None:
             fetches = (node.name for node in self if not any(tensor.uses for tensor in node.outputs))
@@ -241,7 +240,9 @@ class Graph:
             nodes.add(node)
         return nodes
 
-    def _connect(self, node: Node) -> None:
+    def _connect(self, node: Node, dependents: dict[Node, list[Node]]) -> int:
+        """Adds the node's edges, and returns how many of them lie within one iteration."""
+        count = 0
         for name, port in node.parsed.sources:
             producer = self.by_name.get(name)
             if producer is None:
@@ -252,7 +253,11 @@ class Graph:
                 tensor = producer.output(port)
                 tensor.uses.append((node, len(node.inputs)))
                 node.inputs.append(tensor)
+            if port is None or producer.op not in opinfo.BACK_EDGES:
+                dependents[producer].append(node)
+                count += 1
         node.slots += (_UNKNOWN,) * (len(node.inputs) - len(node.slots))
+        return count
 
 
 def is_back_edge(producer: Node) -> bool:
@@ -264,15 +269,8 @@ def producers(node: Node) -> list[Node]:
     return [tensor.node for tensor in node.inputs if tensor.node.op not in opinfo.BACK_EDGES] + node.controls
 
 
-def _sorted(nodes: list[Node]) -> list[Node]:
-    waiting: dict[Node, int] = {}
-    dependents: dict[Node, list[Node]] = {node: [] for node in nodes}
-    for node in nodes:
-        before = producers(node)
-        waiting[node] = len(before)
-        for producer in before:
-            dependents[producer].append(node)
-    order = [node for node in nodes if not waiting[node]]
+def _sorted(waiting: dict[Node, int], dependents: dict[Node, list[Node]]) -> list[Node]:
+    order = [node for node, count in waiting.items() if not count]
     exits: list[Node] = []
     for done, node in enumerate(order, 1):
         for dependent in dependents[node]:
@@ -281,8 +279,8 @@ def _sorted(nodes: list[Node]) -> list[Node]:
                 (exits if dependent.op in opinfo.EXITS else order).append(dependent)
         if exits and done == len(order):
             order.append(exits.pop())
-    if len(order) < len(nodes):
-        stuck = next(node for node in nodes if waiting[node])
+    if len(order) < len(waiting):
+        stuck = next(node for node, count in waiting.items() if count)
         raise ValueError(f"node {stuck.name!r} depends on a cycle that is not a while loop")
     return order
 
