@@ -26,8 +26,8 @@ import numpy as np
 import tensorflow as tf
 
 from castwise.base import files
-from castwise.graph_rewrite.analysis.inputs import Inputs
 from castwise.graph_rewrite.analysis.program import Program
+from castwise.graph_rewrite.analysis.shapes.inputs import Inputs
 from castwise.graph_rewrite.devices import cost_table, onednn
 from castwise.graph_rewrite.graph import sizes
 from castwise.graph_rewrite.graph.body import Body

@@ -23,8 +23,8 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from castwise.base.tf import Shape
 from castwise.base.tf.tapes import UNTAPED, Taped
 
-from .analysis.inputs import Inputs
 from .analysis.program import Program
+from .analysis.shapes.inputs import Inputs
 from .devices import notes
 from .devices.device import Machine
 from .graph import functions

@@ -9,7 +9,8 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from castwise.base import amounts
 from castwise.base.tf.internals import shape_of
 from castwise.cli import CommandError, models
-from castwise.graph_rewrite.analysis import buffers, inputs, peak_memory
+from castwise.graph_rewrite.analysis.memory import buffers, peak_memory
+from castwise.graph_rewrite.analysis.shapes import inputs
 from castwise.graph_rewrite.graph import graph_state
 from castwise.model_files import Model, as_served
 

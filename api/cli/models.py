@@ -11,7 +11,7 @@ from typing import Iterator
 from castwise import model_files
 from castwise.cli import CommandError, options_in
 from castwise.graph_rewrite import history
-from castwise.graph_rewrite.analysis.inputs import InputShapes
+from castwise.graph_rewrite.analysis.shapes.inputs import InputShapes
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan

@@ -18,7 +18,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef, 
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from castwise.base import notices
-from castwise.graph_rewrite.analysis import buffers
+from castwise.graph_rewrite.analysis.memory import buffers
 from castwise.graph_rewrite.graph import graph_state, opinfo, sizes
 from castwise.graph_rewrite.graph.view import Names, node_name
 

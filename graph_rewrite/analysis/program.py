@@ -17,14 +17,14 @@ from castwise.graph_rewrite.graph import functions, shapes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 
-from . import values
 from .backward import Backward
 from .flow import Flow
-from .inputs import Inputs
-from .ranges import Ranges
-from .roles import Roles
-from .shape_hints import ListContents, ShapeHint, ShapeHints
-from .values import Value
+from .numerics import values
+from .numerics.ranges import Ranges
+from .numerics.roles import Roles
+from .numerics.values import Value
+from .shapes.inputs import Inputs
+from .shapes.shape_hints import ListContents, ShapeHint, ShapeHints
 
 # The analysis recurses, and this much stays within Python's limit.
 DEEPEST_NESTING = 150

@@ -10,7 +10,7 @@ from typing import Any, Iterable, Mapping
 
 from castwise.base import files, notices
 from castwise.base.spelling import nearest, suggestion
-from castwise.graph_rewrite.analysis import inputs
+from castwise.graph_rewrite.analysis.shapes import inputs
 from castwise.graph_rewrite.devices import device
 from castwise.graph_rewrite.policy import Policy, ascend_files, op_names
 

@@ -1,7 +1,7 @@
 """Runs the analyses on a graph."""
 
-from castwise.graph_rewrite.analysis.inputs import Inputs
 from castwise.graph_rewrite.analysis.program import Program
+from castwise.graph_rewrite.analysis.shapes.inputs import Inputs
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph
 

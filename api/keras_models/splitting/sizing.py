@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from castwise.base.amounts import to_text
 from castwise.base.tf import internals, traced_functions
-from castwise.graph_rewrite.analysis import peak_memory
+from castwise.graph_rewrite.analysis.memory import peak_memory
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.pipeline import rewrite_graph
 from castwise.keras_models.splitting.batches import Batch

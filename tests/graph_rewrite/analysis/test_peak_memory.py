@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite.analysis.peak_memory import estimate
+from castwise.graph_rewrite.analysis.memory.peak_memory import estimate
 from support import v1
 from support.control_flow import control_flow
 

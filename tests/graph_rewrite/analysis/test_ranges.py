@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from castwise.graph_rewrite.analysis.values import ORDINARY, UNIT, Value
+from castwise.graph_rewrite.analysis.numerics.values import ORDINARY, UNIT, Value
 from support import v1
 from support.analysis import analysed
 from support.control_flow import control_flow

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from castwise.graph_rewrite.analysis import values
-from castwise.graph_rewrite.analysis.values import ORDINARY, ZERO, Value
+from castwise.graph_rewrite.analysis.numerics import values
+from castwise.graph_rewrite.analysis.numerics.values import ORDINARY, ZERO, Value
 
 QUICK = settings(max_examples=100, derandomize=True, database=None, deadline=None)
 OPERATIONS = {

@@ -1,6 +1,6 @@
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from castwise.graph_rewrite.analysis import ranges
+from castwise.graph_rewrite.analysis.numerics import ranges
 from castwise.graph_rewrite.graph.opinfo import Kind, OpInfo, Precision, having, info, op_set
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages.fusion import steps

@@ -7,7 +7,7 @@ from typing import Callable, Container, Iterator, NamedTuple, Sequence
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from castwise.base.tf import Shape
-from castwise.graph_rewrite.analysis.folding import uniform
+from castwise.graph_rewrite.analysis.shapes.folding import uniform
 from castwise.graph_rewrite.graph import constants
 from castwise.graph_rewrite.graph.transposes import permutation_of
 from castwise.graph_rewrite.graph.view import Node, Tensor

@@ -7,8 +7,8 @@ from typing import Any, Container, Sequence
 
 import numpy as np
 
-from castwise.graph_rewrite.analysis.folding import value_of
-from castwise.graph_rewrite.analysis.ranges import Ranges
+from castwise.graph_rewrite.analysis.numerics.ranges import Ranges
+from castwise.graph_rewrite.analysis.shapes.folding import value_of
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages.attention import edits
 from castwise.graph_rewrite.stages.attention.edits import KEY, QUERY, SELECTIONS, Cudnn

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from castwise.graph_rewrite.analysis import buffers
 from castwise.graph_rewrite.analysis.control_dependencies import ControlDependencies
-from castwise.graph_rewrite.analysis.schedule import Large, frugal_order
+from castwise.graph_rewrite.analysis.memory import buffers
+from castwise.graph_rewrite.analysis.memory.schedule import Large, frugal_order
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.stages import Context

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from typing import Iterator, NamedTuple
 
-from castwise.graph_rewrite.analysis import buffers
 from castwise.graph_rewrite.analysis.control_dependencies import ControlDependencies, has_state
-from castwise.graph_rewrite.analysis.schedule import Large
+from castwise.graph_rewrite.analysis.memory import buffers
+from castwise.graph_rewrite.analysis.memory.schedule import Large
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, colocated_with, producers
 from castwise.graph_rewrite.graph.walk import dependencies

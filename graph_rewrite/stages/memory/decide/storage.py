@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from typing import NamedTuple
 
-from castwise.graph_rewrite.analysis import buffers
-from castwise.graph_rewrite.analysis.schedule import Large
+from castwise.graph_rewrite.analysis.memory import buffers
+from castwise.graph_rewrite.analysis.memory.schedule import Large
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.marks import REWRITTEN

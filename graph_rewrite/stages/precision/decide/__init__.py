@@ -6,7 +6,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
-from castwise.graph_rewrite.analysis import statistics
+from castwise.graph_rewrite.analysis.numerics import statistics
 from castwise.graph_rewrite.graph import opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node

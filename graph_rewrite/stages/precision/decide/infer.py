@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 from typing import Callable, Mapping
 
-from castwise.graph_rewrite.analysis.ranges import Ranges
+from castwise.graph_rewrite.analysis.numerics.ranges import Ranges
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor

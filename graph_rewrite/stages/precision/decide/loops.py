@@ -10,7 +10,7 @@ from typing import Callable, Iterator, NamedTuple
 
 from tensorflow.core.framework.types_pb2 import DT_VARIANT
 
-from castwise.graph_rewrite.analysis.ranges import is_invariant
+from castwise.graph_rewrite.analysis.numerics.ranges import is_invariant
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import opinfo

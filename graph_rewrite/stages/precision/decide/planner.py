@@ -8,9 +8,9 @@ from tensorflow.core.framework.types_pb2 import DT_DOUBLE, DT_FLOAT, DT_RESOURCE
 
 from castwise.base.tf import TF1
 from castwise.graph_rewrite import policy
-from castwise.graph_rewrite.analysis.network import Network
-from castwise.graph_rewrite.analysis.scaling import Unscaled
-from castwise.graph_rewrite.analysis.sensitivity import Sensitivity
+from castwise.graph_rewrite.analysis.numerics.network import Network
+from castwise.graph_rewrite.analysis.numerics.scaling import Unscaled
+from castwise.graph_rewrite.analysis.numerics.sensitivity import Sensitivity
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import mixed, opinfo, precision, sizes

@@ -1,15 +1,15 @@
 """The safety rules: each says why a listed op must stay in float32, or returns None.
 
 They judge an op by the values around it. What its consumers need is the matter of infer.py and
-analysis/sensitivity.py.
+analysis/numerics/sensitivity.py.
 """
 
 from __future__ import annotations
 
 from typing import Callable, Iterable, Optional
 
-from castwise.graph_rewrite.analysis.ranges import Ranges, piles_up
-from castwise.graph_rewrite.analysis.values import Value
+from castwise.graph_rewrite.analysis.numerics.ranges import Ranges, piles_up
+from castwise.graph_rewrite.analysis.numerics.values import Value
 from castwise.graph_rewrite.graph import opinfo, precision, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable

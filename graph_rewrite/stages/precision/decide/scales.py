@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Container, Iterator
 
-from castwise.graph_rewrite.analysis.ranges import Ranges
-from castwise.graph_rewrite.analysis.scaling import Unscaled
+from castwise.graph_rewrite.analysis.numerics.ranges import Ranges
+from castwise.graph_rewrite.analysis.numerics.scaling import Unscaled
 from castwise.graph_rewrite.graph import matmul, opinfo
 from castwise.graph_rewrite.graph.precision import FLOAT16
 from castwise.graph_rewrite.graph.view import Node

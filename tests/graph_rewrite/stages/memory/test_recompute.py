@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite.analysis.peak_memory import estimate
+from castwise.graph_rewrite.analysis.memory.peak_memory import estimate
 from castwise.graph_rewrite.devices import device
 from castwise.graph_rewrite.stages.memory import decide
 from support import needs_tf2, v1

@@ -17,11 +17,11 @@ from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import Shape, internals
+from castwise.graph_rewrite.analysis import conditions
 from castwise.graph_rewrite.graph import functions, opinfo, shapes, sizes
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, is_back_edge
 from castwise.graph_rewrite.graph.walk import reachable, skip
 
-from . import conditions
 from .inputs import Inputs
 
 _INTEGERS = (types_pb2.DT_INT32, types_pb2.DT_INT64)

@@ -9,12 +9,11 @@ whatever may be a gradient counts as one.
 from __future__ import annotations
 
 from castwise.base.tf.internals import LOSS_SCALE
+from castwise.graph_rewrite.analysis.backward import MOVES
+from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
-
-from .backward import MOVES
-from .program import Program
 
 
 class Unscaled:

@@ -12,13 +12,13 @@ from typing import Iterable, Iterator, NamedTuple
 
 import tensorflow as tf
 
+from castwise.graph_rewrite.analysis.flow import is_real, is_write
+from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import constants, functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
 
 from .cancellation import Cancellation
-from .flow import is_real, is_write
-from .program import Program
 from .ranges import Ranges
 
 _PERIODIC = "a periodic function would turn its rounding into noise"

@@ -12,12 +12,12 @@ from __future__ import annotations
 import collections
 from typing import Iterable
 
+from castwise.graph_rewrite.analysis.backward import Backward
+from castwise.graph_rewrite.analysis.flow import Flow, is_real
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
 
-from .backward import Backward
-from .flow import Flow, is_real
 from .roles import Roles
 
 _NONLINEAR = opinfo.ACTIVATIONS | {"Maximum", "Minimum", "ClipByValue", "Abs", "Sin", "Cos"}

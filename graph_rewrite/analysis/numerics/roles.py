@@ -9,11 +9,10 @@ from __future__ import annotations
 
 from tensorflow.core.framework import types_pb2
 
+from castwise.graph_rewrite.analysis.flow import Flow, is_real
 from castwise.graph_rewrite.graph import constants, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
-
-from .flow import Flow, is_real
 
 _VARIABLES = opinfo.VARIABLE_READS | {"VariableV2", "Variable"}
 _ACTIVATIONS = opinfo.ACTIVATIONS | opinfo.SOFTMAXES

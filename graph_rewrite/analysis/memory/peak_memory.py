@@ -15,14 +15,14 @@ from typing import Iterable, NamedTuple
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from castwise.graph_rewrite.analysis.program import Program
+from castwise.graph_rewrite.analysis.shapes.inputs import Inputs, InputShapes
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 from castwise.graph_rewrite.graph.walk import dependencies, reachable
 
 from . import buffers
-from .inputs import Inputs, InputShapes
-from .program import Program
 
 
 def estimate(

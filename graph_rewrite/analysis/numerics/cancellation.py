@@ -17,12 +17,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 
+from castwise.graph_rewrite.analysis.flow import is_real, is_write
+from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import constants, functions, opinfo, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
-
-from .flow import is_real, is_write
-from .program import Program
 
 # A longer polynomial, such as a stream of residuals, counts as a new variable.
 _MOST_VARIABLES = 12

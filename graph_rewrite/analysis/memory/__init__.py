@@ -1,0 +1,1 @@
+"""Buffers, their lifetimes and the order of ops."""

@@ -1,0 +1,1 @@
+"""What 16 bits would do to a program's numbers."""

@@ -1,0 +1,1 @@
+"""The sizes of tensors, and the values that follow from them."""
