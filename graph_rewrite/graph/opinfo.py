@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Kind = enum.Enum("Kind", "MATMUL CONVOLUTION RECURRENT VIEW MOVEMENT ELEMENTWISE REDUCTION NORM SHAPE OTHER")
 # ALLOW is lowered where that pays, and FOLLOW where its inputs are. DENY stays in float32 unless the mode
@@ -42,11 +42,9 @@ class OpInfo(NamedTuple):
 
 @functools.lru_cache(maxsize=None)
 def info(op: str) -> OpInfo:
-    return _TABLE.get(op, OpInfo())._replace(
-        aliases_input=op in VIEWS or op in CONTROL_FLOW,
-        in_place=op in IN_PLACE,
-        **{fact: bool(re.search(pattern, op)) for fact, pattern in _FAMILIES.items()},
-    )
+    facts: dict[str, Any] = {fact: bool(re.search(pattern, op)) for fact, pattern in _FAMILIES.items()}
+    row = _TABLE.get(op, OpInfo())
+    return row._replace(aliases_input=op in VIEWS or op in CONTROL_FLOW, in_place=op in IN_PLACE, **facts)
 
 
 def op_set(names: str) -> frozenset[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -104,7 +104,7 @@ class _Parsed(NamedTuple):
     slots: tuple[Slot, ...]
     results: tuple[Slot, ...]
     # The node and the port of each input. A control dependency has no port.
-    sources: list[tuple[str, int | None]]
+    sources: Sequence[tuple[str, int | None]]
 
 
 _signatures: dict[tuple, tuple[tuple[Slot, ...], tuple[Slot, ...]]] = {}

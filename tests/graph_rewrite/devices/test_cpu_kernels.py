@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
+from castwise.graph_rewrite.bridge import own_ops
 from castwise.graph_rewrite.devices import cost_table, device
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.options.checked import from_keywords
@@ -82,7 +83,7 @@ def restated(outputs, operands, shapes):
     names = [tf.identity(y).name for y in outputs]
     original = v1.get_default_graph().as_graph_def()
     options = from_keywords({"precision_mode": MODE, "target": "cpu-bf16"})
-    result = rewrite_graph(original, options, fetches=names, own_ops=lambda op: True).graph_def
+    result = rewrite_graph(original, options, fetches=names, own_ops=own_ops(original.node)).graph_def
     for got, wanted in zip(*(graphs.run_graph_def(each, names, feeds) for each in (result, original))):
         assert got.shape == wanted.shape
         assert np.linalg.norm(got - wanted) <= 0.02 * np.linalg.norm(wanted)
