@@ -7,6 +7,7 @@ from typing import Iterator
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from castwise.base.tf import internals
+from castwise.graph_rewrite.analysis.control_dependencies import has_state
 from castwise.graph_rewrite.graph import functions, opinfo, precision
 from castwise.graph_rewrite.graph.body import Body, computing
 from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
@@ -28,6 +29,7 @@ _ON_GPU = "attention runs as cuDNN's fused call, which never stores its scores"
 _WIDEST = 128
 # With fewer queries, rearranging the keys and values costs more than the scores do.
 _FEWEST_QUERIES = 16
+_ALWAYS_LIVE = functions.CALLS | opinfo.CONTROL_FLOW | {"_Retval"}
 
 
 def decide(body: Body, context: Context) -> Iterator[Attention | Remark]:
@@ -40,13 +42,13 @@ def decide(body: Body, context: Context) -> Iterator[Attention | Remark]:
             match = AttentionMatch(softmax, body.analysed, live)
             if not taken.isdisjoint(match.nodes()):
                 raise LeftAlone("its scores are the result of another attention")
-            edit = _edit(match, body, context, scaled)
+            patch = _patch(match, body, context, scaled)
         except LeftAlone as reason:
             if looks_like_attention(softmax):
                 yield Remark(body.path + softmax.name, f"attention is not fused, because {reason}")
         else:
             taken.update(match.nodes())
-            yield edit
+            yield patch
 
 
 def _live(body: Body) -> set[Node]:
@@ -58,14 +60,14 @@ def _live(body: Body) -> set[Node]:
 
 
 def _has_effect(node: Node) -> bool:
-    if node.definition is None or node.definition.is_stateful or node.op in (*functions.CALLS, "_Retval"):
-        return True
-    return node.op in opinfo.CONTROL_FLOW or any(
-        slot.is_ref or slot.dtype == DT_RESOURCE for slot in node.slots
-    )
+    takes_variable = (slot.is_ref or slot.dtype == DT_RESOURCE for slot in node.slots)
+    return node.op in _ALWAYS_LIVE or has_state(node) or any(takes_variable)
 
 
-def _edit(match: AttentionMatch, body: Body, context: Context, scaled: set[str]) -> Attention:
+def _patch(match: AttentionMatch, body: Body, context: Context, scaled: set[str]) -> Attention:
+    def name(node: Node) -> str:
+        return computing(body.graph, node.name).name
+
     nodes = list(match.nodes())
     if any(_is_decided(node, body, context) for node in nodes):
         raise LeftAlone("a scope, a rule or another setting has decided the type of one of its ops")
@@ -90,20 +92,11 @@ def _edit(match: AttentionMatch, body: Body, context: Context, scaled: set[str])
         _ON_GPU if form else _ON_CPU,
         dtype,
         match.batch,
-        tuple(
-            (role, computing(body.graph, node.name).name, place, axes)
-            for role, (node, place, axes) in match.operands.items()
-        ),
-        tuple(
-            (role, computing(body.graph, node.name).name, axes)
-            for role, (node, axes) in match.results.items()
-        ),
+        tuple((role, name(node), place, axes) for role, (node, place, axes) in match.operands.items()),
+        tuple((role, name(node), axes) for role, (node, axes) in match.results.items()),
         tuple(tensor.node.name for tensor in match.inner if is_matmul(tensor.node)),
         tuple(_step(phase, op, match.inner[op.result]) for phase, op in steps),
-        tuple(
-            (computing(body.graph, node.name).name, index, match.inner[node.inputs[index]])
-            for node, index in match.measures
-        ),
+        tuple((name(node), index, match.inner[node.inputs[index]]) for node, index in match.measures),
         form,
     )
 
@@ -116,14 +109,13 @@ def _step(phase: int, op: ChainOp, axes: str) -> Step:
 def _is_decided(node: Node, body: Body, context: Context) -> bool:
     """Whether a setting forbids fusing it. Between the matmuls, the fused op computes in float32 anyway."""
     rule = context.rules.for_node(body.path + node.name) or context.rules.for_op(node.op)
-    is_marked = body.keeps(node) or PINNED in node.proto.attr or REWRITTEN in node.proto.attr
+    if body.keeps(node):
+        return True
     if not is_matmul(node):
-        return body.keeps(node) or bool(rule and rule.compute in precision.ENUM and rule.compute != FLOAT32)
-    return (
-        is_marked
-        or bool(rule and (rule.compute == FLOAT32 or rule.results))
-        or not context.scopes.cover(body, node)
-    )
+        return bool(rule and rule.compute in precision.ENUM and rule.compute != FLOAT32)
+    is_marked = PINNED in node.proto.attr or REWRITTEN in node.proto.attr
+    has_rule = bool(rule and (rule.compute == FLOAT32 or rule.results))
+    return is_marked or has_rule or not context.scopes.cover(body, node)
 
 
 def _check_cpu(match: AttentionMatch, body: Body, context: Context) -> None:

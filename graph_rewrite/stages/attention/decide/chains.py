@@ -135,7 +135,7 @@ def _mask_parts(mask: Tensor, keeps: bool, fed: Container[Node]) -> list[Tensor]
 
 
 def _sum_over_no_axes(node: Node) -> Iterator[_Predecessor]:
-    """A gradient is summed over the axes along which its operand was broadcast, even if there are none."""
+    """Looks through the Sum by which a gradient undoes a broadcast, where nothing was broadcast."""
     source, axes = node.inputs
     if axes.node.op == "BroadcastGradientArgs":
         shape = axes.node.inputs[axes.port]

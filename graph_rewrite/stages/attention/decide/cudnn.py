@@ -104,7 +104,7 @@ def _factors(ops: Sequence[ChainOp], values: dict[ChainOp, Any], match: Attentio
 
 
 def _check_other_phases(match: AttentionMatch, values: dict[ChainOp, Any], scale: float, masks: Any) -> None:
-    """cuDNN has one gradient. After the softmax, only the same masks may come again."""
+    """Checks that the gradient is cuDNN's, and that after the softmax only the same masks come again."""
     after = match.phases[edits.PROBABILITIES]
     again = _factors(after, values, match)
     if not all(map(is_factor, after)) or again not in ((1, set()), (1, masks)):

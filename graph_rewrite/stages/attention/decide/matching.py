@@ -9,6 +9,7 @@ from castwise.graph_rewrite.graph import constants, matmul, naming, opinfo
 from castwise.graph_rewrite.graph.transposes import untransposed
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 from castwise.graph_rewrite.graph.walk import consumers, reachable
+from castwise.graph_rewrite.rewrite.pattern import Op
 from castwise.graph_rewrite.stages.attention import edits
 from castwise.graph_rewrite.stages.attention.edits import KEY, QUERY, VALUE_WIDTH, WIDTH
 
@@ -19,6 +20,8 @@ from .chains import Chain, ChainOp
 _RESULT = 2
 # The most nodes that a search visits, which keeps the stage linear.
 _NEARBY = 200
+_TERMS = Op("Mul", "g", "weights", name="terms", shared=True)
+_CENTRING = Op("Sub", "g", Op("Sum", _TERMS, "axes", keep_dims=True, shared=True))
 _BETWEEN = "an op between its products and its softmax is neither a scale nor a mask"
 _AXES = "its softmax is not over the keys, or its axes are not those of attention"
 _GRADIENT = "its gradient is not the usual one"
@@ -155,18 +158,12 @@ class AttentionMatch:
         return self._trace(top, lambda tensor: tensor.node is self.softmax)
 
     def _is_centred(self, tensor: Tensor) -> bool:
-        """Whether it is `g - sum(g * probabilities)`."""
-        if tensor.node.op != "Sub" or tensor.node.inputs[1].node.op != "Sum":
-            return False
-        gradient, total = tensor.node.inputs
-        terms, summed = total.node.inputs
-        rank = len(gradient.shape or ())
-        if constants.numbers_of(summed) not in ((-1,), (rank - 1,)) or not total.node.attr("keep_dims").b:
-            return False
-        for one, other in (terms.node.inputs, terms.node.inputs[::-1]) if terms.node.op == "Mul" else ():
-            chain = self._probabilities(other) if one is gradient else None
-            if chain and not chain.ops and chain.order[chain.root] == chain.order[other]:
-                self._centred[tensor] = terms, chain
+        """Whether it is `g - sum(g * probabilities)`, with the sum over the last axis."""
+        match = _CENTRING.match(tensor.node)
+        if match and constants.numbers_of(match.axes) in ((-1,), (len(match.g.shape or ()) - 1,)):
+            chain = self._probabilities(match.weights)
+            if chain and not chain.ops and chain.order[chain.root] == chain.order[match.weights]:
+                self._centred[tensor] = match.terms.outputs[0], chain
         return tensor in self._centred
 
     def _add_gradient(self, chain: Chain) -> None:
@@ -198,7 +195,7 @@ class AttentionMatch:
             )
 
     def _add_views(self) -> None:
-        """A transposed matrix may be left over only to be measured."""
+        """Adds the transposed matrices that are left over only for their shapes."""
         tensors = list(self.inner)
         for tensor in tensors:
             for user in (user for user, _ in tensor.uses if user.op in ("Transpose", "Identity")):
@@ -228,13 +225,14 @@ class AttentionMatch:
             self._check_result(role, node, names)
 
     def _check_result(self, role: str, node: Node, names: str) -> None:
-        """The fused gradient of a broadcast operand comes summed, so the graph must sum it anyway."""
+        """Checks the axes of one of the fused op's results."""
         operand = self.operands.get(edits.RESULTS[role]) if role != "out" else None
         wanted = operand.axes if operand else self.batch + edits.MATRICES["dy"]
         if not set(wanted) <= set(names) <= set(self.batch + wanted):
             raise LeftAlone(_AXES)
         size_of = dict(zip(operand.axes, operand.tensor.shape or ())) if operand else {}
         grown = (size_of.get(name, 1) == 1 != size for name, size in zip(names, node.outputs[0].shape or ()))
+        # The fused gradient of a broadcast operand comes summed, so the graph must sum it anyway.
         if operand and any(grown) and {user.op for user, _ in self._uses(node.outputs[0])} != {"Sum"}:
             raise LeftAlone(_GRADIENT)
 

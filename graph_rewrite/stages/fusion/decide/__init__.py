@@ -25,11 +25,8 @@ def decide(body: Body, context: Context) -> Iterator[Fuse]:
     graph = body.sized()
     # A function returns its values through _Retval nodes. Whatever else it names only has to run.
     fetched = set() if body.is_function else graph.fetched
-    targets = {
-        node
-        for node in map(graph.by_name.__getitem__, body.must_run())
-        if body.is_function or not node.outputs
-    }
+    must_run = map(graph.by_name.__getitem__, body.must_run())
+    targets = {node for node in must_run if body.is_function or not node.outputs}
     setting = candidates.settings(body, context, fetched)
     groups = updates.groups(graph, setting, fetched)
     taken = {node for group in groups for node in group.nodes}
@@ -37,18 +34,18 @@ def decide(body: Body, context: Context) -> Iterator[Fuse]:
     grouping = Grouping(graph, in_chains, setting, fetched | targets, groups)
     groups += [group for group in grouping.groups() if _gains(group)]
     if groups and context.may_hold(body, "CastwiseFused"):
-        yield from _edits(graph, grouping, groups, fetched, targets)
+        yield from _patches(graph, grouping, groups, fetched, targets)
 
 
 def _gains(group: Group) -> bool:
-    """Alone, only a sum or 16-bit arithmetic gains, since TensorFlow's kernels for those are slow."""
+    """Whether fusing pays. Alone, only a sum or 16-bit arithmetic gains: their stock kernels are slow."""
     first, *others = group.nodes
     if others or (first.op in steps.REDUCTIONS and steps.is_final(first)):
         return True
     return first.op in opinfo.ARITHMETIC and first.outputs[0].slot.dtype in steps.ROUNDING
 
 
-def _edits(
+def _patches(
     graph: Graph, grouping: Grouping, groups: list[Group], fetched: set[Node], targets: set[Node]
 ) -> Iterator[Fuse]:
     gone = {node for group in groups for node in group.nodes}

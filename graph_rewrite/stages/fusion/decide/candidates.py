@@ -12,6 +12,7 @@ from castwise.graph_rewrite.analysis import conditions, partial_runs
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
 from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.rewrite.pattern import Op
 from castwise.graph_rewrite.stages import Context
 from castwise.graph_rewrite.stages.fusion import steps
 
@@ -21,8 +22,9 @@ from . import extents
 _PINNING_ATTRIBUTES = frozenset(
     (KEEP_DTYPE, "_kernel", "_XlaScope", "_XlaCompile", "_xla_compile_id", "_scoped_allocator")
 )
-_TAKE_A_BIAS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
-_ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid")
+# The remapper, which runs next, puts a bias and its activation into the matrix op's own kernel.
+_BIASED = Op("BiasAdd", Op(("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")))
+_ACTIVATED = Op(("Relu", "Relu6", "LeakyRelu", "Tanh", "Sigmoid"), _BIASED)
 
 
 def settings(body: Body, context: Context, fetched: set[Node]) -> dict[Node, Hashable]:
@@ -55,25 +57,23 @@ def _is_worth_it(node: Node, chosen: set[Node]) -> bool:
         goes_on = node.op == "Shape" or extents.may_be_alike(source.shape_hint, node.outputs[0].shape_hint)
         return goes_on and source.node in chosen and not steps.is_final(source.node)
     if node.op in steps.BROADCASTS:
-        return extents.is_large(node.outputs[0]) and not (
-            node.op == "Tile" and extents.repeats_elements(node)
-        )
+        return extents.is_large(node.outputs[0]) and not _repeats_elements(node)
     if node.op in steps.REDUCTIONS:
         return extents.is_large(node.inputs[0]) and not _joins_filter_gradient(node)
-    return any(map(extents.is_large, (*node.inputs, *node.outputs))) and not _ends_matrix_op(node)
+    is_large = any(map(extents.is_large, (*node.inputs, *node.outputs)))
+    return is_large and not (_BIASED.match(node) or _ACTIVATED.match(node))
+
+
+def _repeats_elements(node: Node) -> bool:
+    """Whether it is a Tile that is known to be more than a broadcast."""
+    before, after = node.inputs[0].shape or (), node.outputs[0].shape or ()
+    return node.op == "Tile" and any(1 < x < y for x, y in zip(before, after))
 
 
 def _joins_filter_gradient(node: Node) -> bool:
-    """oneDNN computes a bias's gradient along with the filter's, if both read the same tensor."""
+    """Whether oneDNN will compute this gradient of a bias along with that of a filter."""
     uses = ((user.op, index) for user, index in node.inputs[0].uses)
     return node.op == "BiasAddGrad" and ("Conv2DBackpropFilter", 2) in uses and internals.onednn_enabled()
-
-
-def _ends_matrix_op(node: Node) -> bool:
-    """The remapper, which runs next, puts a bias and its activation into the matrix op's own kernel."""
-    if node.op in _ACTIVATIONS and len(node.inputs[0].uses) == 1:
-        node = node.inputs[0].node
-    return node.op == "BiasAdd" and node.inputs[0].node.op in _TAKE_A_BIAS and len(node.inputs[0].uses) == 1
 
 
 def _is_on_cpu(node: Node, body: Body, context: Context) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from castwise.base.tf import Shape
 from castwise.graph_rewrite.graph import sizes
-from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
+from castwise.graph_rewrite.graph.view import Graph, Tensor
 
 LARGE = sizes.LARGE
 # A real batch may be this many times the assumed one, and fusing a small tensor costs little.
@@ -26,9 +26,3 @@ def is_large(tensor: Tensor) -> bool:
 def may_be_alike(a: Shape, b: Shape) -> bool:
     """Whether one loop nest can serve both shapes: they differ at most in how they divide their rows."""
     return a is None or b is None or (a[-1:] == b[-1:] and sizes.product(a) == sizes.product(b))
-
-
-def repeats_elements(tile: Node) -> bool:
-    """Whether a Tile is known to be more than a broadcast."""
-    before, after = tile.inputs[0].shape or (), tile.outputs[0].shape or ()
-    return any(1 < x < y for x, y in zip(before, after))

@@ -14,6 +14,7 @@ from typing import Hashable, Mapping
 
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.graph.walk import consumers, dependencies, reachable
+from castwise.graph_rewrite.rewrite.pattern import Op
 from castwise.graph_rewrite.stages.fusion import steps
 
 from . import extents
@@ -23,6 +24,8 @@ from .grouping import Group
 _FEWEST_NODES = 4
 # This bounds a program's scratch memory.
 _MOST_NODES = 64
+# Once a sparse op has used a variable, TensorFlow copies it for every read. A fused read does not.
+_READ_AND_CAST = Op("Cast", Op("ReadVariableOp"))
 
 
 def groups(graph: Graph, setting: Mapping[Node, Hashable], fetched: set[Node]) -> list[Group]:
@@ -54,7 +57,8 @@ def groups(graph: Graph, setting: Mapping[Node, Hashable], fetched: set[Node]) -
             continue
         if node.op == "AssignVariableOp" and not _follows_read(node):
             continue
-        last = exit_to_join(node) or (node if node.op in steps.WRITES or _narrows_weights(node) else None)
+        ends = node.op in steps.WRITES or (_READ_AND_CAST.match(node) and extents.is_large(node.inputs[0]))
+        last = exit_to_join(node) or (node if ends else None)
         if last:
             exit_of[node] = last
             members.setdefault(last, []).append(node)
@@ -80,11 +84,3 @@ def _follows_read(assignment: Node) -> bool:
     """Whether the variable is sure to exist. A first assignment would have to create it."""
     before = reachable(dependencies(assignment), dependencies, _MOST_NODES)
     return any(_share_variable(assignment, node) for node in before)
-
-
-def _narrows_weights(node: Node) -> bool:
-    """Whether it is the only consumer of a large variable's read, and casts it."""
-    # Once a sparse op has used a variable, TensorFlow copies it for every read. A fused read does not.
-    if node.op != "Cast" or node.inputs[0].node.op != "ReadVariableOp":
-        return False
-    return len(node.inputs[0].uses) == 1 and extents.is_large(node.inputs[0])

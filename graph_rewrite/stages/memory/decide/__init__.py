@@ -42,7 +42,7 @@ def decide(body: Body, context: Context) -> Iterator[Recompute | Drop | Wait]:
     pinned = graph.fed.union(*goals)
     storage = Storage(graph, order, large, pinned)
     if storage.saved >= worthwhile:
-        yield from Timeline(graph, large, dependencies, storage).edits(order, pinned)
+        yield from Timeline(graph, large, dependencies, storage).patches(order, pinned)
 
 
 def _costs_speed(context: Context) -> bool:

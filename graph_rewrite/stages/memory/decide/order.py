@@ -45,7 +45,7 @@ class Timeline:
         # For a dropped tensor, the step that last made it and the node that last read it.
         self._latest: dict[Tensor, tuple[_Execution, Node]] = {}
 
-    def edits(self, order: list[Node], pinned: set[Node]) -> Iterator[Recompute | Drop | Wait]:
+    def patches(self, order: list[Node], pinned: set[Node]) -> Iterator[Recompute | Drop | Wait]:
         for node in order:
             self._add(node.name, node, node)
         unused = self._unused(pinned)

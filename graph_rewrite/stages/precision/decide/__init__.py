@@ -1,4 +1,4 @@
-"""Plans every body, and gives the choices as the Plan's decisions and edits."""
+"""Plans every body, and gives the choices as the Plan's decisions, and as patches."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def decide(bodies: Sequence[Body], context: Context) -> dict[Body, list[Any]]:
     return {
         body: [
             *_decisions(body, planned[body], runs[body], lowers),
-            *_edits(body, planned[body], context, may_overflow),
+            *_patches(body, planned[body], context, may_overflow),
         ]
         for body in bodies
     }
@@ -49,10 +49,10 @@ def idle(reason: str) -> Decide:
     return describe
 
 
-def _edits(body: Body, choices: Choices, context: Context, may_overflow: bool) -> Iterator[Any]:
+def _patches(body: Body, choices: Choices, context: Context, may_overflow: bool) -> Iterator[Any]:
     for node in statistics.moving_averages(body) if may_overflow else ():
         yield Guard(node.name, "moving statistics ignore an overflowing step")
-    yield from scales.edits(choices)
+    yield from scales.patches(choices)
     for node, inputs in choices.ordered.items():
         if choices.of[node].lowered:
             reason = "a variable is cast only after the writes that its reader waits for"

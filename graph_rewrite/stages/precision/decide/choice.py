@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 
 class LoopEntry(NamedTuple):
-    """Where a tensor that is the same in every iteration comes into its loop, as in `edits.Hoist`."""
+    """Where a tensor that is the same in every iteration comes into its loop, as in `patches.Hoist`."""
 
     enter: Node
     is_read: bool

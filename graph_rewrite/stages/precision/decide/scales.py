@@ -32,7 +32,7 @@ def objection(node: Node, scaled: Container[int], ranges: Ranges) -> Choice | No
     return rules.overflows(others, FLOAT16, ranges) or rules.vanishes(others, FLOAT16, ranges)
 
 
-def edits(choices: Choices) -> Iterator[Scale]:
+def patches(choices: Choices) -> Iterator[Scale]:
     """The scale of each matrix op that reads an unscaled gradient."""
     # An input's gradient gets a scale for each example, since a confident one's may be far the smaller.
     scaled = {node: choice.scaled for node, choice in choices.of.items() if choice.scaled}
