@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 import traceback
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import func_graph
 from tensorflow.python.framework import ops as framework_ops
 from tensorflow.python.ops import control_flow_util
+
+from castwise.base.tf import patches
 
 try:
     from tensorflow.python.saved_model.save_context import in_save_context
@@ -74,15 +74,13 @@ def graph_def_of(graph: tf.Graph) -> Any:
 
 def keep(graph: Any) -> None:
     """Keeps a function's graph for its callers. TensorFlow would empty it when its tf.function is gone."""
-    _spare_kept_graphs()
+    patches.install(patches.GRAPH_DISMANTLING, _sparing_kept_graphs)
     if graph is not None:
         graph.castwise_is_kept = True
 
 
-@functools.lru_cache(maxsize=None)
-def _spare_kept_graphs() -> None:
-    dismantle = func_graph.dismantle_func_graph
-    func_graph.dismantle_func_graph = lambda graph: hasattr(graph, "castwise_is_kept") or dismantle(graph)
+def _sparing_kept_graphs(dismantle: Callable[[tf.Graph], None]) -> Callable[[tf.Graph], None]:
+    return lambda graph: None if hasattr(graph, "castwise_is_kept") else dismantle(graph)
 
 
 def enclosing_graphs() -> Iterator[tf.Graph]:

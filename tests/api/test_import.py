@@ -23,7 +23,6 @@ with v1.Graph().as_default(), v1.Session(config=config) as session:
     "imports",
     [
         "import castwise, sys; assert 'tensorflow' not in sys.modules",
-        "import tensorflow, castwise",
         "import castwise; from tensorflow.keras import layers",
         "import castwise.ops",
         "from castwise import LossScaleOptimizer",
@@ -31,6 +30,30 @@ with v1.Graph().as_default(), v1.Session(config=config) as session:
 )
 def test_a_hand_written_entry_works_in_any_order_of_imports(imports):
     assert "could not join" not in run_script(imports + HAND_WRITTEN).stderr
+
+
+@pytest.mark.slow
+def test_importing_after_tensorflow_registers_the_optimizer_and_replaces_no_function():
+    script = """
+        import sys, types
+        import tensorflow as tf
+        tf.keras.Model, tf.keras.callbacks.Callback
+        modules = [m for name, m in list(sys.modules.items()) if name.startswith(("tensorflow", "keras"))]
+        values = [value for module in modules for value in vars(module).values()]
+        classes = [value for value in values if issubclass(type(value), type)]
+        stock = [
+            (owner, name, value)
+            for owner in (*modules, *classes)
+            for name, value in vars(owner).items()
+            if type(value) in (types.FunctionType, types.BuiltinFunctionType)
+        ]
+        import castwise
+        replaced = [(owner, name) for owner, name, value in stock if vars(owner)[name] is not value]
+        assert len(stock) > 10000 and not replaced, replaced
+        from castwise.base.tf import patches
+        assert not patches._installed
+    """
+    assert "could not join" not in run_script(textwrap.dedent(script) + HAND_WRITTEN).stderr
 
 
 @pytest.mark.parametrize("words", [["--help"], ["--version"], ["run", "--help"], ["convert", "--help"]])
