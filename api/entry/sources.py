@@ -86,7 +86,7 @@ def is_lowered(name: str) -> bool:
 
 class _Source:
     def __init__(self, traced: Traced, requests: list[Request], callees: list[_Source]) -> None:
-        self.name, self.requests, self._callees = traced.name, requests, callees
+        self.name, self.requests, self.callees = traced.name, requests, callees
         self._original, self._shapes = traced.definition, traced.argument_shapes()
         self._graph, self._must_compile = weakref.ref(traced.graph), traced.must_compile
         self._variants: collections.deque[_Variant] = collections.deque(maxlen=_MOST_VARIANTS)
@@ -115,7 +115,7 @@ class _Source:
         """Lists the process's settings that it and its callees are rewritten for, if they follow any."""
         own = [process] * any(request.follows_process for request in self.requests)
         self.settings = []
-        for setting in (*own, *(each for callee in self._callees for each in callee.settings)):
+        for setting in (*own, *(each for callee in self.callees for each in callee.settings)):
             self.settings += [setting] * (setting not in self.settings)
 
     def is_covered_by(self, *callers: Caller) -> bool:
@@ -125,7 +125,7 @@ class _Source:
         is_export = self._is_export = tracing.is_exporting()
         may_call_cudnn, is_remote = not (is_export or self._is_for_session), tracing.may_run_elsewhere()
         purpose = _Purpose(precedence.process, may_call_cudnn, is_export, leaves_process=is_remote)
-        chosen = self._options(purpose, any(callee.clusters for callee in self._callees))
+        chosen = self._options(purpose, any(callee.clusters for callee in self.callees))
         self._note_settings(purpose.process)
         self.has_mode = any(options.precision_mode for options in chosen)
         self.clusters = self._clusters(chosen)
@@ -135,7 +135,7 @@ class _Source:
         current = _by_name(definitions.library_of(traced.graph))
         library: Library = dict(current)
         done: dict[_Source, bool] = {}
-        for callee in self._callees if replaces_callees and chosen else ():
+        for callee in self.callees if replaces_callees and chosen else ():
             callee.derive(library, purpose._replace(announces=False), done, bool(self.requests))
         is_last_pass = self._is_last_pass(purpose, is_called=not tf.executing_eagerly())
         is_last_pass = is_last_pass and not (precedence.around() or tracing.in_xla())
@@ -211,9 +211,9 @@ class _Source:
         """
         if self in done or self.name not in library:
             return
-        for callee in self._callees:
+        for callee in self.callees:
             callee.derive(library, purpose, done, bool(is_covered or self.requests))
-        chosen = self._options(purpose, any(done.get(callee) for callee in self._callees), bool(is_covered))
+        chosen = self._options(purpose, any(done.get(callee) for callee in self.callees), bool(is_covered))
         is_last_pass = self._is_last_pass(purpose, is_called=is_covered is not None)
         library.update(_by_name(self._rewritten(chosen, list(library.values()), purpose, is_last_pass)))
         done[self] = self._clusters(chosen)
@@ -289,11 +289,12 @@ def _clustered(serialized: bytes) -> bytes:
 def _export(graph_def: GraphDef, is_saved_model: bool) -> bool:
     library = _by_name(graph_def.library.function)
     sources = [source for source in map(_sources.get, library) if source]
-    if not any(source.differs_in_export(is_saved_model) for source in sources):
+    stale = {source for source in sources if source.differs_in_export(is_saved_model)}
+    if not stale:
         return False
     purpose = _Purpose(precedence.process, False, is_saved_model, announces=False, leaves_process=True)
     done: dict[_Source, bool] = {}
-    for source in sources:
+    for source in (source for source in sources if stale.intersection((source, *source.callees))):
         source.derive(library, purpose, done)
     originals = [each for name, each in library.items() if linking.original_name(name) == name]
     nodes = [*graph_def.node, *(node for function in originals for node in function.node_def)]

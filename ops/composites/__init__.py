@@ -7,8 +7,7 @@ A decomposition is ordinary TensorFlow code. It takes the node's attributes and 
 from __future__ import annotations
 
 import functools
-import hashlib
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibrary
@@ -33,24 +32,34 @@ DECOMPOSITIONS: dict[str, Callable[..., Sequence[tf.Tensor]]] = {
 _REWRITTEN = "_castwise"
 
 
-def expand(library: FunctionDefLibrary, nodes: Iterable[NodeDef] = ()) -> bool:
-    """Turns each composite in the library, and among a graph's `nodes`, into a call of its decomposition.
+class _Decomposition(NamedTuple):
+    call: NodeDef
+    body: FunctionDef
+    # The functions that the body calls.
+    branches: Sequence[FunctionDef]
 
-    A call keeps the name, device, inputs and outputs of its node. Returns whether there were any.
-    """
-    composites = [node for node in nodes if node.op in DECOMPOSITIONS]
+
+def expand(library: FunctionDefLibrary, nodes: Iterable[NodeDef] = ()) -> bool:
+    """Replaces each composite in the library, and among a graph's `nodes`. Returns whether there were any."""
+    needed: list[FunctionDef] = []
+    found = [node for node in nodes if node.op in DECOMPOSITIONS]
+    for node in found:
+        needed += _make_call(node)
     for function in library.function:
-        found = [node for node in function.node_def if node.op in DECOMPOSITIONS]
-        if found:
-            _rename_outputs(found, function)
-        composites += found
+        renamed: dict[str, str] = {}
+        composites = [node for node in function.node_def if node.op in DECOMPOSITIONS]
+        for node in composites:
+            needed += _inline(node, function, renamed)
+        for consumer in function.node_def if renamed else ():
+            consumer.input[:] = [renamed.get(name, name) for name in consumer.input]
+        function.ret.update(
+            {result: renamed[name] for result, name in function.ret.items() if name in renamed}
+        )
+        found += composites
     known = {function.signature.name for function in library.function}
-    for node in composites:
-        for function in _make_call(node):
-            if function.signature.name not in known:
-                known.add(function.signature.name)
-                library.function.append(function)
-    return bool(composites)
+    new = {function.signature.name: function for function in needed if function.signature.name not in known}
+    library.function.extend(new.values())
+    return bool(found)
 
 
 @functools.lru_cache(maxsize=None)
@@ -62,17 +71,51 @@ def expand_in_exports() -> None:
     )
 
 
-def _rename_outputs(composites: Sequence[NodeDef], function: FunctionDef) -> None:
-    """A function names a tensor after the op's output, and a call has only one list of them."""
-    names = {}
-    for node in composites:
-        outputs = internals.op_def(node.op).output_arg  # type: ignore[union-attr]
-        old = (f"{node.name}:{arg.name}:{i}" for arg in outputs for i in range(len(_types(arg, node))))
-        names.update({name: f"{node.name}:output:{port}" for port, name in enumerate(old)})
-    for consumer in function.node_def:
-        consumer.input[:] = [names.get(name, name) for name in consumer.input]
-    for result, name in list(function.ret.items()):
-        function.ret[result] = names.get(name, name)
+def _make_call(node: NodeDef) -> Sequence[FunctionDef]:
+    """A graph's tensors are fetched by name, so its node becomes a call. Returns the functions that needs."""
+    call, body, branches = _decomposition_of(node)
+    node.op = call.op
+    for key in [key for key in node.attr if not key.startswith("_")]:
+        del node.attr[key]
+    for key in ("Tin", "Tout", "f"):
+        node.attr[key].CopyFrom(call.attr[key])
+    return [*branches, body]
+
+
+def _inline(node: NodeDef, function: FunctionDef, renamed: dict[str, str]) -> Sequence[FunctionDef]:
+    """Adds the decomposition's nodes to the function, and their results to `renamed`. Returns their callees.
+
+    A call would not do: if one of its results is a shape, XLA wants all of its inputs as constants.
+    """
+    _, body, branches = _decomposition_of(node)
+    arguments = {arg.name: name for arg, name in zip(body.signature.input_arg, node.input)}
+    controls, prefix = node.input[len(arguments) :], f"{node.name}/decomposed/"
+
+    def outside(name: str) -> str:
+        if name.startswith("^"):
+            return "^" + outside(name[1:]).partition(":")[0]
+        return arguments.get(name, prefix + name)
+
+    for part in body.node_def:
+        added = function.node_def.add()
+        added.CopyFrom(part)
+        added.name, added.device = prefix + part.name, node.device
+        added.input[:] = [*map(outside, part.input), *controls]
+    results = [body.ret[arg.name] for arg in body.signature.output_arg]
+    outputs = (
+        f"{node.name}:{arg.name}:{index}"
+        for arg in _definition(node).output_arg
+        for index in range(len(_types(arg, node)))
+    )
+    renamed.update(zip(outputs, map(outside, results)))
+    # Other nodes, and the function itself, may have a control dependency on it.
+    ends = [outside(f"^{name}") for name in (*results, *sorted(body.control_ret.values()))]
+    node.CopyFrom(NodeDef(name=node.name, op="NoOp", device=node.device, input=dict.fromkeys(ends)))
+    return branches
+
+
+def _definition(node: NodeDef) -> Any:
+    return internals.op_def(node.op)
 
 
 def _types(arg: Any, node: NodeDef) -> list[int]:
@@ -83,24 +126,16 @@ def _types(arg: Any, node: NodeDef) -> list[int]:
     )
 
 
-def _make_call(node: NodeDef) -> Sequence[FunctionDef]:
-    """Changes the node in place, and returns the functions that it now needs."""
-    keys = [key for key in node.attr if not key.startswith("_")]
+def _decomposition_of(node: NodeDef) -> _Decomposition:
     # `origins` only serves error messages. Without it, a model's layers share their decompositions.
-    essence = NodeDef(op=node.op, attr={key: node.attr[key] for key in keys if key != "origins"})
-    call, functions = _traced(essence.SerializeToString(deterministic=True))
-    node.op = call.op
-    for key in keys:
-        del node.attr[key]
-    for key in ("Tin", "Tout", "f"):
-        node.attr[key].CopyFrom(call.attr[key])
-    return functions
+    attr = {key: node.attr[key] for key in node.attr if not key.startswith("_") and key != "origins"}
+    return _traced(NodeDef(op=node.op, attr=attr).SerializeToString(deterministic=True))
 
 
 @functools.lru_cache(maxsize=1024)
-def _traced(serialized: bytes) -> tuple[NodeDef, Sequence[FunctionDef]]:
+def _traced(serialized: bytes) -> _Decomposition:
     node = NodeDef.FromString(serialized)
-    types = [dtype for arg in internals.op_def(node.op).input_arg for dtype in _types(arg, node)]  # type: ignore[union-attr]
+    types = [dtype for arg in _definition(node).input_arg for dtype in _types(arg, node)]
 
     def decomposition(*inputs: tf.Tensor) -> list[tf.Tensor]:
         return list(DECOMPOSITIONS[node.op](node.attr, *inputs))
@@ -109,13 +144,8 @@ def _traced(serialized: bytes) -> tuple[NodeDef, Sequence[FunctionDef]]:
         tf.function(decomposition, autograph=False)(*map(tf.compat.v1.placeholder, types))
     graph_def = tracing.graph_def_of(graph)
     call = next(call for call in graph_def.node if call.op.endswith("PartitionedCall"))
-    traced_name = call.attr["f"].func.name
-    for function in graph_def.library.function:
-        for part in function.node_def:
-            part.attr[_REWRITTEN].b = True
-        if function.signature.name == traced_name:
-            # Named as the pass names its clones, by content, so that graphs from two processes can be merged.
-            function.signature.ClearField("name")
-            digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()[:8]
-            function.signature.name = call.attr["f"].func.name = f"decomposition_castwise_{digest}"
-    return call, graph_def.library.function
+    functions = {function.signature.name: function for function in graph_def.library.function}
+    for part in (part for function in functions.values() for part in function.node_def):
+        part.attr[_REWRITTEN].b = True
+    body = functions.pop(call.attr["f"].func.name)
+    return _Decomposition(call, body, list(functions.values()))

@@ -166,7 +166,7 @@ def compiled_in_graph(function, x):
 
 def distributed(function, x):
     strategy = tf.distribute.MirroredStrategy(["CPU:0"])
-    return tf.function(lambda x: strategy.run(function, (x,)))(x)
+    return tf.function(lambda x: strategy.run(lambda: function(x)))(x)
 
 
 def in_serialized_dataset(function, x):
@@ -186,6 +186,14 @@ WITH_XLA = (compiled, compiled_branch, compiled_gradient, compiled_in_graph)
 )
 def test_a_caller_gets_what_float32_gives(block, use):
     assert_close(use(block.lowered, block.x), use(block.plain, block.x), 0.05)
+
+
+@pytest.mark.slow
+def test_xla_needs_no_constants_for_a_fused_op_that_gives_shapes(block):
+    signature = [tf.TensorSpec([None, *SHAPE[1:]])]
+    step = castwise.function(lambda x: gradient(block.plain, x), input_signature=signature, **OPTIONS)
+    wanted = step(block.x)
+    assert_close(compiled(lambda x: step(x + 1e-9 * tf.random.normal(SHAPE)), block.x), wanted, 0.05)
 
 
 @pytest.mark.slow
@@ -289,5 +297,5 @@ def test_exports_load_without_castwise_and_give_the_same_numbers(block, tmp_path
     """
     run_script(script, cwd=tmp_path)
     for name, y in np.load(tmp_path / "y.npz").items():
-        # A model's export is float32.
-        assert_close(y, callables[name](block.x), 0.02 if name == "model" else 0.008)
+        # A model's export is float32, and the kernel of attention's gradient may multiply in bfloat16.
+        assert_close(y, callables[name](block.x), 0.008 if name in ("function", "compiled") else 0.03)
