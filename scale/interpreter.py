@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from castwise.base.tf.tf_compat import is_handle
 from castwise.scale import units
-from castwise.scale.units import PLAIN, UNKNOWN, ZERO, Kind, Unit
+from castwise.scale.units import PLAIN, UNKNOWN, ZERO, Kind, ScaleUnit
 
 # A graph tensor's attribute: a function that takes the interpreter and gives the tensor's unit.
 RULE = "_castwise_rule"
@@ -28,23 +28,23 @@ class Interpreter:
     def __init__(self, graph: Any, updates: dict[Any, tuple[Any, ...]]) -> None:
         self.graph, self.updates, self.version = graph, dict(updates), None
         self._visited = 0
-        self._units: dict[int, Unit] = {}
+        self._units: dict[int, ScaleUnit] = {}
         # For a tensor that only hands on a variable, the id of that.
         self._aliases: dict[int, int] = {}
 
-    def of(self, tensor: Any) -> Unit:
+    def of(self, tensor: Any) -> ScaleUnit:
         return self._units.get(self._place(tensor), PLAIN)
 
-    def put(self, tensor: Any, unit: Unit) -> None:
+    def put(self, tensor: Any, unit: ScaleUnit) -> None:
         if is_handle(tensor) and not self.graph.building_function and unit in (ZERO, PLAIN):
             # A session also holds the ops that initialise or clear a sum, and does not say when they run.
             unit = UNKNOWN if (unit, self.of(tensor)) == (ZERO, PLAIN) else self.of(tensor)
         self._units[self._place(tensor)] = unit
 
-    def scale(self, manager: Any, tensor: Any) -> Unit:
+    def scale(self, manager: Any, tensor: Any) -> ScaleUnit:
         """The unit of the manager's scale, read at this point."""
         reading = (manager, len(self.updates.get(manager, ()))) if manager.is_dynamic else manager.loss_scale
-        return Unit(1, reading, manager=manager, scale=tensor)
+        return ScaleUnit(1, reading, manager=manager, scale=tensor)
 
     def follow(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         given = [self.of(tensor) for tensor in inputs]
@@ -57,7 +57,7 @@ class Interpreter:
             for output in outputs if unit.kind in units.TESTS else filter(units.can_carry, outputs):
                 self.put(output, unit)
 
-    def advance(self, arguments: Sequence[Unit]) -> Interpreter:
+    def advance(self, arguments: Sequence[ScaleUnit]) -> Interpreter:
         """Visits the ops that are new, given the units of the graph's inputs."""
         inputs = dict(zip(map(id, getattr(self.graph, "inputs", ())), arguments))
         self._units.update((key, unit) for key, unit in inputs.items() if key not in self._units)
@@ -96,7 +96,7 @@ class Interpreter:
             if (kind.endswith("Identity") or kind.startswith("Assign")) and is_handle(inputs[0]):
                 self._aliases.update((id(output), self._place(inputs[0])) for output in outputs)
 
-    def _call(self, callees: Sequence[Any], inputs: Sequence[Any], repeats: bool) -> list[Unit]:
+    def _call(self, callees: Sequence[Any], inputs: Sequence[Any], repeats: bool) -> list[ScaleUnit]:
         """Interprets a call of one of `callees`: once, or if it `repeats` until the units stop changing."""
         arguments = [self.of(tensor) for tensor in inputs]
         while True:
@@ -113,6 +113,6 @@ class Interpreter:
                 return arguments
 
 
-def _either(choices: Sequence[Unit]) -> Unit:
+def _either(choices: Sequence[ScaleUnit]) -> ScaleUnit:
     """Joins units from branches or iterations. A scale that was read in there is out of reach afterwards."""
     return (choices[0] if len(set(choices)) == 1 else units.joined("Merge", choices)).but(scale=None)

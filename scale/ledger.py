@@ -14,7 +14,7 @@ from castwise.base.tf import tracing
 from castwise.scale import gradients, tracking, units
 from castwise.scale.interpreter import Interpreter
 from castwise.scale.managers import LossScaleManager
-from castwise.scale.units import PLAIN, UNSCALED, ZERO, Unit
+from castwise.scale.units import PLAIN, UNSCALED, ZERO, ScaleUnit
 
 _NOT_SCALED = (
     "get_unscaled_gradients would shrink these gradients: they are already unscaled, or their loss was not "
@@ -56,7 +56,7 @@ class Ledger:
         tracking.mark(scaled, lambda current: units.product("Mul", current.of(scaled), UNSCALED))
         return scaled
 
-    def note_gradients(self, unit: Unit) -> None:
+    def note_gradients(self, unit: ScaleUnit) -> None:
         """Records which kinds of gradient the step has produced."""
         # Once a step has both scaled and true gradients, the order of calls no longer tells them apart.
         if unit.manager in (self._manager, None):
@@ -74,13 +74,15 @@ class Ledger:
         scales = self._scales(grads, must_be_scaled=False)
         # A function that applies its arguments may be traced again.
         if self._graph == _graph_id():
-            self._supposed = Unit(error=_IN_DOUBT) if self._supposed.power or self._supposed.error else PLAIN
+            self._supposed = (
+                ScaleUnit(error=_IN_DOUBT) if self._supposed.power or self._supposed.error else PLAIN
+            )
         return scales
 
     def before_update(self) -> None:
         """Saves the present scale, which another optimizer's gradients may still carry if they share it."""
 
-        def count(current: Interpreter) -> Unit:
+        def count(current: Interpreter) -> ScaleUnit:
             current.updates[self._manager] = (*current.updates.get(self._manager, ()), last)
             return current.of(last)
 
@@ -99,7 +101,7 @@ class Ledger:
         require(tensors, scales, _TRACED_FOR.format("scaled" if numbers else "unscaled"))
         return scales
 
-    def _unit(self, unit: Unit, must_be_scaled: bool) -> Unit:
+    def _unit(self, unit: ScaleUnit, must_be_scaled: bool) -> ScaleUnit:
         if not (unit.checked().is_followed or unit.power > 0 or unit == ZERO):
             supposed, unscales_again = self._supposed, must_be_scaled and self._supposed == UNSCALED
             # A function's arguments come from other code, and each call checks what is supposed of them.
@@ -116,7 +118,7 @@ class Ledger:
 def require(tensors: Sequence[Any], scales: Sequence[Any], message: str) -> None:
     """Raises unless each tensor carries its scale: now, and before each call of a function being traced."""
 
-    def check(of: Any) -> Unit:
+    def check(of: Any) -> ScaleUnit:
         for unit, scale in zip(map(of, tensors), map(of, scales)):
             is_sure = unit.checked().is_followed or unit.power > 0
             if is_sure and (unit.power, unit.reading) != (scale.power, scale.reading):
@@ -128,7 +130,7 @@ def require(tensors: Sequence[Any], scales: Sequence[Any], message: str) -> None
         tracking.mark(tf.constant(False), lambda current: check(current.of))
 
 
-def _number(unit: Unit) -> tf.Tensor:
+def _number(unit: ScaleUnit) -> tf.Tensor:
     """The unit's reading, as a tensor that the graph being built can use."""
     if isinstance(unit.reading, float):
         number = tf.constant(unit.reading)

@@ -123,7 +123,7 @@ class LossScaleOptimizer(tf_compat.CheckpointedAsInner):
         variable = self._latest().variables.get("loss_scale")
         if variable is None or tf_compat.session_graph() is not None:
             return self.loss_scale
-        unit = units.Unit(1, self._manager, kind=units.Kind.SCALE, manager=self._manager)
+        unit = units.ScaleUnit(1, self._manager, kind=units.Kind.SCALE, manager=self._manager)
         for copy in replicas.local(variable):
             tracking.mark(copy.handle, lambda _: unit)
             # The unit keeps the variable alive, and so would have eager ops watched for ever.

@@ -232,7 +232,7 @@ def _unscaled(grads: Sequence[Any], scales: Sequence[tf.Tensor | None]) -> list[
     return results
 
 
-def _mark(grads: Sequence[Any], unit: units.Unit) -> None:
+def _mark(grads: Sequence[Any], unit: units.ScaleUnit) -> None:
     for grad in grads:
         if grad is not None:
             tracking.mark(gradients.values_of(grad), lambda _: unit)

@@ -17,21 +17,21 @@ from castwise.base.tf.tf_compat import in_function, is_handle, v1
 from castwise.base.tf.traced_functions import captures_of
 from castwise.scale import gradients, interpreter, units
 from castwise.scale.interpreter import Interpreter
-from castwise.scale.units import PLAIN, UNKNOWN, WEIGHT, ZERO, Kind, Unit
+from castwise.scale.units import PLAIN, UNKNOWN, WEIGHT, ZERO, Kind, ScaleUnit
 
 # By the id of a live eager tensor: its unit, its hold on the watch, and what removes the entry. In some
 # releases, an attribute of the tensor would never be freed.
-_marks: dict[int, tuple[Unit, Any, Any]] = {}
+_marks: dict[int, tuple[ScaleUnit, Any, Any]] = {}
 _INTERPRETER, _HAS_RULES, _OUTCOMES = "_castwise_interpreter", "_castwise_has_rules", "_castwise_outcomes"
 # Units are kept while one of these lives.
 ledgers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Eager(Interpreter):
-    def of(self, tensor: Any) -> Unit:
+    def of(self, tensor: Any) -> ScaleUnit:
         return _marks.get(id(tensor), (PLAIN,))[0]
 
-    def put(self, tensor: Any, unit: Unit) -> None:
+    def put(self, tensor: Any, unit: ScaleUnit) -> None:
         is_variable = tensor.dtype == tf.resource
         if is_variable and (unit == ZERO or (unit.power and unit.kind is Kind.VALUE and is_zero(tensor))):
             unit = PLAIN
@@ -40,8 +40,8 @@ class _Eager(Interpreter):
         hold = watch.hold() if ledgers and (unit.power or unit.error or is_rival) else None
         _marks[id(tensor)] = unit, hold, weakref.ref(tensor, functools.partial(_marks.pop, id(tensor)))
 
-    def scale(self, manager: Any, tensor: Any) -> Unit:
-        return Unit(1, float(tensor), manager=manager)
+    def scale(self, manager: Any, tensor: Any) -> ScaleUnit:
+        return ScaleUnit(1, float(tensor), manager=manager)
 
 
 _eager = _Eager(None, {})
@@ -56,7 +56,7 @@ def install() -> None:
         _register(function)
 
 
-def of(tensor: Any) -> Unit:
+def of(tensor: Any) -> ScaleUnit:
     is_symbolic = isinstance(tensor, tf.Tensor) and not is_eager(tensor)
     return (interpreted(tensor.graph) if is_symbolic else _eager).of(tensor)
 
@@ -73,7 +73,7 @@ def interpreted(graph: Any) -> Interpreter:
     return current.advance([UNKNOWN if unit == PLAIN else unit for unit in given])
 
 
-def mark(tensor: Any, rule: Callable[[Interpreter], Unit]) -> None:
+def mark(tensor: Any, rule: Callable[[Interpreter], ScaleUnit]) -> None:
     """Lets `rule` derive the tensor's unit from those of earlier ones, in a function anew for each call."""
     if is_eager(tensor):
         _eager.put(tensor, rule(_eager))
@@ -92,7 +92,7 @@ def _differentiate(targets: Any, seeds: Any, variables: Any, compute: Callable[[
             setattr(handle.graph, _INTERPRETER, None)
     terms = list(zip(map(gradients.local, targets), map(gradients.local, seeds)))
 
-    def of_gradient(unit_of: Callable[[Any], Unit]) -> Unit:
+    def of_gradient(unit_of: Callable[[Any], ScaleUnit]) -> ScaleUnit:
         parts = [units.product("A gradient", *map(unit_of, term), units.UNSCALED) for term in terms]
         return units.joined("A gradient", parts).checked()
 
@@ -161,14 +161,14 @@ def _checked(graph: Any, arguments: list[Any], call: Callable[[Sequence[Any]], A
     return outputs
 
 
-def _outcome(graph: Any, given: Sequence[Unit]) -> tuple[str, Any, Any, Any]:
+def _outcome(graph: Any, given: Sequence[ScaleUnit]) -> tuple[str, Any, Any, Any]:
     """A call's error, or else the units of its results and of the arguments that change, and its updates."""
     known, key = getattr(graph, _OUTCOMES, {}), (len(graph.outputs), *given)
     setattr(graph, _OUTCOMES, known)
     return known.get(key) or known.setdefault(key, _interpret_call(graph, given))
 
 
-def _interpret_call(graph: Any, given: Sequence[Unit]) -> tuple[str, Any, Any, Any]:
+def _interpret_call(graph: Any, given: Sequence[ScaleUnit]) -> tuple[str, Any, Any, Any]:
     try:
         run = Interpreter(graph, {}).advance(given)
     except RuntimeError as error:
@@ -178,7 +178,7 @@ def _interpret_call(graph: Any, given: Sequence[Unit]) -> tuple[str, Any, Any, A
     return "", [*map(run.of, graph.outputs)], changed, run.updates
 
 
-def _on_entry(unit: Unit) -> Unit:
+def _on_entry(unit: ScaleUnit) -> ScaleUnit:
     """The unit of an eager value, for a function that is called while its scale is current."""
     is_relative = isinstance(unit.reading, float) and unit.manager.is_dynamic
     return unit.but(reading=(unit.manager, 0)) if is_relative else unit

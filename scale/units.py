@@ -23,7 +23,7 @@ Kind = enum.Enum("Kind", "VALUE ZERO UNKNOWN WEIGHT SCALE NONZERO INFINITE")
 
 
 @dataclasses.dataclass(frozen=True)
-class Unit:
+class ScaleUnit:
     power: float = 0
     # Which scale: the number itself, or in a graph its manager and how many updates came before.
     reading: Any = None
@@ -36,17 +36,17 @@ class Unit:
     # The graph's tensor that holds the reading.
     scale: Any = dataclasses.field(default=None, compare=False)
 
-    def but(self, **changes: Any) -> Unit:
+    def but(self, **changes: Any) -> ScaleUnit:
         return dataclasses.replace(self, **changes)
 
-    def checked(self) -> Unit:
+    def checked(self) -> ScaleUnit:
         if self.error:
             raise RuntimeError(self.error)
         return self
 
 
-PLAIN, UNSCALED = Unit(), Unit(is_followed=True)
-ZERO, UNKNOWN, WEIGHT = Unit(kind=Kind.ZERO), Unit(kind=Kind.UNKNOWN), Unit(kind=Kind.WEIGHT)
+PLAIN, UNSCALED = ScaleUnit(), ScaleUnit(is_followed=True)
+ZERO, UNKNOWN, WEIGHT = ScaleUnit(kind=Kind.ZERO), ScaleUnit(kind=Kind.UNKNOWN), ScaleUnit(kind=Kind.WEIGHT)
 # For each test, the input of a select whose unit the result has.
 TESTS = {Kind.NONZERO: 1, Kind.INFINITE: 2}
 
@@ -80,14 +80,14 @@ _HOMOGENEOUS = re.compile(
 WRITES = re.compile(r"Assign\w*|\w*SliceAssign|(Resource)?(Scatter(?!Nd$)|(Sparse)?Apply)\w+")
 
 
-def of_result(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
+def of_result(op: str, inputs: Sequence[Any], units: Sequence[ScaleUnit]) -> ScaleUnit:
     """The unit of an op's results, given those of its inputs. A constant is its own input."""
     if op in _ZEROS or (op == "Sub" and inputs[0] is inputs[1]) or (op == "Const" and _fits(inputs[0])):
         return ZERO
     if op.startswith("Select") and units[0].kind in TESTS:
         return units[TESTS[units[0].kind]]
     if op == "IsInf" and units[0].power:
-        return Unit(kind=Kind.INFINITE)
+        return ScaleUnit(kind=Kind.INFINITE)
     inputs, units = [x for x in inputs if can_carry(x)], [u for x, u in zip(inputs, units) if can_carry(x)]
     if all(unit is PLAIN for unit in units):
         return PLAIN
@@ -107,7 +107,7 @@ def of_result(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
     return _powerless(units, f"The loss scale cannot be divided out of a scaled value's {op}." * is_lost)
 
 
-def of_variable(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
+def of_variable(op: str, inputs: Sequence[Any], units: Sequence[ScaleUnit]) -> ScaleUnit:
     """The unit of a variable after an op that writes to it."""
     before, value = units[0], units[-1]
     if (before == WEIGHT or "Apply" in op) and any(unit.checked().power for unit in units):
@@ -120,7 +120,7 @@ def of_variable(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
     return joined("Add", [before, value], [inputs[0], inputs[-1]])
 
 
-def product(op: str, *units: Unit) -> Unit:
+def product(op: str, *units: ScaleUnit) -> ScaleUnit:
     if ZERO in units:
         return ZERO
     scaled = [unit for unit in units if unit.reading]
@@ -132,7 +132,7 @@ def product(op: str, *units: Unit) -> Unit:
     return scaled[0].but(power=power, is_followed=result.is_followed, kind=Kind.VALUE)
 
 
-def joined(op: str, units: Sequence[Unit], inputs: Sequence[Any] = ()) -> Unit:
+def joined(op: str, units: Sequence[ScaleUnit], inputs: Sequence[Any] = ()) -> ScaleUnit:
     """The one unit that operands must share. Those of `inputs` that are constants may fit by their value."""
     if all(unit in (ZERO, UNKNOWN) for unit in units):
         return UNKNOWN if UNKNOWN in units else ZERO
@@ -153,24 +153,24 @@ def can_carry(tensor: Any) -> bool:
     return dtype.is_floating or dtype.is_complex or dtype in (tf.variant, tf.resource)
 
 
-def _compared(op: str, inputs: Sequence[Any], units: Sequence[Unit]) -> Unit:
+def _compared(op: str, inputs: Sequence[Any], units: Sequence[ScaleUnit]) -> ScaleUnit:
     """The unit of a comparison."""
     # It raises at once, since Python may branch on the result. The bare scale may be compared.
     common = joined(op, units, inputs)
     if common.is_followed:
         common.checked()
     is_norm = common.power == 2 or (common.power and _is_single(inputs[0]))
-    return Unit(kind=Kind.NONZERO) if op == "Greater" and is_norm and not units[1].power else PLAIN
+    return ScaleUnit(kind=Kind.NONZERO) if op == "Greater" and is_norm and not units[1].power else PLAIN
 
 
-def _raised(unit: Unit, exponent: float) -> Unit:
+def _raised(unit: ScaleUnit, exponent: float) -> ScaleUnit:
     return product("Pow", unit.but(power=unit.power * exponent))
 
 
-def _powerless(units: Sequence[Unit], reason: str) -> Unit:
+def _powerless(units: Sequence[ScaleUnit], reason: str) -> ScaleUnit:
     """A unit with no power of the scale. It has its operands' first error, or else `reason`, if any."""
     error = next((unit.error for unit in units if unit.error), reason and reason + _ADVICE)
-    return Unit(is_followed=any(unit.is_followed for unit in units), error=error)
+    return ScaleUnit(is_followed=any(unit.is_followed for unit in units), error=error)
 
 
 def _fits(tensor: Any, epsilon: float = 0) -> bool:
