@@ -15,7 +15,7 @@ from castwise.base.tf.gpus import capabilities
 from castwise.base.tf.gpus import visible as gpus
 from castwise.ops import composites
 from castwise.ops.native import cache, compiler, nvcc
-from castwise.ops.native.compiler import Library, Unit
+from castwise.ops.native.compiler import Library, TranslationUnit
 from castwise.ops.native.errors import BuildError
 
 __all__ = ["BuildError", "bridge", "build_all", "fusion", "gpu_kernels", "kernels"]
@@ -79,8 +79,8 @@ def gpu_library(cuda: nvcc.Nvcc, capabilities: Sequence[int]) -> Library:
     """The GPU kernels have their own library, so that trouble with CUDA leaves the CPU kernels working."""
     includes, link_flags = cuda.host_flags()
     units = [
-        Unit(SOURCES / "gpu_ops.cc", ["-O1", *includes]),
-        Unit(SOURCES / "gpu_launch.cu", cuda.compile_flags(capabilities), command=[cuda.path]),
+        TranslationUnit(SOURCES / "gpu_ops.cc", ["-O1", *includes]),
+        TranslationUnit(SOURCES / "gpu_launch.cu", cuda.compile_flags(capabilities), command=[cuda.path]),
     ]
     return Library(f"cuda{cuda.major}", units, link_flags)
 
@@ -129,11 +129,14 @@ def _open_ops(path: Path) -> Any:
 
 
 def _bridge_recipe() -> Library:
-    return Library("bridge", [Unit(SOURCES / "bridge.cc", ["-O1"])])
+    return Library("bridge", [TranslationUnit(SOURCES / "bridge.cc", ["-O1"])])
 
 
 def _kernels_recipe() -> Library:
-    units = [Unit(SOURCES / "cpu_ops.cc", ["-O1"]), Unit(SOURCES / "cpu_loops.cc", LOOP_FLAGS)]
+    units = [
+        TranslationUnit(SOURCES / "cpu_ops.cc", ["-O1"]),
+        TranslationUnit(SOURCES / "cpu_loops.cc", LOOP_FLAGS),
+    ]
     return Library("kernels", units)
 
 
@@ -143,10 +146,10 @@ def _fusion_recipe() -> Library:
     loops = [*LOOP_FLAGS, "-ffp-contract=fast"]
     flags = {"op": ["-O1"], "program": ["-O1"], "loops": loops}
     flags.update({name: ["-O2"] for name in ("binding", "sweep", "tiling")})
-    units = [Unit(sources / f"{name}.cc", chosen) for name, chosen in flags.items()]
+    units = [TranslationUnit(sources / f"{name}.cc", chosen) for name, chosen in flags.items()]
     units += [
-        Unit(SOURCES / "attention/attention_ops.cc", ["-O1"]),
-        Unit(SOURCES / "attention/head.cc", loops),
+        TranslationUnit(SOURCES / "attention/attention_ops.cc", ["-O1"]),
+        TranslationUnit(SOURCES / "attention/head.cc", loops),
     ]
     return Library("fusion", units)
 

@@ -70,7 +70,7 @@ def opened(setting: Setting) -> Iterator[None]:
     try:
         yield
     finally:
-        settings[:] = [each for each in settings if each is not setting]
+        settings[:] = [other for other in settings if other is not setting]
         if not settings:
             del _open[setting.graph]
 

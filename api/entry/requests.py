@@ -78,8 +78,8 @@ _by_tag: dict[str, list[tuple[int, Request]]] = {}
 
 def add(graph: tf.Graph, depth: int, request: Request) -> None:
     earlier = _tagged(graph.name)
-    peers = merged([each for level, each in earlier if level == depth], request)
-    requests = [*(pair for pair in earlier if pair[0] != depth), *((depth, each) for each in peers)]
+    peers = merged([peer for level, peer in earlier if level == depth], request)
+    requests = [*(pair for pair in earlier if pair[0] != depth), *((depth, peer) for peer in peers)]
     requests.sort(key=lambda pair: (-pair[0], not pair[1].scopes))
     # By content, so that a function loaded from a file cannot pick up another's options.
     tag = "_cw" + hashlib.sha256(repr(requests).encode()).hexdigest()[:8]

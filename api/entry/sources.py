@@ -115,7 +115,7 @@ class _Source:
         """Lists the process's settings that it and its callees are rewritten for, if they follow any."""
         own = [process] * any(request.follows_process for request in self.requests)
         self.settings = []
-        for setting in (*own, *(each for callee in self.callees for each in callee.settings)):
+        for setting in (*own, *(other for callee in self.callees for other in callee.settings)):
             self.settings += [setting] * (setting not in self.settings)
 
     def is_covered_by(self, *callers: Caller) -> bool:
@@ -219,11 +219,11 @@ class _Source:
         done[self] = self._clusters(chosen)
 
     def differs_in_export(self, is_saved_model: bool) -> bool:
-        is_local = any(each.follows_process or each.caller is Caller.MODEL for each in self.requests)
+        is_local = any(request.follows_process or request.caller is Caller.MODEL for request in self.requests)
         return self.calls_cudnn or (is_saved_model and is_local and self.has_mode and not self._is_export)
 
     def _options(self, purpose: _Purpose, calls_clusters: bool, is_covered: bool = False) -> list[Options]:
-        wanted = (each for each in self.requests if not (is_covered and each == BY_ENABLE))
+        wanted = (request for request in self.requests if not (is_covered and request == BY_ENABLE))
         found = (request.options(purpose.process, purpose.is_export) for request in wanted)
         chosen = [options for options in found if options]
         # Only the outermost function's config counts, so a caller's own ops may be clustered too.
@@ -296,9 +296,9 @@ def _export(graph_def: GraphDef, is_saved_model: bool) -> bool:
     done: dict[_Source, bool] = {}
     for source in (source for source in sources if stale.intersection((source, *source.callees))):
         source.derive(library, purpose, done)
-    originals = [each for name, each in library.items() if linking.original_name(name) == name]
+    originals = [function for name, function in library.items() if linking.original_name(name) == name]
     nodes = [*graph_def.node, *(node for function in originals for node in function.node_def)]
-    kept = {each.signature.name: each for each in (*originals, *functions.reachable(nodes, library))}
+    kept = _by_name([*originals, *functions.reachable(nodes, library)])
     derived = FunctionDefLibrary(function=kept.values())
     del graph_def.library.function[:]
     graph_def.library.MergeFrom(derived)

@@ -37,7 +37,7 @@ def listen() -> None:
 def _trace_key() -> str | None:
     if _stands_in_for_grappler():
         return repr(precedence.process)
-    return next((repr(each.options) for each in precedence.around()), None)
+    return next((repr(setting.options) for setting in precedence.around()), None)
 
 
 def _stands_in_for_grappler() -> bool:
@@ -58,7 +58,10 @@ def requested(caller: Caller, own: Options, owner: Any, what: str, scope: str = 
             )
         yield
         return
-    options, here = precedence.stated(own), [each for each in precedence.around() if each.graph is graph]
+    options, here = (
+        precedence.stated(own),
+        [setting for setting in precedence.around() if setting.graph is graph],
+    )
     if not here or here[0].options != options:
         if tracing.is_for_session() and precedence.in_force(own).xla:
             notices.warn_once("xla=True has no effect on a function in a session: give it to session_config")

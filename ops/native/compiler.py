@@ -27,7 +27,7 @@ _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
-class Unit:
+class TranslationUnit:
     """A source file and the flags that only it needs. Without `command`, the C++ compiler builds it."""
 
     source: Path
@@ -38,7 +38,7 @@ class Unit:
 @dataclasses.dataclass(frozen=True)
 class Library:
     name: str
-    units: Sequence[Unit]
+    units: Sequence[TranslationUnit]
     link_flags: Sequence[str] = ()
 
 
@@ -77,7 +77,7 @@ def find_cxx() -> list[str]:
 def build(library: Library, cxx: Sequence[str], output: Path) -> dict[str, str]:
     """Writes the library to `output`, and its object files beside it. Returns what built it."""
 
-    def compile_unit(unit: Unit, flags: list[str]) -> str:
+    def compile_unit(unit: TranslationUnit, flags: list[str]) -> str:
         target = str(output.with_name(f"{unit.source.name}.o"))
         run([*(unit.command or cxx), *flags, "-c", str(unit.source), "-o", target])
         return target
@@ -110,7 +110,7 @@ def run(command: Sequence[str]) -> str:
     return printed
 
 
-def _flags(unit: Unit) -> list[str]:
+def _flags(unit: TranslationUnit) -> list[str]:
     if unit.command:
         return list(unit.flags)
     flags = tf.sysconfig.get_compile_flags()

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from castwise.ops import loader
 from castwise.ops.native import compiler
-from castwise.ops.native.compiler import Library, Unit
+from castwise.ops.native.compiler import Library, TranslationUnit
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def sources(tmp_path, monkeypatch):
 
 
 def tiny(sources, *flags):
-    return Library("tiny", [Unit(sources / "tiny.cc", flags)])
+    return Library("tiny", [TranslationUnit(sources / "tiny.cc", flags)])
 
 
 def load(sources, *flags):
@@ -114,5 +114,5 @@ def test_only_the_calling_thread_asks_tensorflow_for_flags(monkeypatch, tmp_path
         tf.sysconfig, "get_compile_flags", lambda: threads.append(threading.get_ident()) or []
     )
     monkeypatch.setattr(compiler, "run", lambda command: "")
-    compiler.build(Library("any", [Unit(tmp_path / "a.cc", [])]), ["c++"], tmp_path / "a.so")
+    compiler.build(Library("any", [TranslationUnit(tmp_path / "a.cc", [])]), ["c++"], tmp_path / "a.so")
     assert threads == [threading.get_ident()]
