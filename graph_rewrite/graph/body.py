@@ -88,7 +88,12 @@ class Body:
         for tensor, like in zip(node.outputs, original.outputs if original else largest):
             tensor.shape, tensor.shape_hint, tensor.guessed = like.shape, like.shape_hint, like.guessed
         if not original and node.op in ("Const", "Sum"):
-            node.outputs[0].shape, node.outputs[0].shape_hint = None, _reduced(node) if node.inputs else ()
+            result = node.outputs[0]
+            result.shape, result.shape_hint, result.guessed = (
+                None,
+                _reduced(node) if node.inputs else (),
+                False,
+            )
 
 
 def _reduced(total: Node) -> Shape:

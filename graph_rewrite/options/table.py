@@ -25,7 +25,8 @@ class Mode(NamedTuple):
     dtype: str | None = None
     # The device chooses the type, and the cost model where to use it.
     automatic: bool = False
-    followers: bool = True
+    # Whether the ops on the infer list follow their inputs into 16 bits.
+    infers: bool = True
     # Every listed op is lowered, safe or not.
     forced: bool = False
     # The results of matrix ops are not rounded.
@@ -33,7 +34,7 @@ class Mode(NamedTuple):
 
     @property
     def uses_lists(self) -> bool:
-        return self.automatic or bool(self.dtype and self.followers and not self.forced)
+        return self.automatic or bool(self.dtype and self.infers and not self.forced)
 
 
 MODES = {
@@ -41,8 +42,8 @@ MODES = {
     "allow_mix_precision": Mode("float16"),
     "allow_mix_precision_fp16": Mode("float16"),
     "allow_mix_precision_bf16": Mode("bfloat16"),
-    "allow_fp32_to_fp16": Mode("float16", followers=False),
-    "cube_fp16in_fp32out": Mode("float16", followers=False, float32_results=True),
+    "allow_fp32_to_fp16": Mode("float16", infers=False),
+    "cube_fp16in_fp32out": Mode("float16", infers=False, float32_results=True),
     "force_fp16": Mode("float16", forced=True),
     "must_keep_origin_dtype": Mode(),
     "force_fp32": Mode(),

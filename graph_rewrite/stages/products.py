@@ -103,7 +103,7 @@ _EACH_EXAMPLE = Op(_BATCHED, "a", "b", name="matmul", adj_x=True, adj_y=False)
 
 @rule("contract", Op("Sum", Op("Cast", _EACH_EXAMPLE), "axes", name="total"), _SUMMED)
 def _shared_weights(match: Match) -> Op | None:
-    left, right, total = match.a.shape or (), match.b.shape or (), match.total.outputs[0]
+    left, right, total = list(match.a.shape or ()), list(match.b.shape or ()), match.total.outputs[0]
     if not 3 <= len(left) == len(right) <= 8 or {match.a.slot.dtype, match.b.slot.dtype} != {DT_BFLOAT16}:
         return None
     if not (_is_matrix(total, left[-1], right[-1]) and _sums_one_batch(match.axes, left[:-2], right[:-2])):

@@ -17,9 +17,8 @@ import castwise
 from castwise.graph_rewrite import bridge, pipeline
 from castwise.graph_rewrite.graph import sizes
 from castwise.graph_rewrite.options import checked, table
-from castwise.graph_rewrite.stages import weights
-from castwise.graph_rewrite.stages.fusion.decide import extents
-from castwise.graph_rewrite.stages.memory import decide as memory
+from castwise.graph_rewrite.stages import memory, weights
+from castwise.graph_rewrite.stages.fusion import extents
 from support import RELEASE, graphs, v1
 from support.control_flow import control_flow
 

@@ -14,8 +14,9 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from castwise.graph_rewrite.graph.sizes import product
-from castwise.graph_rewrite.stages.attention import edits
-from castwise.graph_rewrite.stages.attention.edits import Cudnn, Step
+
+from . import spec
+from .spec import Cudnn, Step
 
 # For each of the call's products, the axes that it sums over.
 _FORWARD = {"bmm1": (3, 3), "bmm2": (3, 2)}
@@ -47,11 +48,11 @@ def attend(
         ]
         results = _with_bias(form, given, list(zip(steps, masks)))
     else:
-        call = _Call(form, given["q"], given["k"], given["v"])
+        call = _CustomCall(form, given["q"], given["k"], given["v"])
         out, statistics = call.forward()
         results = [out, *(call.backward(statistics, given["dy"], out) if "dy" in given else ())]
     shaped = (tf.reshape(result, [*batch, *result.shape[2:]]) for result in results)
-    return dict(zip(edits.RESULTS, shaped))
+    return dict(zip(spec.RESULTS, shaped))
 
 
 def _sized(operand: tf.Tensor, form: Cudnn) -> tf.Tensor:
@@ -68,7 +69,7 @@ def _in_four_axes(tensor: tf.Tensor, batch: list[int]) -> tf.Tensor:
     return tf.reshape(whole, [product(batch[:-1]), *shape[-3:]]) if len(batch) > 2 else whole
 
 
-class _Call:
+class _CustomCall:
     def __init__(self, form: Cudnn, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, *bias: tf.Tensor) -> None:
         self._form, self._operands, self._bias = form, [q, k, v], bias
 
@@ -120,7 +121,7 @@ def _with_bias(form: Cudnn, given: dict[str, tf.Tensor], steps: list[tuple[Step,
     q, k, v, dy = given["q"], given["k"], given["v"], given.get("dy")
     dtype, width = q.dtype, form.sizes[-1]
     offsets, is_live = _mask(steps, [q.shape[0], 1, q.shape[2], k.shape[2]])
-    if any(step.op in edits.SELECTIONS for step, _ in steps):
+    if any(step.op in spec.SELECTIONS for step, _ in steps):
         # No bias hides a NaN. It moves from its key to the queries that select that key.
         is_bad = ~tf.reduce_all(tf.math.is_finite(k), -1, keepdims=True)
         meets = tf.reduce_any(is_live & tf.linalg.matrix_transpose(is_bad), -1, keepdims=True)
@@ -135,7 +136,7 @@ def _with_bias(form: Cudnn, given: dict[str, tf.Tensor], steps: list[tuple[Step,
         # A lost query adds nothing to the scores, yet it does to the keys' gradient.
         # In a second half of the width, against keys of zero, it does just that.
         q = tf.concat([q * (1 - is_lost), q * is_lost], -1) if widens else q * (1 - is_lost)
-    call = _Call(form, q, *(_doubled(x) if widens else x for x in (k, v)), tf.cast(bias, dtype))
+    call = _CustomCall(form, q, *(_doubled(x) if widens else x for x in (k, v)), tf.cast(bias, dtype))
     out, statistics = call.forward()
     out, weights = out[..., :width], None
     if form.weighs_masked:
@@ -149,7 +150,7 @@ def _with_bias(form: Cudnn, given: dict[str, tf.Tensor], steps: list[tuple[Step,
             out * tf.cast(_where(has_live, tf.exp(own - total), 0.0), dtype),
             _where(has_live, total, -_NO_WEIGHT)[..., 0],
         )
-        if not any(step.phase == edits.PROBABILITIES and step.operand for step, _ in steps):
+        if not any(step.phase == spec.PROBABILITIES and step.operand for step, _ in steps):
             weights, share = tf.cast(masked, dtype), tf.cast(tf.exp(other - total), dtype)
             out += share * _per_head(weights, v, "qk,ke->qe")
     if dy is None:
@@ -163,9 +164,9 @@ def _with_bias(form: Cudnn, given: dict[str, tf.Tensor], steps: list[tuple[Step,
 def _mask(steps: list[tuple[Step, Any]], least: list[int]) -> tuple[tf.Tensor, tf.Tensor]:
     """What the steps make of scores of zero, and where the scores count at all."""
     offsets, is_live = tf.zeros(least), tf.ones(least, tf.bool)
-    for step, operand in (pair for pair in steps if pair[0].phase == edits.SCORES):
+    for step, operand in (pair for pair in steps if pair[0].phase == spec.SCORES):
         constant = float(step.constant)
-        if step.op in edits.SELECTIONS:
+        if step.op in spec.SELECTIONS:
             is_kept = operand if step.op == "keep" else ~operand
             offsets, is_live = _where(is_kept, offsets, constant), is_live & is_kept
         else:

@@ -14,8 +14,8 @@ from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.rewrite.builder import Builder
 from castwise.graph_rewrite.rewrite.patch import Patch
 
-from . import cudnn_call, edits
-from .edits import KEY, QUERY, Cudnn, Step
+from . import cudnn_call, spec
+from .spec import KEY, QUERY, Cudnn, Step
 
 
 @dataclasses.dataclass
@@ -59,9 +59,9 @@ class _Splice:
         }
         # Projections leave the heads after the tokens, and the CPU's op can read them there.
         tokens_first = (
-            not self._cudnn and bool(edit.batch) and given["q"][1][-2:] == edit.batch[-1] + edits.WIDTH
+            not self._cudnn and bool(edit.batch) and given["q"][1][-2:] == edit.batch[-1] + spec.WIDTH
         )
-        wanted = {role: edit.batch + matrix for role, matrix in edits.MATRICES.items()}
+        wanted = {role: edit.batch + matrix for role, matrix in spec.MATRICES.items()}
         layout = {role: a[:-3] + a[-2] + a[-3] + a[-1] if tokens_first else a for role, a in wanted.items()}
         operands = {
             role: _arranged(self._operand(*given[role]), given[role][1], layout[role]) for role in given
@@ -75,7 +75,7 @@ class _Splice:
         else:
             results = _attend(operands, steps, step_operands, tokens_first)
         for role, name, axes in edit.results:
-            node, full = self._graph.by_name[name], layout[edits.RESULTS[role]]
+            node, full = self._graph.by_name[name], layout[spec.RESULTS[role]]
             lacking = [index for index, axis in enumerate(full) if axis not in axes]
             result = tf.squeeze(results[role], lacking) if lacking else results[role]
             result = _arranged(result, "".join(axis for axis in full if axis in axes), axes)
@@ -99,14 +99,14 @@ class _Splice:
     def _operand(self, tensor: Tensor, axes: str) -> tf.Tensor:
         size_of = {}
         if self._cudnn:
-            size_of = dict(zip(self._edit.batch + QUERY + KEY + edits.WIDTH, self._cudnn.sizes))
-            size_of[edits.VALUE_WIDTH] = size_of[edits.WIDTH]
+            size_of = dict(zip(self._edit.batch + QUERY + KEY + spec.WIDTH, self._cudnn.sizes))
+            size_of[spec.VALUE_WIDTH] = size_of[spec.WIDTH]
         return tf.cast(self._placeholder(tensor, (size_of.get(axis, -1) for axis in axes)), self._edit.dtype)
 
     def _step_operand(self, step: Step) -> tf.Tensor:
         name, port = view.split_name(step.operand)
         operand = self._placeholder(self._graph.by_name[name].outputs[port], step.shape)
-        operand = operand if step.op in edits.SELECTIONS else tf.cast(operand, tf.float32)
+        operand = operand if step.op in spec.SELECTIONS else tf.cast(operand, tf.float32)
         return _arranged(
             operand, step.axes[len(step.axes) - len(step.shape) :], self._edit.batch + QUERY + KEY
         )
@@ -196,7 +196,7 @@ def _attend(
         inputs = [*(operands[role] for role in roles), *tensors]
         return dict(zip(results, inputs[0].graph.create_op(op, inputs, attrs=attributes).outputs))
 
-    results = add("CastwiseAttention", "qkv", ["out"], edits.PROBABILITIES)
+    results = add("CastwiseAttention", "qkv", ["out"], spec.PROBABILITIES)
     if "dy" in operands:
-        results.update(add("CastwiseAttentionGrad", [*"qkv", "dy"], ["dq", "dk", "dv"], edits.SCORE_GRADIENT))
+        results.update(add("CastwiseAttentionGrad", [*"qkv", "dy"], ["dq", "dk", "dv"], spec.SCORE_GRADIENT))
     return results

@@ -16,7 +16,6 @@ class Fuse(Patch):
     """A new op of this name does the work of `nodes`, which come producers first."""
 
     nodes: tuple[str, ...]
-    device: str
     # Those whose results it gives, under their old names.
     stored: tuple[str, ...]
     # Its control inputs.

@@ -221,7 +221,7 @@ class Planner:
         choice = Choice("it is a matrix op", "", dtype, emulated)
         if mode.float32_results:
             return self._unrounded(node, choice)
-        if node in self._facts.logits and mode.followers and self._has_mixed_kernel(node):
+        if node in self._facts.logits and mode.infers and self._has_mixed_kernel(node):
             return self._unrounded(node, choice._replace(reason=_LOGITS))
         return choice
 
@@ -235,7 +235,7 @@ class Planner:
                 reason = "the program has mixed precision of its own, which keeps it in float32"
                 return Choice(reason, f"{authored.name} is written in 16 bits")
             return None
-        if not self._options.mode.followers:
+        if not self._options.mode.infers:
             return Choice("this mode lowers matrix ops only")
         if not device.has_kernel(node, dtype):
             return Choice("the device has no 16-bit kernel for it", f"{dtype} on {device.description}")

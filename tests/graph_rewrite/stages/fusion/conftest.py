@@ -1,7 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from castwise.graph_rewrite.stages.fusion.decide import extents
+from castwise.graph_rewrite.stages.fusion import extents
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from castwise.graph_rewrite.stages.fusion.decide import extents
+from castwise.graph_rewrite.stages.fusion import extents
 from support import TF1, fusing, v1
 
 SEEDS = int(os.environ.get("CASTWISE_FUSION_SEEDS", 24))

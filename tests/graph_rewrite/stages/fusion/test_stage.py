@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite.stages.fusion.decide import extents, grouping
+from castwise.graph_rewrite.stages.fusion import extents, grouping
 from castwise.ops import loader
 from support import fusing, graphs, needs_tf2, v1
 

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import castwise
-from castwise.graph_rewrite.stages.fusion.decide import extents
+from castwise.graph_rewrite.stages.fusion import extents
 from support import fusing, probes, since, v1
 
 SHAPE = (64, extents.LARGE // 64)

@@ -7,7 +7,7 @@ import tensorflow as tf
 import castwise
 from castwise.graph_rewrite.analysis.memory.peak_memory import estimate
 from castwise.graph_rewrite.devices import device
-from castwise.graph_rewrite.stages.memory import decide
+from castwise.graph_rewrite.stages import memory
 from support import needs_tf2, v1
 from support.control_flow import control_flow
 
@@ -19,9 +19,9 @@ DATA = np.random.RandomState(0).randn(ROWS, WIDTH).astype("float32")
 @pytest.fixture
 def any_size(monkeypatch):
     """Lets the stage work on graphs that are quick to run."""
-    monkeypatch.setattr(decide, "WORTHWHILE_BYTES", 1)
-    monkeypatch.setattr(decide, "_SMALLEST_BYTES", 1024)
-    monkeypatch.setattr(decide, "_costs_speed", lambda context: False)
+    monkeypatch.setattr(memory, "WORTHWHILE_BYTES", 1)
+    monkeypatch.setattr(memory, "_SMALLEST_BYTES", 1024)
+    monkeypatch.setattr(memory, "_costs_speed", lambda context: False)
 
 
 def weight(shape=(WIDTH, WIDTH), use_resource=True):

@@ -15,9 +15,8 @@ from typing import Hashable, Mapping
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.graph.walk import consumers, dependencies, reachable
 from castwise.graph_rewrite.rewrite.pattern import Op
-from castwise.graph_rewrite.stages.fusion import steps
 
-from . import extents
+from . import extents, steps
 from .grouping import Group
 
 # On a small variable, a fused op takes as long as about this many stock ones.

@@ -11,8 +11,8 @@ from castwise.graph_rewrite.analysis.memory.schedule import Large
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Names, Node, Tensor, colocated_with, producers
 from castwise.graph_rewrite.graph.walk import dependencies
-from castwise.graph_rewrite.stages.memory.patches import Drop, Recompute, Wait
 
+from .patches import Drop, Recompute, Wait
 from .storage import Storage, can_read_copy, is_recomputable
 
 _RECOMPUTED = "a large tensor is computed again where it is next read, instead of staying in memory"

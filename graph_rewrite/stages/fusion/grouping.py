@@ -16,9 +16,8 @@ from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, producers
 from castwise.graph_rewrite.graph.walk import consumers, reachable
-from castwise.graph_rewrite.stages.fusion import steps
 
-from . import extents
+from . import extents, steps
 
 # Storing a float32 tensor and reading it back takes about as long as this many multiplications.
 _MAX_REPEATED_COST = 8

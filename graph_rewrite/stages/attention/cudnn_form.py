@@ -10,11 +10,11 @@ import numpy as np
 from castwise.graph_rewrite.analysis.numerics.ranges import Ranges
 from castwise.graph_rewrite.analysis.shapes.folding import value_of
 from castwise.graph_rewrite.graph.view import Node
-from castwise.graph_rewrite.stages.attention import edits
-from castwise.graph_rewrite.stages.attention.edits import KEY, QUERY, SELECTIONS, Cudnn
 
+from . import spec
 from .chains import ChainOp
 from .matching import AttentionMatch, LeftAlone, is_factor
+from .spec import KEY, QUERY, SELECTIONS, Cudnn
 
 _WIDEST = 128
 # A key whose score is lowered by this much gets no weight. It is the smallest mask in common use.
@@ -26,7 +26,7 @@ _ARITHMETIC = {"mul": np.multiply, "div": np.divide, "add": np.add, "sub": np.su
 
 def form(match: AttentionMatch, ranges: Ranges, fed: Container[Node]) -> Cudnn:
     sizes = _sizes(match)
-    ops = match.phases[edits.SCORES]
+    ops = match.phases[spec.SCORES]
     # The operand of each op, or None if it is known only at run time.
     values = {
         op: value_of(op.operand, fed) if op.operand else op.constant
@@ -74,10 +74,10 @@ def _sizes(match: AttentionMatch) -> tuple[int, ...]:
             raise LeftAlone("cuDNN needs queries, keys and values for each head")
     if size_of[KEY] == 1:
         raise LeftAlone("cuDNN needs more than one key")
-    width = size_of[edits.WIDTH]
-    if width != size_of[edits.VALUE_WIDTH] or width % 8 or width > _WIDEST:
+    width = size_of[spec.WIDTH]
+    if width != size_of[spec.VALUE_WIDTH] or width % 8 or width > _WIDEST:
         raise LeftAlone(f"cuDNN needs keys and values of one width, a multiple of 8 up to {_WIDEST}")
-    return tuple(size_of[name] for name in match.batch + QUERY + KEY + edits.WIDTH)
+    return tuple(size_of[name] for name in match.batch + QUERY + KEY + spec.WIDTH)
 
 
 def _is_number(op: ChainOp, value: Any) -> bool:
@@ -105,11 +105,11 @@ def _factors(ops: Sequence[ChainOp], values: dict[ChainOp, Any], match: Attentio
 
 def _check_other_phases(match: AttentionMatch, values: dict[ChainOp, Any], scale: float, masks: Any) -> None:
     """Checks that the gradient is cuDNN's, and that after the softmax only the same masks come again."""
-    after = match.phases[edits.PROBABILITIES]
+    after = match.phases[spec.PROBABILITIES]
     again = _factors(after, values, match)
     if not all(map(is_factor, after)) or again not in ((1, set()), (1, masks)):
         raise LeftAlone("cuDNN cannot change the probabilities before it applies them")
-    for phase, expected in ((edits.PROBABILITY_GRADIENT, again), (edits.SCORE_GRADIENT, (scale, masks))):
+    for phase, expected in ((spec.PROBABILITY_GRADIENT, again), (spec.SCORE_GRADIENT, (scale, masks))):
         ops = match.phases.get(phase)
         found = expected if ops is None else _factors(ops, values, match)
         is_same = math.isclose(found[0], expected[0], rel_tol=1e-5) and found[1] == expected[1]
@@ -133,7 +133,7 @@ def _constant_mask(
     """What the steps make of scores of zero, and where the scores count at all."""
     order = match.batch + QUERY + KEY
     bias, is_live = np.zeros(shape, np.float32), np.array(True)
-    for op in match.phases[edits.SCORES]:
+    for op in match.phases[spec.SCORES]:
         value, names = (
             np.asarray(values[op] if op.operand else np.float32(op.constant)),
             match.inner[op.result],

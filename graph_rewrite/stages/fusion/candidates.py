@@ -14,9 +14,8 @@ from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.rewrite.pattern import Op
 from castwise.graph_rewrite.stages import Context
-from castwise.graph_rewrite.stages.fusion import steps
 
-from . import extents
+from . import extents, steps
 
 # Each asks that the node run as written, by a named kernel, or under XLA.
 _PINNING_ATTRIBUTES = frozenset(

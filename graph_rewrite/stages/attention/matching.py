@@ -10,11 +10,10 @@ from castwise.graph_rewrite.graph.transposes import untransposed
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 from castwise.graph_rewrite.graph.walk import consumers, reachable
 from castwise.graph_rewrite.rewrite.pattern import Op
-from castwise.graph_rewrite.stages.attention import edits
-from castwise.graph_rewrite.stages.attention.edits import KEY, QUERY, VALUE_WIDTH, WIDTH
 
-from . import chains
+from . import chains, spec
 from .chains import Chain, ChainOp
+from .spec import KEY, QUERY, VALUE_WIDTH, WIDTH
 
 # The place of a matmul's result, after those of its operands.
 _RESULT = 2
@@ -87,7 +86,7 @@ class AttentionMatch:
 
     def _set_operand(self, role: str, operand: MatmulInput) -> None:
         first = self.operands.setdefault(role, operand)
-        if set(operand.axes) - set(self.batch) != set(edits.MATRICES[role]):
+        if set(operand.axes) - set(self.batch) != set(spec.MATRICES[role]):
             raise LeftAlone(_AXES)
         # Grappler folds a Transpose into some matmuls and not others.
         is_fed = self._graph.fed.__contains__
@@ -115,7 +114,7 @@ class AttentionMatch:
         self._set_operand("q", MatmulInput(node, 1 - keys, found[1 - keys].replace(query, QUERY)))
         self._set_operand("k", MatmulInput(node, keys, found[keys]))
         self._add_chain(chain, top, letters.replace(query, QUERY) + KEY)
-        self._set_phase(edits.SCORES, chain.ops)
+        self._set_phase(spec.SCORES, chain.ops)
         self.inner[self.softmax.outputs[0]] = self.inner[top]
 
     def _uses(self, tensor: Tensor) -> list[tuple[Node, int]]:
@@ -142,7 +141,7 @@ class AttentionMatch:
             if any(op.operand and _is_random(op.operand) for op in chain.ops):
                 raise LeftAlone("its dropout is active")
             self._add_chain(chain, chain.root, self.inner[chain.root])
-            self._set_phase(edits.PROBABILITIES, chain.ops)
+            self._set_phase(spec.PROBABILITIES, chain.ops)
         found = _name_axes(node, index, self.inner[top], WIDTH if is_gradient else VALUE_WIDTH)
         if found is None:
             raise LeftAlone(_AXES)
@@ -183,9 +182,9 @@ class AttentionMatch:
         source = self._trace(gradient, lambda tensor: is_matmul(tensor.node))
         if factors != 1 or source is None or not all(map(is_factor, ops)):
             raise LeftAlone(_GRADIENT)
-        self._set_phase(edits.SCORE_GRADIENT, ops)
+        self._set_phase(spec.SCORE_GRADIENT, ops)
         self._add_chain(source, gradient, names)
-        self._set_phase(edits.PROBABILITY_GRADIENT, source.ops)
+        self._set_phase(spec.PROBABILITY_GRADIENT, source.ops)
         found = _name_axes(source.root.node, _RESULT, self.inner[source.root], VALUE_WIDTH)
         if found is None:
             raise LeftAlone(_GRADIENT)
@@ -226,8 +225,8 @@ class AttentionMatch:
 
     def _check_result(self, role: str, node: Node, names: str) -> None:
         """Checks the axes of one of the fused op's results."""
-        operand = self.operands.get(edits.RESULTS[role]) if role != "out" else None
-        wanted = operand.axes if operand else self.batch + edits.MATRICES["dy"]
+        operand = self.operands.get(spec.RESULTS[role]) if role != "out" else None
+        wanted = operand.axes if operand else self.batch + spec.MATRICES["dy"]
         if not set(wanted) <= set(names) <= set(self.batch + wanted):
             raise LeftAlone(_AXES)
         size_of = dict(zip(operand.axes, operand.tensor.shape or ())) if operand else {}
@@ -264,7 +263,7 @@ def _name_axes(node: Node, place: int, names: str, other: str) -> list[str] | No
 
 
 def is_factor(op: ChainOp) -> bool:
-    return op.kind in ("mul", "div") or (op.kind in edits.SELECTIONS and op.constant == 0)
+    return op.kind in ("mul", "div") or (op.kind in spec.SELECTIONS and op.constant == 0)
 
 
 def _is_random(operand: Tensor) -> bool:
