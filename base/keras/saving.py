@@ -23,6 +23,20 @@ def around_every_file(model: Any, around: Around) -> None:
     patches.install(patches.LOADING, _in_context, around, True, keras=keras)
     # This thread writes copies that were made earlier, while training goes on.
     patches.install(patches.BACKGROUND_SAVING, _in_context, None, False)
+    patches.install(patches.AUTOCAST_COPY, _copying_wrapped_variable, keras=keras)
+
+
+def _copying_wrapped_variable(copy: Callable[..., None]) -> Callable[..., None]:
+    """Keras 2.15 makes no copy of a 16-bit weight, so that thread would read the weight itself."""
+
+    def copy_to_cpu(variable: Any, object_map: Any) -> None:
+        try:
+            copy(variable, object_map)
+        except NotImplementedError:
+            variable._variable._copy_trackable_to_cpu(object_map)
+            object_map[variable] = object_map[variable._variable]
+
+    return copy_to_cpu
 
 
 def _in_context(function: Callable[..., Any], around: Around | None, loads: bool) -> Callable[..., Any]:

@@ -141,6 +141,11 @@ LOADING = MonkeyPatch(
 BACKGROUND_SAVING = MonkeyPatch(
     "leave weights alone while a checkpoint's thread saves", (f"{_ASYNC}._async_save",), is_optional=True
 )
+AUTOCAST_COPY = MonkeyPatch(
+    "copy master weights for an asynchronous checkpoint",
+    (".mixed_precision.autocast_variable:AutoCastVariable._copy_trackable_to_cpu",),
+    is_optional=True,
+)
 EMA_SWAP = MonkeyPatch(
     "swap 16-bit weights along with their masters",
     (":callbacks.SwapEMAWeights._swap_variables",),
