@@ -13,10 +13,10 @@ from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.policy import Policy
+from castwise.tuning.results import Candidate, Tuning
 
 from . import batches, policies, timing
 from .bench import Bench, Trial
-from .candidates import Candidate, Tuning
 from .judges import TOP1
 from .progress import OutOfTime
 from .timing import MARGIN, Runner

@@ -11,10 +11,10 @@ from castwise.base import notices
 from castwise.base.keras import backends
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
+from castwise.tuning.results import Tuning
 
 from . import subjects
 from .bench import Bench
-from .candidates import Tuning
 from .judges import Judge, JudgeOption
 from .progress import Progress
 from .search import Search
