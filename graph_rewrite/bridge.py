@@ -25,9 +25,10 @@ from . import history
 from .devices import switches
 from .devices.device import Machine
 from .graph.linking import original_name
-from .graph.view import Names, node_name
+from .graph.view import Graph, node_name
 from .options import checked
 from .pipeline import rewrite_graph
+from .rewrite.builder import Builder
 from .stages import OwnOps
 
 NAME = "CastwiseOptimizer"
@@ -154,23 +155,14 @@ def _loads(op: str) -> bool:
 
 def _failing(graph_def: GraphDef, fetches: list[str], message: str) -> GraphDef:
     """The graph behind a failing assertion. TensorFlow would only log an error that we returned."""
-    failing = GraphDef()
-    failing.CopyFrom(graph_def)
-    names = Names(node.name for node in failing.node)
-    condition, text, check = (names.fresh(f"castwise/{name}") for name in ("valid", "message", "bad_options"))
-    fetched = set(map(node_name, fetches))
-    for node in failing.node:
-        if node.name in fetched or (not node.input and node.op != "_Arg"):
-            node.input.append(f"^{check}")
-    cpu = re.sub(r"device:\w+:\d+", "device:CPU:0", failing.node[0].device)
-    for name, dtype in ((condition, types_pb2.DT_BOOL), (text, types_pb2.DT_STRING)):
-        attr = failing.node.add(name=name, op="Const", device=cpu).attr
-        attr["dtype"].type = attr["value"].tensor.dtype = dtype
+    graph, fetched = Graph(graph_def.node, {}), set(map(node_name, fetches))
+    build = Builder(graph)
+    build.device = re.sub(r"device:\w+:\d+", "device:CPU:0", graph_def.node[0].device)
     # Assert prints a quote with a backslash before it.
-    failing.node[-1].attr["value"].tensor.string_val.append(
-        re.sub("['\"]", "`", message).encode(errors="replace")
-    )
-    assertion = failing.node.add(name=check, op="Assert", input=[condition, text], device=cpu)
-    assertion.attr["T"].list.type.append(types_pb2.DT_STRING)
-    assertion.attr["summarize"].i = 1
-    return failing
+    text = build.constant(re.sub("['\"]", "`", message).encode(errors="replace"), types_pb2.DT_STRING)
+    name = build.fresh("castwise/bad_options")
+    build.op("Assert", build.constant(False, types_pb2.DT_BOOL), [text], name=name, summarize=1)
+    for node in graph:
+        if node.name in fetched or (not node.proto.input and node.op != "_Arg"):
+            build.edit(node.name).input.append(f"^{name}")
+    return GraphDef(node=build.nodes(), library=graph_def.library, versions=graph_def.versions)
