@@ -107,9 +107,7 @@ class Policy:
             for key in _SECTIONS
             if key in _RULES or getattr(self, key)
         }
-        # Earlier releases can read a file that holds only rules.
-        version = 1 if tuple(sections) == _RULES else _VERSION
-        return json.dumps({"format": _FORMAT, "version": version, **sections}, indent=2)
+        return json.dumps({"format": _FORMAT, "version": _VERSION, **sections}, indent=2)
 
     @classmethod
     def from_document(cls, document: Any, where: str, cite_keys: bool = False) -> Policy:

@@ -118,11 +118,10 @@ def test_a_leading_slash_keeps_a_name_from_matching_below_a_scope():
     assert [bool(matcher.for_node(name)) for name in names] == [True, True, True, False]
 
 
-def test_only_a_policy_that_holds_more_than_rules_needs_version_2(tmp_path):
+def test_every_section_is_saved_and_loaded(tmp_path):
     whole = Policy({"a/b": "float32"}, {}, {"xla": False}, {"a/c": [1, 1e5]}, {"x": [8, 4]}, {"a": [2, 3]})
-    for policy, version in ((Policy(whole.nodes), 1), (whole, 2)):
+    for policy in (Policy(whole.nodes), whole):
         policy.save(tmp_path / "policy.json")
-        assert f'"version": {version}' in (tmp_path / "policy.json").read_text()
         assert Policy.load(tmp_path / "policy.json") == policy
 
 
