@@ -104,6 +104,7 @@ def binding():
     return module
 
 
+@pytest.mark.slow
 def test_the_gpu_library_compiles_links_and_registers_its_kernels(real_nvcc):
     # In a process of its own, since this nvcc need not suit the machine's GPU.
     script = """
@@ -130,6 +131,7 @@ def test_the_gpu_library_compiles_links_and_registers_its_kernels(real_nvcc):
     ]
 
 
+@pytest.mark.slow
 def test_the_harness_builds_and_reports_a_launch_that_fails(real_nvcc, binding, tmp_path):
     if loader.gpus():
         pytest.skip("the launch would succeed")

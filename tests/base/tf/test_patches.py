@@ -19,8 +19,8 @@ def test_every_row_has_a_target(name):
         keras = importlib.import_module(keras_compat.private_package(keras))
     found = patches.find(row, keras)
     assert all(callable(getattr(owner, attribute)) for owner, attribute in found)
-    # The latest release has every optional row.
-    assert found or not keras_compat.is_keras_3(tf.keras)
+    # The latest release has every optional row but Keras 2's.
+    assert found or row is patches.AUTOCAST_COPY or not keras_compat.is_keras_3(tf.keras)
 
 
 def test_a_row_is_installed_once_and_can_be_undone():
