@@ -72,7 +72,7 @@ def __dir__() -> _typing.List[str]:
 
 
 _import_hooks.when_imported(
-    "tensorflow", lambda _: _importlib.import_module("castwise.graph_rewrite.bridge").register_or_warn()
+    "tensorflow", lambda _: _importlib.import_module("castwise.entry.session_runs").listen()
 )
 # This tells each Keras how to load our optimizers.
 _import_hooks.when_imported("tensorflow", lambda _: _importlib.import_module("castwise.scale"))

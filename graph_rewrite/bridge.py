@@ -8,8 +8,9 @@ import dataclasses
 import functools
 import re
 import sys
+import threading
 import traceback
-from typing import Iterable
+from typing import Any, Callable, Iterable, NamedTuple, TypeVar
 
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -27,10 +28,13 @@ from .devices.device import Machine
 from .graph.linking import original_name
 from .graph.view import Graph, node_name
 from .options import checked
+from .options.findings import Findings
 from .pipeline import rewrite_graph
+from .plan import Plan
 from .rewrite.builder import Builder
 from .stages import OwnOps
 
+T = TypeVar("T")
 NAME = "CastwiseOptimizer"
 ALIAS = "NpuOptimizer"
 # What a function that is rewritten at trace time carries in its name.
@@ -42,6 +46,18 @@ STAGE_OPS = (*FUSION_OPS, "CastwiseRound")
 _our_names = {NAME}
 # The beginnings of the names of this process's devices.
 OWN_TASKS = {"/job:localhost/"}
+
+
+class Caller(NamedTuple):
+    """What a thread that runs a checked graph has to tell the pass, should TensorFlow prepare the graph."""
+
+    findings: Findings | None
+    # Takes each plan, which it may announce.
+    adopt: Callable[[Plan], None]
+
+
+# By the thread's identifier.
+_callers: dict[int, Caller] = {}
 
 _BUFFER = (ctypes.c_void_p, ctypes.c_size_t)
 _Pass = ctypes.CFUNCTYPE(None, *_BUFFER * 3, ctypes.c_void_p)
@@ -73,6 +89,19 @@ def register_or_warn() -> bool:
         "FLOAT32. Functions and Keras steps are rewritten as they are traced, and use only stock ops"
     )
     return bool(loader.or_warn(register, instead))
+
+
+def run_for(caller: Caller, action: Callable[..., T], *args: Any) -> T:
+    """Calls `action`, and plans any graph that this thread prepares meanwhile for `caller`."""
+    thread = threading.get_ident()
+    outer, _callers[thread] = _callers.get(thread), caller
+    try:
+        return action(*args)
+    finally:
+        if outer:
+            _callers[thread] = outer
+        else:
+            del _callers[thread]
 
 
 def answers_to(name: str) -> bool:
@@ -129,9 +158,12 @@ def _optimize(graph_def: GraphDef, entry: RewriterConfig.CustomGraphOptimizer, f
         # Op determinism may have been turned on since `auto` chose to cluster.
         bars = clusters and checked.clusters_unasked(entry.parameter_map) and internals.is_deterministic()
         chosen = dataclasses.replace(chosen, xla=clusters and not bars, bars_clusters=bars)
+    caller = _callers.get(facts.attr["thread"].i % 2**64)
+    if caller:
+        chosen = dataclasses.replace(chosen, findings=caller.findings)
     taped, ops = tapes.of(original_name(facts.name)), own_ops(graph_def.node)
     rewritten, plan = rewrite_graph(graph_def, chosen, feeds, fetches, name, machine, ops, taped=taped)
-    (history.collect if chosen.quiet else history.announce)(plan)
+    (history.collect if chosen.quiet else caller.adopt if caller else history.announce)(plan)
     return rewritten
 
 

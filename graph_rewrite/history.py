@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import threading
 from typing import Iterator
 
 from castwise.base import notices
@@ -12,12 +13,14 @@ from .plan import Plan
 
 _LIMIT = 32
 _plans: collections.deque[Plan] = collections.deque(maxlen=_LIMIT)
+_lock = threading.Lock()
 _collectors: list[list[Plan]] = []
 
 
 def plans() -> list[Plan]:
     """The plans of the last 32 graphs that held matrix ops or were changed, oldest first."""
-    return list(_plans.copy())
+    with _lock:
+        return list(_plans)
 
 
 @contextlib.contextmanager
@@ -35,15 +38,27 @@ def collect(plan: Plan) -> None:
         collector.append(plan)
 
 
-def announce(plan: Plan) -> None:
+def announce(plan: Plan, supersedes: Plan | None = None) -> None:
     # Initialisers, savers and metrics are graphs too. Each gets its line, but hundreds of them
     # would bury the training step, so the same line is not repeated.
     if not plan.matrix_ops and not plan.lowered:
         notices.info_once(plan.headline())
         return
-    _plans.append(plan)
-    notices.info(plan.headline())
+    if supersedes:
+        replace(supersedes, None)
+    with _lock:
+        _plans.append(plan)
+    if not supersedes or supersedes.headline() != plan.headline():
+        notices.info(plan.headline())
     warn(plan)
+
+
+def replace(old: Plan, new: Plan | None) -> None:
+    """Puts a plan in the place of an earlier one, or with None forgets that one."""
+    with _lock:
+        latest = [new if plan is old else plan for plan in _plans]
+        _plans.clear()
+        _plans.extend(filter(None, latest))
 
 
 def warn(plan: Plan) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import gc
 import hashlib
 import os
@@ -24,7 +23,6 @@ from castwise.base.tf import Shape
 from castwise.base.tf.tapes import UNTAPED, Taped
 
 from .analysis.program import Program
-from .analysis.shapes.inputs import Inputs
 from .devices import notes
 from .devices.device import Machine
 from .graph import functions
@@ -60,10 +58,8 @@ from .verify import Invalid, verified
 
 STAGES = tuple(
     module.STAGE
-    for module in (unfuse, norms, precision, clusters, checks, attention, products, memory, fusion, weights)
+    for module in (unfuse, norms, precision, clusters, attention, products, memory, checks, fusion, weights)
 )
-# They would hide the results that `check_finite` tests.
-_NOT_WITH_CHECKS = ("attention", "products", "memory", "fusion")
 
 
 class Rewritten(NamedTuple):
@@ -129,8 +125,10 @@ def rewrite_function(
     """Returns `function` itself if nothing changes. `shapes` are those of its arguments."""
     machine = Machine(options.target)
     is_gpu = machine.device().kind == "GPU"
-    work = _Pass(function.node_def, library, options, machine, own_ops, cudnn_works, keep_alternatives=is_gpu)
-    main = _body_of(function, work.program.signatures, shapes)
+    work = _Pass(
+        function.node_def, library, options, machine, own_ops, cudnn_works, is_gpu, function.signature.name
+    )
+    main = body_of(function, work.program.signatures, shapes)
     plan = work.run(main, name, taped)
     linked = Linked(main)
     if linked.nodes is not None:
@@ -157,7 +155,7 @@ def apply_plan(graph_def: GraphDef, plan: Plan) -> GraphDef:
     try:
         bodies = [Body(Graph(graph_def.node, signatures, plan.feeds, plan.fetches), signatures)]
         for call in plan.calls[1:]:
-            bodies.append(_body_of(library[call.function], signatures, number=len(bodies)))
+            bodies.append(body_of(library[call.function], signatures, number=len(bodies)))
         for body, call in zip(bodies, plan.calls):
             for name, number in call.callees:
                 body.callees.setdefault(body.graph.by_name[name], {})[bodies[number].name] = bodies[number]
@@ -180,10 +178,8 @@ class _Pass:
         own_ops: OwnOps,
         cudnn_works: CudnnWorks = None,
         keep_alternatives: bool = False,
+        function: str = "",
     ) -> None:
-        if options.check_finite:
-            skipped = tuple(dict.fromkeys((*options.skip_stages, *_NOT_WITH_CHECKS)))
-            options = dataclasses.replace(options, skip_stages=skipped)
         library = list(library)
         names = (node.name for body in (nodes, *(f.node_def for f in library)) for node in body)
         rules, scopes = Matcher(options.policy, names), Scopes(options.scopes)
@@ -193,7 +189,7 @@ class _Pass:
 
         self.program = Program(
             library,
-            Inputs(options.input_shapes, measured=options.policy.shapes),
+            options.sizes(function),
             keep_alternatives,
             prepare=lambda body: self._run_stages(Reach.UNANALYSED, [body]),
             call_site=call_site,
@@ -235,7 +231,7 @@ class _Pass:
             try:
                 self._run_stage(stage, bodies)
             except Exception as fault:
-                # The stages for lowered bodies only add speed, so the graph is right without any of them.
+                # The graph computes the same without any of the stages for lowered bodies.
                 is_invalid = isinstance(fault, Invalid)
                 if os.environ.get("CASTWISE_STRICT") or not (is_invalid or reach is Reach.LOWERED):
                     raise
@@ -310,6 +306,7 @@ class _Pass:
                 *notes.about({(op.op, op.dtype) for op in decisions}, self._context.machine.device()),
                 *as_notes(remark for remark in self._remarks if not remark.is_warning),
             ),
+            measured=_why_unmeasured(options) if any(op.lowered or op.remedy for op in decisions) else "",
         )
 
 
@@ -319,7 +316,7 @@ def _applied(stage: Stage, body: Body, entries: Sequence[Decision | Edit], may_h
     return verified(body, stage.apply(body.graph, changes), may_hold_own_ops) if changes else body.graph
 
 
-def _body_of(
+def body_of(
     function: FunctionDef, signatures: Mapping[str, OpDef], shapes: Sequence[Shape] = (), number: int = 0
 ) -> Body:
     graph = Graph(functions.to_nodes(function, signatures), signatures)
@@ -351,6 +348,15 @@ def _digest(nodes: Iterable[NodeDef], called: Iterable[str], library: Mapping[st
 
 def _casts(graph: Graph) -> int:
     return sum(node.op in ("Cast", "CastwiseRound") for node in graph)
+
+
+def _why_unmeasured(options: Options) -> str:
+    if not options.verifies:
+        return "It is unchecked: the run-time check is off."
+    if options.findings:
+        return "It will be checked on its first call."
+    tuned = ", but for what tune has measured" * bool(options.policy.shapes)
+    return f"It is unchecked{tuned}: castwise cannot see this graph's data."
 
 
 def _why_unchanged(decided: tuple[Decision, ...]) -> str:

@@ -111,8 +111,8 @@ def _register(function: definitions.Traced) -> None:
     function.wrap_calls(_call)
 
 
-def _call(name: str, arguments: Sequence[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
-    graph = interpreter.graphs.get(name)
+def _call(function: Any, arguments: Sequence[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
+    graph = interpreter.graphs.get(definitions.name_of(function))
     is_involved = ledgers and hasattr(graph, "inputs") and (hasattr(graph, _HAS_RULES) or watch.is_held)
     if tf.executing_eagerly():
         return (

@@ -30,6 +30,7 @@ def rewrite(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    verify: bool | None = None,
     check_finite: bool | None = None,
 ) -> Rewritten:
     """Returns a mixed-precision copy of `graph_def` as `.graph_def`, and its `.plan`.

@@ -34,6 +34,7 @@ def function(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    verify: bool | None = None,
     check_finite: bool | None = None,
 ) -> Any:
     """Like `tf.function`, and the traced graph and its gradient run in mixed precision.

@@ -86,6 +86,7 @@ def _over(strong: Options, weak: Options) -> Options:
         input_shapes=tuple(dict((*weak.input_shapes, *strong.input_shapes)).items()),
         skip_stages=tuple(name for name in STAGES if name in (*weak.skip_stages, *strong.skip_stages)),
         xla=weak.xla if strong.xla is None else strong.xla,
+        verify=weak.verify if strong.verify is None else strong.verify,
         check_finite=weak.check_finite if strong.check_finite is None else strong.check_finite,
         limits_memory=weak.limits_memory or strong.limits_memory,
     )

@@ -31,6 +31,7 @@ def enable(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    verify: bool | None = None,
     check_finite: bool | None = None,
 ) -> None:
     """Runs every tf.function, Keras step and session without a config in mixed precision.

@@ -10,7 +10,13 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from castwise.entry import compiling
 from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.options import table
-from castwise.graph_rewrite.options.checked import SETS_XLA_KEY, UNASKED, Options, from_keywords
+from castwise.graph_rewrite.options.checked import (
+    SETS_XLA_KEY,
+    UNASKED,
+    Options,
+    from_keywords,
+    from_parameter_map,
+)
 
 # Grappler's passes that choose kernels and layouts for the types that they find, each with its switch.
 # They run after ours, so that we see the ops that the user wrote and they see the final types.
@@ -31,6 +37,7 @@ def session_config(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    verify: bool | None = None,
     check_finite: bool | None = None,
 ) -> ConfigProto:
     """A copy of `base` that makes a session run in mixed precision. The mode defaults to "auto".
@@ -66,6 +73,11 @@ def configured(base: ConfigProto | None, entries: Sequence[Options]) -> ConfigPr
         rewriter.min_graph_nodes = -1
         _delay_late_passes(rewriter)
     return config
+
+
+def entries_of(config: ConfigProto) -> list[Options]:
+    entries = config.graph_options.rewrite_options.custom_optimizers
+    return [from_parameter_map(entry.parameter_map) for entry in entries if bridge.answers_to(entry.name)]
 
 
 def _is_served(options: Options, config: ConfigProto) -> bool:

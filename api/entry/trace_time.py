@@ -13,7 +13,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from castwise.base import notices
 from castwise.base.tf import UnsupportedRelease, definitions, exporting, tapes, traced_functions, tracing
 from castwise.base.tf.definitions import Traced
-from castwise.entry import precedence, requests, sources
+from castwise.entry import function_calls, precedence, requests, sources
 from castwise.entry.requests import BY_ENABLE, Caller, Request
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.options.checked import Options
@@ -27,6 +27,7 @@ def listen() -> None:
         tapes.remember(traced.name, traced.graph)
         if traced.must_compile:
             sources.adopt(traced, [BY_ENABLE], is_new=False)
+        function_calls.watch(traced)
     definitions.on_definition(_rewrite)
     try:
         exporting.on_freezing(_rewrite_frozen)
@@ -96,6 +97,7 @@ def _rewrite(traced: Traced) -> None:
     elif _stands_in_for_grappler() and not (traced.is_for_dataset or is_covered):
         requests.add(graph, -1, dataclasses.replace(BY_ENABLE, may_cluster=_may_cluster()))
     sources.adopt(traced, [*requests.of(graph), *untagged])
+    function_calls.watch(traced)
 
 
 def _rewrite_frozen(function: Any, graph_def: GraphDef) -> None:

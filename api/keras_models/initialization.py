@@ -40,6 +40,7 @@ def initialize(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    verify: bool | None = None,
     check_finite: bool | None = None,
 ) -> Any:
     """Makes a Keras model run in mixed precision, in its own steps and in any tf.function that calls it.

@@ -9,7 +9,6 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise.base.tf import eager_context, sessions
 from castwise.entry import precedence, process, session
-from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.options import checked
 
 _has_enabled = False
@@ -34,8 +33,7 @@ def _config(config: Any) -> Any:
     _enable_once()
     if not isinstance(config, ConfigProto):
         return config
-    entries = config.graph_options.rewrite_options.custom_optimizers
-    own = [checked.from_parameter_map(e.parameter_map) for e in entries if bridge.answers_to(e.name)]
+    own = session.entries_of(config)
     # An entry holds what was settled for the script's mode, which the flags may change.
     if precedence.flags and precedence.flags.names_mode:
         own = [dataclasses.replace(options, xla=None) for options in own]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, Iterable, NamedTuple
 
@@ -75,6 +76,8 @@ class Bench:
         self.progress.step("planning")
         subject = self.subject
         feeds = [*subject.feeds[0], subject.endpoints.scale]
+        # What the run-time check would hide or cure is what a trial has to show.
+        options = dataclasses.replace(options, verify=False)
         return rewrite_graph(
             self._graph_def, options, feeds, [*subject.fetches, *subject.setup], subject.name
         )

@@ -42,6 +42,7 @@ def compare(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    verify: bool | None = None,
     check_finite: bool | None = None,
 ) -> Comparison:
     """Runs copies of a computation in float32 and in mixed precision; print the result for a report.

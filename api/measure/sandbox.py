@@ -53,24 +53,10 @@ class Sandbox:
 
     def __init__(self, subject: Subject, graph_def: GraphDef, config: ConfigProto | None = None) -> None:
         self._subject, self._config = subject, config or _config()
-        self._contents: dict[str, Any] = {}
         self._session: Any = None
         complete = GraphDef()
         complete.CopyFrom(graph_def)
-
-        def placeholder(holder: str, index: int, dtype: int) -> str:
-            node = complete.node.add(name=f"{holder}/castwise_state_{index}", op="Placeholder")
-            node.attr["dtype"].type = dtype
-            self._contents[f"{node.name}:0"] = subject.state[holder][index]
-            return str(node.name)
-
-        writers = [
-            graph_state.writer(node, f"{node.name}/castwise_fill", functools.partial(placeholder, node.name))
-            for node in graph_def.node
-            if node.name in subject.state
-        ]
-        complete.node.extend(writers)
-        self._writers = [node.name for node in writers]
+        self._writers, self._contents = graph_state.add_writers(complete, subject.state)
         with tf.Graph().as_default() as self._graph:
             tf.import_graph_def(complete, name="")
 

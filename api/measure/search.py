@@ -14,12 +14,13 @@ from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.policy import Policy
 from castwise.tuning.results import Candidate, Tuning
+from castwise.verification.speed import MARGIN
 
 from . import batches, policies, timing
 from .bench import Bench, Trial
 from .judges import TOP1
 from .progress import OutOfTime
-from .timing import MARGIN, Runner
+from .timing import Runner
 
 _FLOAT32 = "must_keep_origin_dtype"
 _MODES = {FLOAT16: "allow_mix_precision", BFLOAT16: "allow_mix_precision_bf16"}
@@ -212,6 +213,7 @@ class Search:
             "skip_stages": list(options.skip_stages) or None,
             "target": options.target,
             "input_shapes": dict(options.input_shapes) or None,
+            "verify": self._given.verify,
             "check_finite": self._given.check_finite,
         }
         return {key: value for key, value in keywords.items() if value is not None}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-import statistics
+import itertools
 import time
 
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
@@ -14,16 +13,15 @@ from castwise.entry import session
 from castwise.graph_rewrite import history
 from castwise.graph_rewrite.graph.view import node_name
 from castwise.graph_rewrite.options.checked import Options
+from castwise.verification import speed
 
 from .progress import Progress
 from .sandbox import Sandbox
 from .subjects import Subject
 
 _SHORTEST_SAMPLE, _LONG_RUN = 0.02, 1.0
-_FEWEST_ROUNDS, _FEWEST_IN_DOUBT, _MOST_ROUNDS = 3, 7, 60
-_SECONDS_PER_PAIR = 4.0
-# A later candidate must be this much faster, so that noise does not choose.
-MARGIN = 1.02
+# Of three long steps, a busy machine or the candidate's warming up can spoil two.
+_FEWEST_IN_DOUBT, _SECONDS_PER_PAIR = 7, 4.0
 
 
 class Runner:
@@ -33,7 +31,7 @@ class Runner:
         """Runs the first batch, which optimises and compiles the graph."""
         base = ConfigProto(allow_soft_placement=True)
         base.MergeFrom(eager_context.config())
-        config = session.configured(base, [dataclasses.replace(options, quiet=True)])
+        config = session.configured(base, [dataclasses.replace(options, quiet=True, verify=False)])
         start = time.perf_counter()
         self.scale, self.sandbox = scale, Sandbox(subject, subject.graph_def, config)
         step = subject.step or subject.fetches
@@ -58,25 +56,11 @@ class Runner:
 
 
 def time_pair(baseline: Runner, candidate: Runner, progress: Progress) -> tuple[float, float]:
-    """Returns the baseline's seconds and the candidate's speed-up, as medians of interleaved rounds."""
-    ratios: list[float] = []
-    times, start = [], time.perf_counter()
-    while len(ratios) < _MOST_ROUNDS:
-        progress.step(f"timing, round {len(ratios) + 1}")
-        order = (baseline, candidate) if len(ratios) % 2 else (candidate, baseline)
-        seconds = {runner: runner.seconds() for runner in order}
-        times.append(seconds[baseline])
-        ratios.append(seconds[baseline] / seconds[candidate])
-        # Of three long steps, a busy machine or the candidate's warming up can spoil two.
-        is_over = len(ratios) >= _FEWEST_IN_DOUBT and time.perf_counter() - start > _SECONDS_PER_PAIR
-        if is_over or (len(ratios) >= _FEWEST_ROUNDS and _is_clear(ratios)):
-            break
-    return statistics.median(times), statistics.median(ratios)
+    """Returns the baseline's seconds and the candidate's speed-up."""
+    rounds = itertools.count(1)
 
+    def baseline_seconds() -> float:
+        progress.step(f"timing, round {next(rounds)}")
+        return baseline.seconds()
 
-def _is_clear(ratios: list[float]) -> bool:
-    """Whether the median is further from the margin than the rounds' scatter explains."""
-    logs = [math.log(ratio / MARGIN) for ratio in ratios]
-    # A little above Student's t for 95%, since the question is asked after every round.
-    errors = 2 + 5 / (len(logs) - 1)
-    return abs(statistics.median(logs)) > errors * statistics.stdev(logs) / math.sqrt(len(logs))
+    return speed.time_pair(baseline_seconds, candidate.seconds, _FEWEST_IN_DOUBT, _SECONDS_PER_PAIR)

@@ -11,7 +11,7 @@ import numpy as np
 
 from castwise.graph_rewrite.graph import precision
 
-from .distances import Difference
+from castwise.verification.distances import extent, norm_error
 from .probes import Site
 
 # Keeping every value would take more memory than the step does, and a loop multiplies that.
@@ -67,16 +67,6 @@ def _sketch(values: np.ndarray, limit: int, rounded_to: str | None) -> Sketch:
     return Sketch(values.size, non_finite, peak, sample)
 
 
-def extent(values: np.ndarray) -> tuple[float, int]:
-    """The largest finite magnitude, and how many values are not finite. Mostly that takes no copy."""
-    with np.errstate(invalid="ignore"):
-        low, high = float(values.min(initial=0)), float(values.max(initial=0))
-    if math.isfinite(low + high):
-        return max(high, -low), 0
-    finite = values[np.isfinite(values)]
-    return extent(finite)[0], values.size - finite.size
-
-
 @functools.lru_cache(maxsize=256)
 def _positions(size: int, count: int) -> np.ndarray:
     # A fixed stride could fall on one channel every time.
@@ -88,6 +78,4 @@ def sketch_error(expected: Sketch, actual: Sketch) -> float:
         return math.inf
     if actual.size != expected.size:
         return 1.0
-    difference = Difference()
-    difference.add(expected.sample, actual.sample)
-    return difference.by_norm
+    return norm_error(expected.sample, actual.sample)

@@ -42,6 +42,7 @@ def tune(
     input_shapes: table.ShapesOption = None,
     xla: bool | None = None,
     skip_stages: table.StagesOption = None,
+    verify: bool | None = None,
     check_finite: bool | None = None,
 ) -> Tuning:
     """Times float32 and a few mixed-precision settings on `data`, and prints what it tried.

@@ -34,7 +34,7 @@ _HOME = "tensorflow.python.eager." + (
 )
 _REWRITE = "rewrite traced functions"
 
-Around = Callable[[str, Sequence[Any], Callable[[Sequence[Any]], Any]], Any]
+Around = Callable[[Any, Sequence[Any], Callable[[Sequence[Any]], Any]], Any]
 
 
 class Traced:
@@ -45,9 +45,15 @@ class Traced:
         self._function = function
         self._attributes = attributes
 
+    @classmethod
+    def of(cls, function: Any) -> Traced | None:
+        """None if TensorFlow has emptied its graph, as it does when the concrete function is gone."""
+        graph = graph_of(function)
+        return cls(function, graph, function.definition.attr) if hasattr(graph, "inputs") else None
+
     @property
     def name(self) -> str:
-        return str(tf.compat.as_str(self._function.name))
+        return name_of(self._function)
 
     @property
     def definition(self) -> FunctionDef:
@@ -81,7 +87,7 @@ class Traced:
 
     @private_api(_REWRITE)
     def wrap_calls(self, around: Around, innermost: bool = False) -> None:
-        """Routes the function's calls, eager or not, through `around(name, flat arguments, plain call)`."""
+        """Routes the function's calls, eager or not, through `around(function, flat arguments, plain call)`."""
         kind: Any = type(self._function)
         plain, others = getattr(kind, "castwise_wraps", (kind, ()))
         arounds = (*others, around) if innermost else (around, *others)
@@ -186,7 +192,7 @@ def _wrapping_calls(kind: Any, arounds: tuple[Around, ...]) -> type:
 
     def wrapped(function: Any, args: Sequence[Any], call: Callable[[Sequence[Any]], Any]) -> Any:
         for around in reversed(arounds):
-            call = functools.partial(_through, around, tf.compat.as_str(function.name), call)
+            call = functools.partial(_through, around, function, call)
         return call(args)
 
     def call_flat(self: Any, *args: Any) -> Any:
@@ -199,8 +205,16 @@ def _wrapping_calls(kind: Any, arounds: tuple[Around, ...]) -> type:
     return type(kind.__name__, (kind,), members)
 
 
-def _through(around: Around, name: str, call: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
-    return around(name, args, call)
+def _through(around: Around, function: Any, call: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
+    return around(function, args, call)
+
+
+def name_of(function: Any) -> str:
+    return str(tf.compat.as_str(function.name))
+
+
+def graph_of(function: Any) -> Any:
+    return getattr(function, "_cached_graph" if hasattr(function, "_cached_graph") else "graph", None)
 
 
 @private_api(_REWRITE)
@@ -215,16 +229,7 @@ def defined_so_far() -> list[Traced]:
         importlib.import_module(_HOME), "AtomicFunction" if _IS_ATOMIC else "_EagerDefinedFunction"
     )
     alive = [value for value in gc.get_objects() if issubclass(type(value), kind)]
-    graphs = (
-        getattr(function, "_cached_graph" if hasattr(kind, "_cached_graph") else "graph", None)
-        for function in alive
-    )
-    # TensorFlow empties the graph of a concrete function that is gone.
-    return [
-        Traced(function, graph, function.definition.attr)
-        for function, graph in zip(alive, graphs)
-        if hasattr(graph, "inputs")
-    ]
+    return [traced for traced in map(Traced.of, alive) if traced]
 
 
 def on_definition(listener: Callable[[Traced], None]) -> None:

@@ -1,6 +1,7 @@
 """Every function of TensorFlow or Keras that castwise replaces, and the one way to replace it.
 
-A row is installed by the feature that needs it, when that is first used, so `import castwise` installs none.
+A row is installed by the feature that needs it, when that is first used, so `import castwise` installs only
+SESSION_OPENING, which a hand-written config entry needs.
 This module loads no TensorFlow, because Keras may run on another backend.
 """
 
@@ -66,6 +67,11 @@ FREEZING = MonkeyPatch(
 # The runtime.
 SESSION_OPENING = MonkeyPatch(
     "change the config of every session", (f"{_TF}.client.session:BaseSession.__init__",)
+)
+SESSION_RUN = MonkeyPatch("check a session's runs", (f"{_TF}.client.session:BaseSession._do_run",))
+SESSION_CALLABLE = MonkeyPatch(SESSION_RUN.purpose, (f"{_TF}.client.session:BaseSession.make_callable",))
+SESSION_NATIVE_CALLABLE = MonkeyPatch(
+    SESSION_RUN.purpose, (f"{_TF}.client.session:BaseSession._make_callable_from_options",)
 )
 RUNTIME_START = MonkeyPatch(
     "change the config of the whole process", (f"{_TF}.eager.context:Context.ensure_initialized",)

@@ -56,21 +56,33 @@ def of(name: str) -> Taped:
 def _taped(graph: tf.Graph) -> Taped:
     own = tf.nest.flatten(graph.structured_outputs, expand_composites=True)
     results = sum(tensor is not None for tensor in own)
-    places = {id(tensor): index for index, tensor in enumerate(graph.inputs)}
-    captured = {
-        places[id(inner)]: outer
-        for outer, inner in (graph.captures if graph.name.startswith(_BACKWARD) else ())
-        if id(inner) in places and not internals.is_eager(outer)
-    }
-    names = {getattr(tensor.graph, "name", None): tensor.graph for tensor in captured.values()}
-    forward = names.get(graph.name[len(_BACKWARD) :].rpartition("_")[0])
+    forward = forward_graph(graph)
     if forward is None:
         return Taped(results)
-    captures = {index: tensor.name for index, tensor in captured.items() if tensor.graph is forward}
+    captures = {index: tensor.name for index, tensor in _captured(graph).items() if tensor.graph is forward}
     graph_def = forward.as_graph_def()
     shapes = [internals.argument_shape(tensor) for tensor in forward.inputs]
     nodes = _between_arguments_and_results(graph_def.node, forward)
     return Taped(results, Forward(nodes, graph_def.library.function, shapes, captures, _taped(forward)))
+
+
+def is_backward(graph: tf.Graph) -> bool:
+    return bool(graph.name.startswith(_BACKWARD))
+
+
+def forward_graph(graph: tf.Graph) -> tf.Graph | None:
+    """The trace that a backward function differentiates. None for any other function."""
+    names = {getattr(tensor.graph, "name", None): tensor.graph for tensor in _captured(graph).values()}
+    return names.get(graph.name[len(_BACKWARD) :].rpartition("_")[0])
+
+
+def _captured(graph: tf.Graph) -> dict[int, tf.Tensor]:
+    places = {id(tensor): index for index, tensor in enumerate(graph.inputs)}
+    return {
+        places[id(inner)]: outer
+        for outer, inner in (graph.captures if is_backward(graph) else ())
+        if id(inner) in places and not internals.is_eager(outer)
+    }
 
 
 def _between_arguments_and_results(nodes: Sequence[NodeDef], graph: tf.Graph) -> list[NodeDef]:

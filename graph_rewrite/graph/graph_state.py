@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Dict, Iterable, Iterator, Tuple
 
 import tensorflow as tf
@@ -60,6 +61,25 @@ def readers(graph: tf.Graph, holders: Iterable[NodeDef]) -> State:
         else:
             found[node.name] = (handle,)
     return found
+
+
+def add_writers(graph_def: GraphDef, state: State) -> tuple[list[str], dict[str, Any]]:
+    """Adds the ops that fill the graph's variables and tables. Returns their names, and what to feed them."""
+    contents = {}
+
+    def placeholder(holder: str, index: int, dtype: int) -> str:
+        node = graph_def.node.add(name=f"{holder}/castwise_state_{index}", op="Placeholder")
+        node.attr["dtype"].type = dtype
+        contents[f"{node.name}:0"] = state[holder][index]
+        return str(node.name)
+
+    writers = [
+        writer(node, f"{node.name}/castwise_fill", functools.partial(placeholder, node.name))
+        for node in list(graph_def.node)
+        if node.name in state
+    ]
+    graph_def.node.extend(writers)
+    return [node.name for node in writers], contents
 
 
 def writer(holder: NodeDef, name: str, supply: Callable[[int, int], str]) -> NodeDef:

@@ -8,13 +8,15 @@ from typing import Iterable, Iterator
 
 # What inlining a call, a branch or a loop's body puts before a name.
 _INLINING = re.compile(r"^(?:.*/)?(?:(?:Stateful)?PartitionedCall(?:_\d+)*|_\d+)/")
+# Grappler renames a matmul that takes over a transpose.
+_FOLDED = "ArithmeticOptimizer/FoldTransposeIntoMatMul_"
 _GRADIENT_SCOPE = re.compile(r"(?:.*/)?(?:gradient_tape|gradients(?:_\d+)?)/")
 _GRADIENT_SUFFIX = re.compile(r"_grad(_\d+)?$")
 
 
 def as_written(name: str) -> str:
     """The op's name in the function that it was traced in."""
-    return _INLINING.sub("", name)
+    return _INLINING.sub("", name).replace(_FOLDED, "")
 
 
 def gradient_scope(name: str) -> str:

@@ -14,6 +14,7 @@ from castwise.graph_rewrite.analysis.shapes import inputs
 from castwise.graph_rewrite.devices import device
 from castwise.graph_rewrite.policy import Policy, ascend_files, op_names
 
+from .findings import Findings
 from .table import FILE_KEYS, KEYS, MODES, STAGES, V2_MODES, Mode
 
 # Keys of a config entry that only castwise writes.
@@ -23,7 +24,7 @@ _SCOPES_KEY, _QUIET_KEY, _CLAIMS_KEY, SETS_XLA_KEY = _PRIVATE_KEYS
 UNASKED = b"unasked"
 _SWITCH = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
 _AS_TEXT = {True: "on", False: "off", None: None}
-_SWITCHES = ("xla", "check_finite")
+_SWITCHES = ("xla", "verify", "check_finite")
 _MODE_KEYS = ("precision_mode", "precision_mode_v2")
 
 
@@ -52,6 +53,14 @@ class Options:
     check_finite: bool | None = None
     # Whether the config has auto-clustering on, and yet no op may be clustered.
     bars_clusters: bool = False
+    verify: bool | None = None
+    # None where nothing can be measured.
+    findings: Findings | None = None
+
+    @property
+    def verifies(self) -> bool:
+        """Whether the run-time check applies. It would cure what `check_finite` is meant to show."""
+        return not self.mode.forced and (not self.check_finite if self.verify is None else self.verify)
 
     @property
     def mode(self) -> Mode:
@@ -59,6 +68,11 @@ class Options:
 
     def dtype_on(self, where: device.Device) -> str | None:
         return next(iter(where.fast), None) if self.mode.automatic else self.mode.dtype
+
+    def sizes(self, function: str = "") -> inputs.Inputs:
+        """The sizes to plan a graph, or the function of this name, for."""
+        observed = self.findings.shapes_in(function) if self.findings else None
+        return inputs.Inputs(self.input_shapes, measured=self.policy.shapes, observed=observed)
 
     def write_to(self, parameter_map: Any) -> None:
         """Fills a config entry. Rule files go in by content, so they are read and checked only once."""
@@ -69,6 +83,7 @@ class Options:
             "input_shapes": self.input_shapes and json.dumps(dict(self.input_shapes)),
             "skip_stages": self.skip_stages and ",".join(self.skip_stages),
             "xla": _AS_TEXT[self.xla],
+            "verify": _AS_TEXT[self.verify],
             "check_finite": _AS_TEXT[self.check_finite],
             _SCOPES_KEY: self.scopes and json.dumps(self.scopes),
             _QUIET_KEY: self.quiet and "yes",
@@ -146,10 +161,11 @@ def _checked(given: Mapping[str, Any], default_mode: str | None) -> Options:
         input_shapes=inputs.checked(given.get("input_shapes", {})),
         skip_stages=_stages(given.get("skip_stages", ())),
         quiet=_QUIET_KEY in given,
-        xla=_switch("xla", given["xla"]) if "xla" in given else None,
+        xla=_switch("xla", given),
         names_mode=named is not None,
         claims=_CLAIMS_KEY in given,
-        check_finite=_switch("check_finite", given["check_finite"]) if "check_finite" in given else None,
+        check_finite=_switch("check_finite", given),
+        verify=_switch("verify", given),
     )
 
 
@@ -163,7 +179,10 @@ def _saved_options(policy: Policy, given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _switch(key: str, option: Any) -> bool:
+def _switch(key: str, given: Mapping[str, Any]) -> bool | None:
+    if key not in given:
+        return None
+    option = given[key]
     if str(option).lower() not in _SWITCH:
         raise ValueError(f"{key} must be True or False, or as text on or off, not {option!r}")
     return _SWITCH[str(option).lower()]

@@ -57,8 +57,8 @@ V2_MODES = {
     "origin": "must_keep_origin_dtype",
 }
 STAGES = (
-    *("unfuse", "norms", "precision", "clusters", "checks"),
-    *("attention", "products", "memory", "fusion", "weights"),
+    *("unfuse", "norms", "precision", "clusters"),
+    *("attention", "products", "memory", "checks", "fusion", "weights"),
 )
 # For each, what its flag takes and what it means.
 OPTIONS = {
@@ -71,6 +71,7 @@ OPTIONS = {
     "input_shapes": ("NAME:N,N;...", "the sizes to plan for, where the inputs leave them open"),
     "xla": ("on|off", "whether XLA compiles the graphs in clusters; by default it does for auto on a GPU"),
     "skip_stages": ("STAGE,...", f"the stages of the pass to switch off, among {', '.join(STAGES)}"),
+    "verify": ("on|off", "whether to check each graph on its real inputs as it runs; by default it does"),
     "check_finite": ("on|off", "whether to fail at the first lowered op that gives inf or NaN, and name it"),
 }
 KEYS = tuple(OPTIONS)

@@ -16,7 +16,7 @@ from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 from . import report
 
 _FORMAT = "castwise-plan"
-_VERSION = 2
+_VERSION = 3
 _LARGEST_FILE = 256 << 20
 _SHAPES_SHOWN = 6
 _HINTS_SHOWN = 5
@@ -118,6 +118,11 @@ class Plan:
     notes: tuple[str, ...] = ()
     # Where float16 gradients get to with no scale: "update" or "output". Empty unless 0.1.0 made the plan.
     unscaled: str = ""
+    # What the run-time check has measured, or why it has not. Empty before version 3.
+    measured: str = ""
+    # From its latest run: the largest relative error, and the speed over float32's if that was timed.
+    error: float | None = None
+    speedup: float | None = None
 
     def __iter__(self) -> Iterator[str]:
         return (decision.name for decision in self.decisions)
@@ -179,6 +184,7 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [self.headline(), f"precision_mode {self.precision_mode or 'not set'}, on {self.device}"]
+        lines += [self.measured] * bool(self.measured)
         hints = self._hints()
         if hints:
             lines += [

@@ -69,11 +69,12 @@ class Builder:
         proto.name = name or self.fresh(op)
         return self.add(proto)
 
-    def constant(self, value: Any, dtype: Any) -> str:
-        key = (repr(value), dtype, self._frame, self.device)
+    def constant(self, value: Any, dtype: Any, frame: str = "") -> str:
+        frame = frame or self._frame
+        key = (repr(value), dtype, frame, self.device)
         if key not in self._constants:
-            tensor, frame = tf.compat.v1.make_tensor_proto(value, dtype), filter(None, [self._frame])
-            self._constants[key] = self.op("Const", after=frame, value=tensor, dtype=tensor.dtype)
+            tensor, after = tf.compat.v1.make_tensor_proto(value, dtype), filter(None, [frame])
+            self._constants[key] = self.op("Const", after=after, value=tensor, dtype=tensor.dtype)
         return self._constants[key]
 
     def fresh(self, suffix: str) -> str:

@@ -92,7 +92,7 @@ class Stage(NamedTuple):
     reach: Reach
     # Changes nothing, and gives each body's patches and remarks.
     decide: Decide
-    # Only the precision stage has one of its own, since each cast depends on the types of two ops.
+    # A stage has one of its own if its changes depend on each other, as a cast does on the types of two ops.
     apply: Callable[[Graph, Sequence[Any]], list[NodeDef]] = patch.apply
     # Given why the stage does nothing, it says so in the plan in `decide`'s place.
     idle: Callable[[str], Decide] | None = None

@@ -1,5 +1,7 @@
 // The Grappler custom optimizer. It decides nothing: it hands the graph to the Python pass.
 
+#include <pthread.h>
+
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -88,10 +90,14 @@ bool RunPass(const GraphDef& graph, const std::string& entry, const NodeDef& fac
   return reply.given;
 }
 
+// The thread that prepares the graph, as Python's threading.get_ident names it.
+void AddThread(NodeDef* facts) { (*facts->mutable_attr())["thread"].set_i(pthread_self()); }
+
 // What the pass must know beside the graph, as the attributes of a NodeDef.
 NodeDef Facts(const Cluster* cluster, const GrapplerItem& item) {
   NodeDef facts;
   facts.set_name(item.id);
+  AddThread(&facts);
   auto& attr = *facts.mutable_attr();
   for (const auto& feed : item.feed) attr["feeds"].mutable_list()->add_s(feed.first);
   for (const auto& name : item.fetch) attr["fetches"].mutable_list()->add_s(name);
@@ -188,6 +194,7 @@ class SkippedByGrappler : public tensorflow::GraphOptimizationPass {
     (*options.graph)->ToGraphDef(&graph);
     NodeDef facts;
     facts.set_name("tf_graph");
+    AddThread(&facts);
     AddSwitches(options.session_options->config, &facts);
     if (!RunPass(graph, entry.SerializeAsString(), facts, &rewritten)) return Status();
 

@@ -17,6 +17,7 @@ from castwise.graph_rewrite.graph.walk import reachable
 _VARIABLES = opinfo.VARIABLE_READS | {"VariableV2", "Variable"}
 _ACTIVATIONS = opinfo.ACTIVATIONS | opinfo.SOFTMAXES
 _NOT_DATA = _VARIABLES | {"Const"}
+_LOOKUPS = ("ResourceGather", "GatherV2", "Gather", "OneHot")
 _OPAQUE = (types_pb2.DT_RESOURCE, types_pb2.DT_VARIANT)
 
 
@@ -50,11 +51,17 @@ class Roles:
         weights = [tensor for tensor in operands if self.is_weights(tensor)]
         return weights[0] if len(weights) == 1 and not self.data.isdisjoint(operands) else None
 
+    def reading_raw_inputs(self) -> set[Node]:
+        """The matrix ops that are the first to read the program's data. An embedding is no such data."""
+        given = (t for t in self.inputs if t.node.op not in _LOOKUPS and t.shape != ())
+        raw = reachable(given, lambda t: () if t.node.op in opinfo.ALLOW else self._flow.results(t))
+        return {tensor.node for tensor in raw if tensor.node.op in opinfo.ALLOW}
+
     def _is_data(self, tensor: Tensor) -> bool:
         node = tensor.node
         if node in self._flow.body[node].analysed.fed or opinfo.info(node.op).reads_dataset:
             return tensor.slot.dtype != types_pb2.DT_RESOURCE
-        if node.op in ("ResourceGather", "GatherV2", "Gather", "OneHot", "Cast"):
+        if node.op in _LOOKUPS or node.op == "Cast":
             indices = node.inputs[0 if node.op in ("OneHot", "Cast") else 1]
             return not is_real(indices) and indices.node.op not in _NOT_DATA
         is_given = tensor.slot.dtype not in _OPAQUE and node.op not in _NOT_DATA

@@ -11,6 +11,7 @@ from tensorflow.core.framework import types_pb2
 
 from castwise.base.spelling import suggestion
 from castwise.base.tf import Shape
+from castwise.graph_rewrite.graph import naming
 from castwise.graph_rewrite.graph.sizes import ASSUMED_BATCH, ASSUMED_LENGTH
 from castwise.graph_rewrite.graph.view import Tensor
 
@@ -60,6 +61,7 @@ class Inputs:
     """Fills in the open sizes of one program's tensors, and keeps a record of it.
 
     The `measured` shapes come from another graph of the model, whose inputs may have had other names.
+    The `observed` ones are those of a call of this program.
     """
 
     def __init__(
@@ -67,7 +69,9 @@ class Inputs:
         given: InputShapes = (),
         batch_size: int | None = None,
         measured: Mapping[str, tuple[int, ...]] | None = None,
+        observed: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
+        self._observed = observed or {}
         self._measured = {} if given else measured or {}
         self._given = {_canonical(name): shape for name, shape in given}
         self._batch_size = batch_size or batch_size_in(given or tuple(self._measured.items()))
@@ -84,7 +88,7 @@ class Inputs:
         self._seen.update(names)
         shape = next((self._given[name] for name in names if name in self._given), None)
         if shape is None:
-            return self._like_measured(tensor, names)
+            return self.observed(tensor) or self._like_measured(tensor, names)
         if known is not None and not _fits(known, shape):
             declared = [size if size >= 0 else None for size in known]
             self._conflicts.append(
@@ -93,6 +97,10 @@ class Inputs:
             return None
         self.assumed[tensor.name] = shape
         return shape
+
+    def observed(self, tensor: Tensor) -> Shape:
+        shape = self._observed.get(naming.as_written(tensor.name)) if self._observed else None
+        return shape if shape and (tensor.shape is None or _fits(tensor.shape, shape)) else None
 
     def _like_measured(self, tensor: Tensor, names: list[str]) -> Shape:
         known = tensor.shape

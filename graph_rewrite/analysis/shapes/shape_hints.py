@@ -83,6 +83,8 @@ class ShapeHints:
             results = [self._arguments[node.attr("index").i]]
         elif not self._path and (fed or node.op in _INPUTS):
             results = [ShapeHint(self._inputs.given(tensor)) for tensor in node.outputs]
+        elif node.op in _INPUTS and node.op != "_Arg" and any(map(self._inputs.observed, node.outputs)):
+            results = [ShapeHint(self._inputs.observed(tensor)) for tensor in node.outputs]
         elif not results and node.outputs:
             results = self._results(node, [self.of.get(tensor, ShapeHint()) for tensor in node.inputs])
         for tensor in node.outputs:

@@ -5,6 +5,7 @@ import pytest
 
 from castwise.measure import timing
 from castwise.measure.progress import Progress
+from castwise.verification import speed
 
 
 class Scripted:
@@ -31,7 +32,7 @@ def test_a_quiet_machine_needs_three_rounds(gain):
 
 @pytest.mark.parametrize("gain", [0.94, 1.1])
 def test_a_noisy_one_gets_as_many_as_tell_the_faster(gain):
-    wrong = [(time_pair(gain, 0.15, seed)[0] > timing.MARGIN) != (gain > 1) for seed in range(200)]
+    wrong = [(time_pair(gain, 0.15, seed)[0] > speed.MARGIN) != (gain > 1) for seed in range(200)]
     assert np.mean(wrong) < 0.06
 
 

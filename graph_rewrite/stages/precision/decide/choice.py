@@ -8,6 +8,12 @@ from typing import NamedTuple
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
+# The reasons that the run-time check goes by.
+USER_RULE = "your rule says so, which overrides the analysis"
+OUT_OF_SCOPE = "it is outside the initialized model"
+RAW_INPUTS = "it reads raw inputs, on which it could not be checked"
+COSTLY = "its casts would cost more than it gains"
+
 
 class Choice(NamedTuple):
     """The type of one node, and why it has it."""

@@ -11,7 +11,7 @@ from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
 
-from .choice import Choice, Choices
+from .choice import COSTLY, Choice, Choices
 
 # Where the sizes are only a guess, weights of this many elements speak for 16 bits by themselves.
 _LARGE_WEIGHTS = 1 << 18
@@ -52,9 +52,7 @@ def drop_unprofitable(
         spent += sum(_cast_time(t, choices, device, False) * _SCALING_PASSES / sharers[t] for t in scaled)
         if saved <= spent:
             detail = f"they would take {spent:.3g} µs to save {max(saved, 0):.3g} on {device.description}"
-            choices.of.update(
-                dict.fromkeys(region, Choice("its casts would cost more than it gains", detail))
-            )
+            choices.of.update(dict.fromkeys(region, Choice(COSTLY, detail)))
 
 
 def _may_well_pay(matrix_op: Node) -> bool:

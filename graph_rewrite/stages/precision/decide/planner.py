@@ -13,7 +13,7 @@ from castwise.graph_rewrite.analysis.numerics.scaling import Unscaled
 from castwise.graph_rewrite.analysis.numerics.sensitivity import Sensitivity
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
-from castwise.graph_rewrite.graph import mixed, opinfo, precision, sizes
+from castwise.graph_rewrite.graph import mixed, naming, opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.opinfo import Precision
@@ -22,10 +22,9 @@ from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.stages import Context
 
 from . import cost, kept, loops, pairs, rules, scales
-from .choice import Choice, Choices
+from .choice import OUT_OF_SCOPE, RAW_INPUTS, USER_RULE, Choice, Choices
 from .infer import InferList
 
-_USER_RULE = "your rule says so, which overrides the analysis"
 _STORAGE = Choice("variables, updates, feeds and fetches keep their types")
 _STORAGE_OPS = opinfo.PLACEHOLDERS | {"PlaceholderWithDefault", "_Arg", "_Retval"}
 _UNLISTED = Choice("castwise does not know this kind of op to be safe in 16 bits")
@@ -48,6 +47,12 @@ class ProgramFacts:
         if context.options.mode.automatic and program.backward.forward:
             network = Network(program.flow, program.backward, program.roles, program.outputs)
             self.last, self.outside = network.last, network.outside
+        options = context.options
+        # What the run-time check has found. Where it cannot run, raw data is the likeliest to lose too much.
+        self.kept = {op.name: op for op in options.findings.kept} if options.findings else {}
+        is_measured = options.findings or options.policy.shapes
+        is_unchecked = options.mode.automatic and options.verifies and not is_measured
+        self.raw = program.roles.reading_raw_inputs() - program.backward.gradients if is_unchecked else set()
         # The matrix ops that get a float32 result where that is free.
         is_compiled = any(body.compiled for body in program.bodies)
         self.logits = self.last.union(self.sensitivity.logits() if is_compiled else ())
@@ -55,7 +60,7 @@ class ProgramFacts:
         self.written_in_16_bits = next(filter(_is_written_in_16_bits, program.flow.body), None)
         # Ops in the backward pass whose terms cancel.
         self.exact = self.sensitivity.around_gradients()
-        # The gradients of the matrix ops that the user keeps in float32.
+        # The gradients of the matrix ops that the user, or the data, keeps in float32.
         self.pinned: set[Node] = set()
         # The gradients that have no loss scale. Only float16 needs to know them.
         self.unscaled = functools.lru_cache(maxsize=None)(lambda: Unscaled(program))
@@ -111,6 +116,8 @@ class Planner:
                 choice = rules.measured_out_of_range(measured, dtype) if measured and dtype else None
                 is_pinned |= choice is not None
                 choice = choice or self._by_lists(node, device, dtype)
+                if (choice or self._choices.candidates[node]).lowered:
+                    choice = self._by_findings(node) or choice
             choice = self._with_scale(node, choice)
             if rule or measured or node.op in opinfo.ALLOW or self._options.mode.forced:
                 self._choices.to_mark.add(node)
@@ -120,6 +127,24 @@ class Planner:
             self._facts.pinned.update(gradient for gradient, _ in self._backward.gradients_of([node]))
         if choice is not None:
             self._choices.of[node] = choice
+
+    def _by_findings(self, node: Node) -> Choice | None:
+        """Why an op that the graph gives no reason to keep in float32 stays there."""
+        facts, findings = self._facts, self._options.findings
+        kept = facts.kept.get(naming.as_written(node.name)) if facts.kept else None
+        if kept and (self._options.mode.automatic or not kept.is_slow):
+            choice = Choice(kept.reason, kept.detail)
+        elif findings and findings.slower and self._options.mode.automatic:
+            choice = Choice("the plan was no faster than float32", findings.slower)
+        elif node in facts.raw:
+            choice = Choice(RAW_INPUTS)
+        else:
+            return None
+        self._choices.candidates.pop(node, None)
+        self._choices.to_mark.add(node)
+        if node.op in opinfo.ALLOW and not (kept and kept.is_slow):
+            facts.pinned.update(gradient for gradient, _ in self._backward.gradients_of([node]))
+        return choice
 
     def _with_scale(self, node: Node, choice: Choice | None) -> Choice | None:
         """The choice, corrected where it would take a gradient without a loss scale into float16."""
@@ -160,7 +185,7 @@ class Planner:
         if PINNED in attr:
             return Choice("its own function or model has a mode, which keeps it in float32")
         if not self._context.scopes.cover(self._body, node):
-            return Choice("it is outside the initialized model")
+            return Choice(OUT_OF_SCOPE)
         stores = DT_RESOURCE in types or any(slot.is_ref for slot in slots)
         if stores or node.op in _STORAGE_OPS or node in self._body.graph.fed:
             return _STORAGE
@@ -176,12 +201,12 @@ class Planner:
     def _by_rule(self, node: Node, device: Device, dtype: str | None, rule: policy.Rule) -> Choice | None:
         if rule.compute == FLOAT32:
             rounds = rule.results != FLOAT32 and node not in self._body.graph.fetched
-            return Choice(_USER_RULE, rule.source, round_results=rule.results if rounds else None)
+            return Choice(USER_RULE, rule.source, round_results=rule.results if rounds else None)
         dtype = rule.compute if rule.compute in precision.ENUM else dtype
         if dtype is None:
             return self._no_type(device)
         emulated = device.emulates(node, dtype, self._body.compiled) or not device.has_kernel(node, dtype)
-        choice = Choice(_USER_RULE, rule.source, dtype, emulated)
+        choice = Choice(USER_RULE, rule.source, dtype, emulated)
         if rule.compute == policy.FOLLOW:
             self._choices.candidates[node] = choice._replace(insisted=True)
             return None
@@ -229,7 +254,7 @@ class Planner:
         """Reasons, other than safety, to leave a listed op in float32."""
         if node.op in opinfo.ALLOW:
             if node in self._facts.pinned:
-                return Choice("it is the gradient of an op that you keep in float32")
+                return Choice("it is the gradient of an op that is kept in float32")
             authored = self._facts.written_in_16_bits
             if authored and not self._options.mode.forced:
                 reason = "the program has mixed precision of its own, which keeps it in float32"

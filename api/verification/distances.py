@@ -183,6 +183,38 @@ class Agreement:
         return _MARGIN * math.sqrt(self.changed * (1 - self.changed) / max(self.rows, 1))
 
 
+def spread_error(expected: np.ndarray, actual: np.ndarray) -> float | None:
+    """The spread of the error over that of `expected`, from row to row. None if the rows are all the same.
+
+    Columns in which `expected` is not finite do not count.
+    """
+    finite = np.isfinite(expected).all(0)
+    wanted, got = (matrix[:, finite].astype(np.float64) for matrix in (expected, actual))
+    if not np.isfinite(got).all():
+        return math.inf
+    spread = float(wanted.var(0).sum()) if wanted.size else 0.0
+    if spread * len(wanted) <= _NO_SPREAD**2 * np.square(wanted).sum():
+        return None
+    return math.sqrt(float((got - wanted).var(0).sum()) / spread)
+
+
+def norm_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """`Difference.by_norm` for one pair of small arrays."""
+    finite = np.isfinite(expected)
+    wanted, got = (values[finite].astype(np.float64) for values in (expected, actual))
+    return math.sqrt(ratio(float(np.square(got - wanted).sum()), float(np.square(wanted).sum())))
+
+
+def extent(values: np.ndarray) -> tuple[float, int]:
+    """The largest finite magnitude, and how many values are not finite. Mostly that takes no copy."""
+    with np.errstate(invalid="ignore"):
+        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    if math.isfinite(low + high):
+        return max(high, -low), 0
+    finite = values[np.isfinite(values)]
+    return extent(finite)[0], values.size - finite.size
+
+
 def ratio(difference: float, size: float) -> float:
     if not math.isfinite(difference):
         return math.inf

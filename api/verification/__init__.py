@@ -1,0 +1,1 @@
+"""The run-time check: measures a graph on the real inputs of a call, before that call runs."""

@@ -1,0 +1,78 @@
+"""Analyses a float32 program and says which of its ops a setting would lower. It rewrites nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Iterable, Iterator, NamedTuple
+
+from tensorflow.core.framework.function_pb2 import FunctionDef
+
+from castwise.base.tf import internals
+from castwise.base.tf.tapes import UNTAPED, Taped
+
+from .analysis.program import Program
+from .analysis.shapes.inputs import Inputs
+from .devices.device import Machine
+from .graph.body import Body
+from .graph.scopes import Scopes
+from .options.checked import Options
+from .options.findings import Findings
+from .plan import Decision
+from .policy.matching import Matcher
+from .stages import Context, precision
+from .stages.precision.decide.choice import COSTLY, OUT_OF_SCOPE, USER_RULE
+
+
+class Lowering(NamedTuple):
+    """What a setting does to an op that is safe in 16 bits, as far as the graph shows."""
+
+    dtype: str
+    rounds_result: bool
+    # False where a rule of the user's, or `verify=False`, has the last word.
+    is_open: bool
+    # False if the cost model leaves it in float32, which at other sizes it may not.
+    pays: bool
+    is_automatic: bool
+    # Whether a timing on this machine may overrule the cost model.
+    is_timed: bool
+
+
+def is_checked(options: Options) -> bool:
+    """Whether the setting may lower an op that the run-time check has a say in."""
+    return options.verifies and bool(options.dtype_on(Machine(options.target).device()))
+
+
+def analyse(main: Body, library: Iterable[FunctionDef], inputs: Inputs, taped: Taped = UNTAPED) -> Program:
+    program = Program(library, inputs, call_site=lambda body, call: body.keeps(call))
+    program.analyse(main, taped)
+    return program
+
+
+def decide(program: Program, options: Options, findings: Findings) -> list[Decision]:
+    options = dataclasses.replace(options, findings=findings)
+    names = (node.name for node in program.flow.body)
+    machine, rules, scopes = Machine(options.target), Matcher(options.policy, names), Scopes(options.scopes)
+    context = Context(
+        program, options, machine, rules, lambda op: True, scopes, None, lambda _: (), lambda _: ()
+    )
+    changes = precision.STAGE.decide(program.bodies, context).values()
+    return [change for body in changes for change in body if isinstance(change, Decision)]
+
+
+def lowerings(decisions: Iterable[Decision], options: Options) -> Iterator[tuple[Decision, Lowering | None]]:
+    """For the ops that the setting covers. None is float32."""
+    device = Machine(options.target).device()
+    dtype, is_automatic = options.dtype_on(device), options.mode.automatic
+    is_timed = is_automatic and device.kind == "CPU" and not (options.target or internals.is_deterministic())
+    for decision in decisions:
+        if decision.lowered or (dtype and decision.reason == COSTLY):
+            is_open = options.verifies and decision.reason != USER_RULE
+            low = decision.dtype if decision.lowered else str(dtype)
+            yield (
+                decision,
+                Lowering(
+                    low, not decision.results, is_open, decision.lowered, is_automatic, is_open and is_timed
+                ),
+            )
+        elif decision.reason != OUT_OF_SCOPE:
+            yield decision, None
