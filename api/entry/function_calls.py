@@ -1,4 +1,4 @@
-"""Takes each eager call of a traced function through the run-time check, and to the form that it is to run."""
+"""Takes each eager call of a traced function through the run-time check, to the form that it is to run."""
 
 from __future__ import annotations
 
@@ -153,20 +153,18 @@ class _FunctionCall(Call):
 
     @contextlib.contextmanager
     def rehearsal(self, program: Program, findings: Findings) -> Iterator[Callable[[], float] | None]:
-        given, origin, peek = self._given(program), program.flow.origin, self._peek
+        given, written, peek = self._given(program), effects.written_variables(program), self._peek
         assert peek
         silenced = calls.to_silence(program, lambda node: peek.has_read(node, program))
-        writers = (node for node in program.flow.body if effects.changes_variable(node))
-        written = {origin(t): node for node in writers for t in node.inputs if t.slot.dtype == tf.resource}
         if silenced is None or not written.keys() <= given.keys():
             yield None
             return
         function = self._source.copy(findings, functools.partial(self._detach, silenced)) or self._call
         caller = bridge.Caller(findings, lambda plan: None)
         with contextlib.ExitStack() as stack:
-            for handle, node in written.items():
+            for handle, dtype in written.items():
                 with tf.device(given[handle].device):
-                    value = eager_ops.call("ReadVariableOp", given[handle], dtype=effects.variable_type(node))
+                    value = eager_ops.call("ReadVariableOp", given[handle], dtype=dtype)
                     given[handle] = eager_ops.variable(value)
                 stack.callback(eager_ops.destroy, given[handle])
 

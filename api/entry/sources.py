@@ -1,8 +1,9 @@
 """Keeps the float32 source of each function that is rewritten as it is traced, to derive other forms of it.
 
 The function itself is rewritten for the setting in force at that time. A call under another setting, with
-findings of the run-time check, or without the GPU that was planned for, runs a variant under a new name, since XLA caches by name. An export
-gets a form without cuDNN's calls, and without what `enable` or `initialize` has lowered.
+findings of the run-time check, or without the GPU that was planned for, runs a variant under a new name,
+since XLA caches by name. An export gets a form without cuDNN's calls, without what `enable` or `initialize`
+has lowered, and planned for no check.
 
 A function may hold castwise's own ops. A caller that XLA compiles or tf.data runs gets them expanded, and so
 does an export. The analyses cannot see into them, so the pass of an outer setting gets a form that is derived
@@ -24,9 +25,10 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise.base import notices
-from castwise.base.tf import Shape, definitions, eager_context, exporting, gpus, tapes, tracing
+from castwise.base.tf import definitions, eager_context, exporting, gpus, tapes, tracing
 from castwise.base.tf.definitions import Traced
 from castwise.entry import compiling, cudnn_proof, precedence
+from castwise.entry.compiled_checks import Reporting, Run
 from castwise.entry.requests import BY_ENABLE, Caller, Request
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import functions, linking
@@ -36,10 +38,10 @@ from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.options.findings import Findings
 from castwise.graph_rewrite.pipeline import rewrite_function
 from castwise.graph_rewrite.plan import Plan
+from castwise.graph_rewrite.stages import checks
 from castwise.ops import composites
 
 Library = Dict[str, FunctionDef]
-Run = Callable[[Sequence[Any]], Any]
 _MOST_VARIANTS = 8
 # The attributes of the nodes that `xla.experimental.compile` or a TPU compiles.
 _COMPILED_NODE = ("_xla_compile_id", "_tpu_replicate")
@@ -65,7 +67,7 @@ class Planned(NamedTuple):
 class _Variant(NamedTuple):
     purpose: _Purpose
     # None if it is the same as the function itself.
-    function: definitions.Installed | None
+    function: Run | None
     clusters: bool
     passes: list[Planned]
 
@@ -110,19 +112,19 @@ def is_lowered(name: str) -> bool:
 class Source:
     def __init__(self, traced: Traced, requests: list[Request], callees: list[Source]) -> None:
         self.name, self.requests, self.callees = traced.name, requests, callees
-        self._original, self.shapes = traced.definition, traced.argument_shapes()
+        self.original, self.shapes = traced.definition, traced.argument_shapes()
         self._graph, self._must_compile = weakref.ref(traced.graph), traced.must_compile
         self._variants: collections.deque[_Variant] = collections.deque(maxlen=_MOST_VARIANTS)
         self._is_for_session = tracing.is_for_session()
         self._needs_stock_ops = (
-            traced.must_compile or traced.is_for_dataset or _has_compiled_nodes(self._original)
+            traced.must_compile or traced.is_for_dataset or _has_compiled_nodes(self.original)
         )
         # Whether a caller's pass reads it, or a caller needs stock ops. Its variants then have only those.
         self.is_wanted_in_stock_ops = False
         for callee in callees if requests or self._needs_stock_ops else ():
             callee.is_wanted_in_stock_ops = True
         # The rest describes the function as it is in the runtime, with all that it calls.
-        self._definition = self._original
+        self._definition = self.original
         self.has_mode = self.clusters = self._is_export = False
         self.calls_cudnn: bool = any(callee.calls_cudnn for callee in callees)
         self.holds_own_ops: bool = any(callee.holds_own_ops for callee in callees)
@@ -131,6 +133,8 @@ class Source:
             callee.hides_from_enable or (callee.holds_own_ops and callee.is_covered_by(Caller.FUNCTION))
             for callee in callees
         )
+        # Whether XLA would drop its tests for an overflow.
+        self.hides_checks: bool = any(callee.hides_checks for callee in callees)
         self.settings: list[Options | None] = []
         found = {id(planned): planned for callee in callees for planned in callee.passes_at_tracing}
         self.passes_at_tracing: list[Planned] = list(found.values())
@@ -167,10 +171,11 @@ class Source:
         is_last_pass = is_last_pass and not (precedence.around() or tracing.in_xla())
         made, passes = self._rewritten(chosen, list(library.values()), purpose, is_last_pass)
         self.passes_at_tracing += passes
+        self.hides_checks |= self._must_compile and _has_checks(self.passes_at_tracing)
         if replaces_callees:
             made = self._relinked({**library, **_by_name(made)}, current)
             self.holds_own_ops = self.hides_from_enable = False
-        if made[0] is not self._original:
+        if made[0] is not self.original:
             self._definition = made[0]
             traced.replace(made[0], made[1:], linking.original_name)
             nodes = [node for function in made for node in function.node_def]
@@ -183,7 +188,7 @@ class Source:
         library = _expanded(library) if self._needs_stock_ops else library
         *clones, definition = linking.renamed_where_changed(self.name, library, current)
         definition.signature.name = self.name
-        for key, value in self._original.attr.items():
+        for key, value in self.original.attr.items():
             definition.attr[key].CopyFrom(value)
         return [definition, *clones]
 
@@ -222,10 +227,10 @@ class Source:
 
     def in_float32(self) -> Library:
         """It and its callees as they were traced."""
-        return {**self._current(), **{source.name: source._original for source in self.family()}}
+        return {**self._current(), **{source.name: source.original for source in self.family()}}
 
-    def copy(self, findings: Findings, edit: Callable[[FunctionDef], None]) -> definitions.Installed | None:
-        """What an eager call would run, with `edit` applied to each function. None if that changes nothing."""
+    def copy(self, findings: Findings, edit: Callable[[FunctionDef], None]) -> Run | None:
+        """What an eager call would run, with `edit` applied to each function. None if that is the same."""
         return self._derived(self._purpose(findings, False), edit).function
 
     def _current(self) -> Library:
@@ -254,7 +259,7 @@ class Source:
         """What an eager call is to run, unless that is the function itself."""
         process = precedence.process
         is_stale = self.settings not in ([], [process]) or self._is_changed_by(findings)
-        is_hidden = bool(process and self.hides_from_enable)
+        is_hidden = bool(process and self.hides_from_enable) or self.hides_checks
         is_remote = self.holds_own_ops and tracing.may_run_elsewhere()
         if not (is_stale or is_hidden or is_remote or self.calls_cudnn):
             return None
@@ -281,12 +286,16 @@ class Source:
         for name, function in library.items() if edit else ():
             library[name] = copy.deepcopy(function)
             edit(library[name])
-        new = linking.renamed_where_changed(self.name, library, current)
         passes = [planned for derived in done.values() for planned in derived.passes]
-        return _Variant(purpose, definitions.Installed(new) if new else None, done[self].clusters, passes)
+        reporting = Reporting(library, self.name) if _has_checks(passes) else None
+        new = linking.renamed_where_changed(self.name, library, current)
+        run: Run | None = definitions.Installed(new) if new else None
+        return _Variant(
+            purpose, reporting.around(run) if reporting and run else run, done[self].clusters, passes
+        )
 
     def _renew(self, generation: int, function: FunctionDef) -> None:
-        """Has Grappler take the function for a new one. Its random ops start over, so they get other seeds."""
+        """Has Grappler take it for a new function. Its random ops start over, so they get other seeds."""
         if function.signature.name == self.name and not self._must_compile:
             function.attr["_castwise_generation"].i = generation
         for node in function.node_def:
@@ -337,7 +346,7 @@ class Source:
         self, chosen: list[Options], library: list[FunctionDef], purpose: _Purpose, is_last_pass: bool
     ) -> tuple[list[FunctionDef], list[Planned]]:
         """The function followed by the new ones that it calls, and the passes that made them."""
-        definition, name, taped = self._original, bridge.readable(self.name), tapes.of(self.name)
+        definition, name, taped = self.original, bridge.readable(self.name), tapes.of(self.name)
         own_ops = bridge.own_ops(node for function in (definition, *library) for node in function.node_def)
         cudnn_works = cudnn_proof.works if purpose.may_call_cudnn else None
         clones: list[FunctionDef] = []
@@ -358,6 +367,10 @@ class Source:
 
 def _by_name(functions: Iterable[FunctionDef]) -> Library:
     return {function.signature.name: function for function in functions}
+
+
+def _has_checks(passes: list[Planned]) -> bool:
+    return any(edit.stage == checks.STAGE.name for planned in passes for edit in planned.plan.edits)
 
 
 def _expanded(library: Library) -> Library:

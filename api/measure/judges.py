@@ -16,8 +16,8 @@ from castwise.base.amounts import percent
 from castwise.base.spelling import suggestion
 from castwise.graph_rewrite.graph import functions, opinfo, walk
 from castwise.graph_rewrite.graph.view import Graph
-
 from castwise.verification.distances import Agreement, Difference, ratio
+
 from .subjects import THE_LOSS, Subject
 
 JudgeOption = Union[str, Callable[..., Any], None]

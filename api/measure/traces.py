@@ -10,8 +10,8 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from castwise.graph_rewrite.graph import precision
-
 from castwise.verification.distances import extent, norm_error
+
 from .probes import Site
 
 # Keeping every value would take more memory than the step does, and a loop multiplies that.

@@ -65,7 +65,7 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def rehearsal(self, program: Program, findings: Findings) -> ContextManager[Callable[[], float] | None]:
-        """What times a copy of the call, with copies of its state. None if it has effects that a copy cannot."""
+        """What times a copy of the call, with copies of its state. None if its effects rule that out."""
 
     def plans(self, findings: Findings | None) -> Sequence[Plan]:
         """Those that are made before the call, and not by Grappler."""

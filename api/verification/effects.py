@@ -13,8 +13,9 @@ from typing import Any, Callable, List, Sequence
 import tensorflow as tf
 
 from castwise.base.tf import eager_ops
+from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import functions, opinfo
-from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.graph.view import Node, Tensor
 
 # An eager tensor for each of an op's results, or None where it is unknown.
 Values = List[Any]
@@ -43,7 +44,7 @@ def is_read_only(node: Node) -> bool:
     if node.op in READS_VARIABLE or node.op in _READS_TABLE or node.op in opinfo.ALLOW:
         return True
     return not (
-        node.definition.is_stateful or opinfo.info(node.op).writes and any(s.is_ref for s in node.slots)
+        node.definition.is_stateful or (opinfo.info(node.op).writes and any(s.is_ref for s in node.slots))
     )
 
 
@@ -61,6 +62,15 @@ def variable_type(node: Node) -> int:
     """The type of the variables that the op writes."""
     declared = None if opinfo.info(node.op).random else node.attr("dtype") or node.attr("T")
     return int(declared.type if declared else tf.int64.as_datatype_enum)
+
+
+def written_variables(program: Program) -> dict[Tensor, int]:
+    """Where the handle of each variable that the program writes comes from, and the variable's type."""
+    writes = filter(changes_variable, program.flow.body)
+    handles = (
+        (tensor, node) for node in writes for tensor in node.inputs if tensor.slot.dtype == tf.resource
+    )
+    return {program.flow.origin(tensor): variable_type(node) for tensor, node in handles}
 
 
 class Kernels:

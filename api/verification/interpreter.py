@@ -9,7 +9,7 @@ from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node, Tensor, is_back_edge
 
 from .effects import Effects, Values
-from .slicing import Frame, Slice, Step, pivots
+from .slicing import Frame, Slice, pivots
 
 # After this many ops every loop ends, so that a check of a long one costs seconds.
 _MOST_OPS = 100_000

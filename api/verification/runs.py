@@ -1,4 +1,4 @@
-"""The two runs of a check: one in float32, which measures each op alone, and one with the plan's roundings."""
+"""The two runs of a check: one in float32 that measures each op alone, and one with the plan's roundings."""
 
 from __future__ import annotations
 

@@ -140,7 +140,7 @@ class Slice:
 
 
 def _depth_first(works: dict[Node | Frame, list[Node]]) -> Iterator[Node | Frame]:
-    """Each after what it depends on. The latest input goes first, so that masks and weights are not made early."""
+    """Each after what it depends on. The latest input goes first, so that no mask is made early."""
     owner = {node: work for work, nodes in works.items() for node in nodes}
     place = {work: index for index, work in enumerate(works)}
     seen: set[Node | Frame] = set()

@@ -92,9 +92,9 @@ class Subgraph:
 
 
 class Prefix:
-    """The nodes before any matrix op, branch or effect. But for the `sources`, they may run any number of times.
+    """The nodes before any matrix op, branch or effect.
 
-    The sources run once, and their results are then fed.
+    The `sources` among them run once, and their results are then fed. The others may run any number of times.
     """
 
     def __init__(self, program: Program, targets: Sequence[str]) -> None:

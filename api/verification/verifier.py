@@ -94,6 +94,12 @@ class Verifier:
                     if not self._cure(call, size, checks.culprit(error.message)):
                         raise
 
+    def release(self) -> None:
+        """Lets go of the analysis, unless a check is using it."""
+        if self._lock.acquire(blocking=False):
+            self._survey = None
+            self._lock.release()
+
     def _cure(self, call: Call, size: int, culprit: str | None) -> bool:
         """Keeps an op that has overflowed in float32. Returns whether the call can simply run again."""
         if not (culprit and self.findings) or any(op.name == culprit for op in self.findings.kept):
@@ -124,8 +130,8 @@ class Verifier:
             if os.environ.get("CASTWISE_STRICT"):
                 raise
             notices.warn(
-                f"the run-time check of {call.name} failed, which is a fault of castwise's; please report it:\n"
-                f"{traceback.format_exc()}"
+                f"the run-time check of {call.name} failed. This is a fault of castwise's; please report it."
+                f"\n{traceback.format_exc()}"
             )
             findings, self._survey = None, None
         self._smallest, self._largest = (
@@ -202,9 +208,8 @@ class Verifier:
         lowered = calls.lowered_ops(program, call.decide(program, findings))
         _holders.append(weakref.ref(self))
         oldest = _holders.popleft()() if len(_holders) > _MOST_HELD else None
-        if oldest and oldest is not self and oldest._lock.acquire(blocking=False):
-            oldest._survey = None
-            oldest._lock.release()
+        if oldest and oldest is not self:
+            oldest.release()
         sites = Sites(program, lowered)
         self._is_pure = next(calls.with_effects(program), None) is None or program.roots[-1].compiled
         part = Slice(program, sites.targets, call.supplied(program), sites.writes)

@@ -87,7 +87,7 @@ class Traced:
 
     @private_api(_REWRITE)
     def wrap_calls(self, around: Around, innermost: bool = False) -> None:
-        """Routes the function's calls, eager or not, through `around(function, flat arguments, plain call)`."""
+        """Routes its calls, eager or not, through `around(function, flat arguments, plain call)`."""
         kind: Any = type(self._function)
         plain, others = getattr(kind, "castwise_wraps", (kind, ()))
         arounds = (*others, around) if innermost else (around, *others)

@@ -12,7 +12,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.eager import context, execute
 
-from castwise.base.tf import internals
+from castwise.base.tf import TF1, internals
 
 Attributes = Sequence[Any]
 _FIELDS = {"type": "type", "int": "i", "float": "f", "bool": "b", "string": "s", "shape": "shape"}
@@ -98,11 +98,24 @@ class Replay:
             function = _next_of(tuple(types))
             later = call("MapDataset", endless, rest, f=function, Targuments=[tf.resource], **spec)
             dataset = call("ConcatenateDataset", dataset, later, **spec)
+        if not TF1:
+            dataset = call("OptionsDataset", dataset, serialized_options=_without_reading_ahead(), **spec)
         self.handle, self._deleter = run("AnonymousIteratorV2", [], _flat(spec), 2)
         run("MakeIterator", [dataset, self.handle], (), 0)
 
     def close(self) -> None:
         run("DeleteIterator", [self.handle, self._deleter], (), 0)
+
+
+def _without_reading_ahead() -> bytes:
+    """By default TensorFlow adds a prefetch, which would take elements that nobody gets."""
+    options = tf.data.Options()
+    options.experimental_optimization.apply_default_optimizations = False
+    if hasattr(options, "autotune"):
+        options.autotune.enabled = False
+    else:
+        options.experimental_optimization.autotune = False
+    return bytes(options._to_proto().SerializeToString())
 
 
 @functools.lru_cache(maxsize=None)

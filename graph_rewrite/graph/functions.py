@@ -35,15 +35,16 @@ def to_nodes(function: FunctionDef, signatures: Mapping[str, OpDef]) -> list[Nod
         # A reference without an index stands for a whole list of outputs.
         return [f"{name}:{i}" for i, port in enumerate(ports[name]) if output in (port, port.split(":")[0])]
 
-    nodes = [_boundary("_Arg", arg.name, arg.type, i) for i, arg in enumerate(signature.input_arg)]
+    nodes = [argument(arg.name, arg.type, i) for i, arg in enumerate(signature.input_arg)]
     for proto in function.node_def:
         node = copy(proto)
         node.input[:] = [name for reference in proto.input for name in flat(reference)]
         nodes.append(node)
     names = Names(node.name for node in nodes)
     for index, arg in enumerate(signature.output_arg):
-        nodes.append(_boundary("_Retval", names.fresh(f"{arg.name}_RetVal"), arg.type, index))
-        nodes[-1].input.extend(flat(function.ret[arg.name]))
+        nodes.append(
+            result(names.fresh(f"{arg.name}_RetVal"), flat(function.ret[arg.name])[0], arg.type, index)
+        )
     return nodes
 
 
@@ -72,8 +73,15 @@ def from_nodes(nodes: Iterable[NodeDef], like: FunctionDef, signatures: Mapping[
     return function
 
 
-def _boundary(op: str, name: str, dtype: int, index: int) -> NodeDef:
-    node = NodeDef(name=name, op=op)
+def argument(name: str, dtype: int, index: int) -> NodeDef:
+    return _boundary(NodeDef(name=name, op="_Arg"), dtype, index)
+
+
+def result(name: str, tensor: str, dtype: int, index: int) -> NodeDef:
+    return _boundary(NodeDef(name=name, op="_Retval", input=[tensor]), dtype, index)
+
+
+def _boundary(node: NodeDef, dtype: int, index: int) -> NodeDef:
     node.attr["T"].type = dtype
     node.attr["index"].i = index
     return node

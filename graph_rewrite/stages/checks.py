@@ -1,7 +1,7 @@
 """Makes a run fail at the first lowered op that gives inf or NaN for finite inputs.
 
-float16 ops are tested unless the run-time check is off, and under `check_finite` those of either type. Only the
-forward pass is tested, since gradients overflow by design. The tests are stock ops, so they hold in saved
+float16 ops are tested unless the run-time check is off, and under `check_finite` those of either type. Only
+the forward pass is tested, since gradients overflow by design. The tests are stock ops, so they hold in saved
 models too. They run beside the computation: only effects, results and control flow wait for them.
 """
 
