@@ -17,10 +17,11 @@ from .graph.body import Body
 from .graph.scopes import Scopes
 from .options.checked import Options
 from .options.findings import Findings
-from .plan import Decision
+from .plan import Decision, Edit
 from .policy.matching import Matcher
 from .stages import Context, precision
 from .stages.precision.decide.choice import COSTLY, OUT_OF_SCOPE, USER_RULE
+from .stages.precision.patches import Scale
 
 
 class Lowering(NamedTuple):
@@ -48,24 +49,34 @@ def analyse(main: Body, library: Iterable[FunctionDef], inputs: Inputs, taped: T
     return program
 
 
-def decide(program: Program, options: Options, findings: Findings) -> list[Decision]:
+def decide(program: Program, options: Options, findings: Findings) -> tuple[list[Decision], list[Edit]]:
     options = dataclasses.replace(options, findings=findings)
     names = (node.name for node in program.flow.body)
     machine, rules, scopes = Machine(options.target), Matcher(options.policy, names), Scopes(options.scopes)
     context = Context(
         program, options, machine, rules, lambda op: True, scopes, None, lambda _: (), lambda _: ()
     )
-    changes = precision.STAGE.decide(program.bodies, context).values()
-    return [change for body in changes for change in body if isinstance(change, Decision)]
+    changes = precision.STAGE.decide(program.bodies, context).items()
+    entries = [(body, change) for body, own in changes for change in own]
+    return (
+        [change for _, change in entries if isinstance(change, Decision)],
+        [change.as_edit(precision.STAGE.name, body) for body, change in entries if isinstance(change, Scale)],
+    )
 
 
-def lowerings(decisions: Iterable[Decision], options: Options) -> Iterator[tuple[Decision, Lowering | None]]:
+def lowerings(
+    decisions: Iterable[Decision], edits: Iterable[Edit], options: Options
+) -> Iterator[tuple[Decision, Lowering | None]]:
     """For the ops that the setting covers. None is float32."""
     device = Machine(options.target).device()
     dtype, is_automatic = options.dtype_on(device), options.mode.automatic
     is_timed = is_automatic and device.kind == "CPU" and not (options.target or internals.is_deterministic())
+    # castwise scales these to fit, so rounding them as they are would mislead.
+    scaled = {(edit.call, edit.name) for edit in edits if edit.kind == Scale.__name__.lower()}
     for decision in decisions:
-        if decision.lowered or (dtype and decision.reason == COSTLY):
+        if (decision.call, decision.name) in scaled:
+            yield decision, None
+        elif decision.lowered or (dtype and decision.reason == COSTLY):
             is_open = options.verifies and decision.reason != USER_RULE
             low = decision.dtype if decision.lowered else str(dtype)
             yield (

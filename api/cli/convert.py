@@ -16,6 +16,8 @@ def run(arguments: argparse.Namespace) -> int:
     with models.one_line_errors():
         staging.clear(arguments.output.parent)
         model_files.check_destination(arguments.model, arguments.output)
+        if arguments.data and arguments.report:
+            model_files.check_destination(arguments.data, arguments.report, may_exist=True)
         if arguments.report and arguments.report.resolve() == arguments.output.resolve():
             raise model_files.ModelError(f"{arguments.output} cannot be both the output and the report")
         model, options, (graph_def, plan) = models.planned(arguments, arguments.weights or FLOAT32)

@@ -96,7 +96,7 @@ def _check_session(mode: str) -> Check:
 
 
 def _check_function() -> Check:
-    product = castwise.function(lambda x: tf.matmul(x, tf.eye(8)), _FLOAT16, autograph=False)
+    product = castwise.function(lambda x: tf.matmul(x, tf.eye(8)), _FLOAT16, autograph=False, verify=False)
     if tf.executing_eagerly():
         return _rounded(product(tf.fill([8, 8], _ALMOST_ONE)).numpy())
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:

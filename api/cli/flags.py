@@ -54,6 +54,14 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         "output", type=Path, help="a new folder; for a frozen graph a new file, text if it ends in .pbtxt"
     )
     _weights(parser)
+    _data(parser, "real inputs to check the plan on: an array for each, by its name", is_required=False)
+
+
+def _data(parser: argparse.ArgumentParser, text: str, is_required: bool) -> None:
+    add = parser.add_argument
+    add("--data", metavar="FILE.npz", type=Path, required=is_required, help=text)
+    add("--signature", metavar="NAME", help="the SavedModel's signature for it (default: serving_default)")
+    add("--batch-size", "--batch_size", metavar="N", type=int, help="default: the model's own, or else 32")
 
 
 def _weights(parser: argparse.ArgumentParser) -> None:
@@ -71,10 +79,8 @@ def _tune(parser: argparse.ArgumentParser) -> None:
     )
     _model(parser)
     add = parser.add_argument
-    add("--data", metavar="FILE.npz", type=Path, required=True, help="an array for each input, by its name")
+    _data(parser, "an array for each input, by its name", is_required=True)
     add("-o", "--output", metavar="FILE", type=Path, help="save the settings, for --policy")
-    add("--signature", metavar="NAME", help="a SavedModel's signature (default: serving_default)")
-    add("--batch-size", "--batch_size", metavar="N", type=int, help="default: the model's own, or else 32")
     add(
         "--judge",
         choices=("error", "top1", "kl"),

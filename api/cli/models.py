@@ -6,15 +6,18 @@ import argparse
 import contextlib
 import dataclasses
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator
 
 from castwise import model_files
 from castwise.cli import CommandError, options_in
 from castwise.graph_rewrite import history
 from castwise.graph_rewrite.analysis.shapes.inputs import InputShapes
+from castwise.graph_rewrite.graph import graph_state, naming
 from castwise.graph_rewrite.options.checked import Options
+from castwise.graph_rewrite.options.findings import RAW_INPUTS, Findings, Kept
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
+from castwise.measure import saved
 from castwise.model_files import Model, ModelError, saved_model
 
 
@@ -36,19 +39,43 @@ def planned(
     options = dataclasses.replace(
         options, input_shapes=_by_tensor(options.input_shapes, model), stored_weights=stored_weights
     )
+
+    def rewritten(findings: Findings | None) -> Rewritten:
+        chosen, name = dataclasses.replace(options, findings=findings), name_of(arguments.model)
+        return rewrite_graph(model.graph_def, chosen, model.inputs, model.outputs, name, is_only_graph=True)
+
     try:
-        result = rewrite_graph(
-            model.graph_def,
-            options,
-            model.inputs,
-            model.outputs,
-            name_of(arguments.model),
-            is_only_graph=True,
-        )
+        result = rewritten(None)
+        if getattr(arguments, "data", None):
+            result = _checked_on_data(arguments, options, result, rewritten)
     except ValueError as error:
         raise CommandError(f"{arguments.model}: {error}") from None
     history.warn(result.plan)
     return model, options, result
+
+
+def _checked_on_data(
+    arguments: argparse.Namespace,
+    options: Options,
+    unchecked: Rewritten,
+    rewritten: Callable[[Findings], Rewritten],
+) -> Rewritten:
+    arrays, model = (
+        saved.read_arrays(arguments.data),
+        model_files.read(arguments.model, arguments.outputs, True),
+    )
+    subject = saved.subject_of(
+        model, name_of(arguments.model), arrays, arguments.signature, arguments.batch_size
+    )
+    verifier = saved.checked(subject, options)
+    if not (verifier and verifier.findings):
+        return unchecked
+    # The data says nothing of another signature's inputs.
+    seen = {naming.as_written(node.name) for node in graph_state.all_nodes(subject.graph_def)}
+    raw = {naming.as_written(op.name) for op in unchecked.plan.matrix_ops if op.reason == RAW_INPUTS}
+    kept = (*verifier.findings.kept, *(Kept(name, RAW_INPUTS, "") for name in sorted(raw - seen)))
+    graph_def, plan = rewritten(verifier.findings._replace(kept=kept))
+    return Rewritten(graph_def, verifier.annotated(plan))
 
 
 def name_of(path: Path) -> str:

@@ -128,12 +128,12 @@ class _FunctionCall(Call):
     def decide(self, program: Program, findings: Findings) -> Iterator[Decided]:
         for name, options, plan in self._source.passes(findings):
             own = "" if name == self._source.name else name
-            yield (
-                options,
-                (op._replace(function=linking.original_name(op.function) or own) for op in plan.decisions),
-            )
+            decisions = [
+                op._replace(function=linking.original_name(op.function) or own) for op in plan.decisions
+            ]
+            yield options, decisions, plan.edits
         for options in session.entries_of(eager_context.config()) if self._function.meets_grappler else ():
-            yield options, survey.decide(program, options, findings)
+            yield (options, *survey.decide(program, options, findings))
 
     def plans(self, findings: Findings | None) -> Sequence[Plan]:
         return [planned.plan for planned in self._source.passes(findings)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from typing import Any, Callable, Container, Iterator, Sequence
+from typing import Any, Callable, Container, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -37,6 +37,18 @@ def _around_for(sess: Any, config: ConfigProto) -> _Session | None:
     return _Session(sess, config) if any(bridge.answers_to(entry.name) for entry in entries) else None
 
 
+def check_only(sess: Any, batches: Sequence[Mapping[str, Any]], fetches: Sequence[str]) -> Verifier | None:
+    """Checks the runs on these feeds, and makes none of them. None if there is nothing to check."""
+    owner, signature = sess.castwise_around, Signature(tuple(batches[0]), tuple(fetches), ())
+    checked = owner.checked(signature)
+    for feeds in batches if checked else ():
+        values = [np.asarray(feeds[name]) for name in signature.feeds]
+        checked[0].check(
+            _SessionRun(owner, checked[1], signature, values, functools.partial(sessions.run, sess))
+        )
+    return checked[0] if checked else None
+
+
 class _Session:
     def __init__(self, sess: Any, config: ConfigProto) -> None:
         self.graph, self.config = sess.graph, ConfigProto()
@@ -46,7 +58,7 @@ class _Session:
 
     def __call__(self, signature: Signature, values: Sequence[Any], run: Run) -> list[Any]:
         if signature not in self._graphs:
-            self._graphs.setdefault(signature, self._checked(signature))
+            self._graphs.setdefault(signature, self.checked(signature))
         checked = self._graphs[signature]
         if checked is None:
             return run(signature, values)
@@ -61,7 +73,7 @@ class _Session:
             # The pass reports it.
             return []
 
-    def _checked(self, signature: Signature) -> tuple[Verifier, Subgraph] | None:
+    def checked(self, signature: Signature) -> tuple[Verifier, Subgraph] | None:
         # The eager runtime, which runs the checks, would take the GPUs that this session leaves alone.
         is_narrowed = "GPU" in self.config.device_count or self.config.gpu_options.visible_device_list
         if not any(map(survey.is_checked, self.settings())) or (is_narrowed and gpus.visible()):
@@ -99,7 +111,7 @@ class _SessionRun(Call):
         return self._subgraph.analysed(findings)
 
     def decide(self, program: Program, findings: Findings) -> Iterator[Decided]:
-        return ((options, survey.decide(program, options, findings)) for options in self._owner.settings())
+        return ((options, *survey.decide(program, options, findings)) for options in self._owner.settings())
 
     def peek(self, program: Program) -> Shapes:
         tensors = [

@@ -21,7 +21,7 @@ def give(report: str | None, main_pid: int) -> None:
             )
         return
     largest = max(reversed(latest), key=_size)
-    others = dict.fromkeys(plan.headline() for plan in latest if plan.headline() != largest.headline())
+    others = dict.fromkeys(_lines(plan) for plan in latest if _lines(plan) != _lines(largest))
     notices.info(
         "\n".join(
             ["at exit, the largest graph was", str(largest), *["Other graphs:"] * bool(others), *others]
@@ -34,6 +34,10 @@ def give(report: str | None, main_pid: int) -> None:
             notices.warn(f"could not write the report: {error}")
         else:
             notices.info(f"wrote {report}")
+
+
+def _lines(plan: Plan) -> str:
+    return f"{plan.headline()}\n  {plan.measured}" if plan.measured else plan.headline()
 
 
 def _size(plan: Plan) -> tuple[int, ...]:

@@ -33,7 +33,9 @@ def trial(dtype: str, mask: str) -> None:
         try:
             expected = tf.function(step, jit_compile=True)(*inputs)
             print(cudnn_proof.READY, flush=True)
-            results = one_function.function(step, _MODES[dtype], True, target="gpu-8.0")(*inputs)
+            results = one_function.function(step, _MODES[dtype], True, target="gpu-8.0", verify=False)(
+                *inputs
+            )
             errors = [np.abs(a - b).max() / np.abs(b).max() for a, b in zip(results, expected)]
         except tf.errors.OpError as error:
             _fail(f"{type(error).__name__}: {error.message.strip().splitlines()[0]}")

@@ -72,13 +72,14 @@ class Sandbox:
             self._session.close()
             self._session = None
 
-    def reset(self) -> None:
-        """Restores the subject's variables and tables."""
+    def reset(self) -> Any:
+        """Restores the subject's variables and tables, and returns the session."""
         subject = self._subject
         if self._session is None:
             self._session = v1.Session(graph=self._graph, config=self._config)
             self._session.run(list(subject.setup), subject.feeds[0] if subject.setup else None)
         self._session.run(self._writers, self._contents)
+        return self._session
 
     def run(self, batch: int, scale: float = 1.0) -> tuple[dict[str, Any], dict[str, Any]]:
         """Runs a batch from the subject's state, and returns the outputs and the scaled gradients."""

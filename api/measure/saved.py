@@ -1,7 +1,8 @@
-"""Makes a subject of a saved model and an .npz file of its inputs, for `castwise tune`."""
+"""Makes a subject of a saved model and an .npz file of its inputs, for `tune` and `convert --data`."""
 
 from __future__ import annotations
 
+import math
 import zipfile
 import zlib
 from pathlib import Path
@@ -9,18 +10,25 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from castwise.base import amounts
 from castwise.base.spelling import suggestion
+from castwise.entry import session, session_runs
+from castwise.graph_rewrite import survey
 from castwise.graph_rewrite.graph import graph_state
 from castwise.graph_rewrite.graph.view import Graph, Names, node_name
+from castwise.graph_rewrite.options.checked import Options
 from castwise.model_files import Model
+from castwise.verification.verifier import Verifier
 
 from . import batches, subjects
+from .sandbox import Sandbox
 from .subjects import Endpoints, Subject
 
 LARGEST_DATA = 2 << 30
 _USUAL_BATCH = 32
+_MOST_CHECKED = 64
 _NOT_ARRAYS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError, MemoryError)
 
 
@@ -72,6 +80,18 @@ def subject_of(
     return subjects.in_float32(
         Subject(name, graph_def, endpoints, feeds, given, {}, setup, batches.shapes(given[0]))
     )
+
+
+def checked(subject: Subject, options: Options) -> Verifier | None:
+    """The run-time check of the subject, on batches from all over its data. None if nothing is lowered."""
+    config = session.configured(ConfigProto(allow_soft_placement=True), [options])
+    feeds = subject.feeds[:: math.ceil(len(subject.feeds) / _MOST_CHECKED)]
+    with Sandbox(subject, subject.graph_def, config) as sandbox:
+        return (
+            session_runs.check_only(sandbox.reset(), feeds, subject.fetches)
+            if survey.is_checked(options)
+            else None
+        )
 
 
 def _endpoints_of(model: Model, signature: str | None) -> tuple[dict[str, str], dict[str, str]]:

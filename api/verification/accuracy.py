@@ -16,9 +16,8 @@ from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import functions, naming, opinfo, precision
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable, skip
-from castwise.graph_rewrite.options.findings import Kept
+from castwise.graph_rewrite.options.findings import RAW_INPUTS, Kept
 from castwise.graph_rewrite.policy import Range
-from castwise.graph_rewrite.stages.precision.decide.choice import RAW_INPUTS
 from castwise.graph_rewrite.survey import Lowering
 
 from .effects import Effects, changes_variable

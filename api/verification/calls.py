@@ -13,13 +13,13 @@ from castwise.graph_rewrite.graph import functions, naming, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.options.findings import Findings
-from castwise.graph_rewrite.plan import Decision, Plan
+from castwise.graph_rewrite.plan import Decision, Edit, Plan
 
 from . import effects
 
 Shapes = Dict[str, Tuple[int, ...]]
 # A setting, and what it has decided. A decision's `function` is empty only for the outermost one.
-Decided = Tuple[Options, Iterable[Decision]]
+Decided = Tuple[Options, Iterable[Decision], Iterable[Edit]]
 _ASSERTIONS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
@@ -79,9 +79,9 @@ class Call(abc.ABC):
 def lowered_ops(program: Program, decided: Iterable[Decided]) -> dict[Node, survey.Lowering]:
     """A function that is called in several ways counts as lowered wherever it is in one of them."""
     found: dict[tuple[str, str], survey.Lowering | None] = {}
-    for options, decisions in decided:
+    for options, decisions, edits in decided:
         own: dict[tuple[str, str], survey.Lowering | None] = {}
-        for decision, lowering in survey.lowerings(decisions, options):
+        for decision, lowering in survey.lowerings(decisions, edits, options):
             own[decision.function, decision.name] = own.get((decision.function, decision.name)) or lowering
         # A setting that names no mode leaves the rest to the next one.
         found = {**{key: value for key, value in own.items() if value or options.claims}, **found}

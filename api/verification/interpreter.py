@@ -26,6 +26,7 @@ class Interpreter:
         self._slice, self._effects = part, effects
         self._arguments, self._results = part.dependencies.arguments, part.dependencies.results
         self._ops = 0
+        self._has_gone_on: dict[Frame, bool] = {}
 
     def run(self, main: Body, given: Mapping[Tensor, Any]) -> None:
         try:
@@ -47,13 +48,13 @@ class Interpreter:
     def _run(self, body: Body, frame: Frame, values: _Environment) -> None:
         for work, last_reads in self._slice.steps(body).get(frame, ()):
             if isinstance(work, Node):
-                self._step(body, work, values)
+                self._step(body, frame, work, values)
             else:
                 self._run_frame(body, work, values)
             for tensor in last_reads:
                 values.pop(tensor, None)
 
-    def _step(self, body: Body, node: Node, values: _Environment) -> None:
+    def _step(self, body: Body, frame: Frame, node: Node, values: _Environment) -> None:
         if node.op == "_Arg":
             return
         self._ops += 1
@@ -70,6 +71,7 @@ class Interpreter:
             results = None if port is None else [inputs[0] if t.port == port else _DEAD for t in node.outputs]
         elif node.op == "LoopCond":
             results = [self._goes_on(inputs[0])]
+            self._has_gone_on[frame] = results[0]
         elif node.op in opinfo.CONTROL_FLOW or node.op == "IdentityN":
             results = inputs
         elif any(value is None for value in inputs):
@@ -86,7 +88,8 @@ class Interpreter:
     def _merged(self, merge: Node, values: _Environment) -> Values:
         """After a loop's first iteration, a variable has the value that the last one left."""
         sources = [tensor for tensor in merge.inputs if is_back_edge(tensor.node) and tensor in values]
-        alive = (value for value in map(values.get, sources or merge.inputs) if value is not _DEAD)
+        sources = sources or [tensor for tensor in merge.inputs if not is_back_edge(tensor.node)]
+        alive = (value for value in map(values.get, sources) if value is not _DEAD)
         return [next(alive, _DEAD), None]
 
     def _chosen(self, node: Node, selector: Any) -> int | None:
@@ -102,10 +105,9 @@ class Interpreter:
     def _run_frame(self, body: Body, frame: Frame, values: _Environment) -> None:
         nodes = [step.work for step in self._slice.steps(body)[frame] if isinstance(step.work, Node)]
         carried = [node.outputs[0] for node in nodes if is_back_edge(node)]
-        tests = [node.outputs[0] for node in nodes if node.op == "LoopCond"]
         while True:
             self._run(body, frame, values)
-            if not tests or all(values.get(tensor) is _DEAD for tensor in carried):
+            if not self._has_gone_on.pop(frame, False):
                 break
         for tensor in carried:
             values.pop(tensor, None)

@@ -22,10 +22,9 @@ from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import naming, opinfo, sizes
 from castwise.graph_rewrite.graph.precision import FLOAT32
-from castwise.graph_rewrite.options.findings import Findings, Kept
+from castwise.graph_rewrite.options.findings import RAW_INPUTS, Findings, Kept
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.stages import checks
-from castwise.graph_rewrite.stages.precision.decide.choice import RAW_INPUTS
 
 from . import calls, speed
 from .accuracy import Inspection, Lowered, Outcome, Sites
@@ -94,6 +93,11 @@ class Verifier:
                     if not self._cure(call, size, checks.culprit(error.message)):
                         raise
 
+    def check(self, call: Call) -> None:
+        """Checks a call that will not run."""
+        self._calls += 1
+        self._check(call, 0)
+
     def release(self) -> None:
         """Lets go of the analysis, unless a check is using it."""
         if self._lock.acquire(blocking=False):
@@ -158,7 +162,7 @@ class Verifier:
         for plan in call.plans(findings) if is_new or not self._has_run else ():
             self._publish(plan)
         for key, plan in self._shown.items():
-            self._shown[key] = self._annotated(plan)
+            self._shown[key] = self.annotated(plan)
             history.replace(plan, self._shown[key])
 
     def _measured(self, call: Call, findings: Findings) -> Findings | None:
@@ -279,11 +283,11 @@ class Verifier:
             )
 
     def _publish(self, plan: Plan) -> None:
-        old, new = self._shown.get(_key(plan)), self._annotated(plan)
+        old, new = self._shown.get(_key(plan)), self.annotated(plan)
         self._shown[_key(plan)] = new
         history.announce(new, old)
 
-    def _annotated(self, plan: Plan) -> Plan:
+    def annotated(self, plan: Plan) -> Plan:
         outcome = self._outcome
         if not (outcome and plan.measured and self.findings):
             return plan

@@ -139,7 +139,9 @@ def plain_read(graph: tf.Graph, variable: str) -> str | None:
 
 
 def functions_of(graph: tf.Graph) -> list[Any]:
-    return [function.definition for function in graph._functions.values()]
+    # Under eager execution, a `Defun` registers itself when its definition is read.
+    with graph.as_default():
+        return [function.definition for function in graph._functions.values()]
 
 
 def innermost(sess: Any) -> tf.compat.v1.Session:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+RAW_INPUTS = "it reads raw inputs, on which it could not be checked"
+
 
 class Kept(NamedTuple):
     """An op that has to stay in float32."""

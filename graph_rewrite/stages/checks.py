@@ -68,6 +68,10 @@ def decide(body: Body, context: Context) -> Iterator[Check]:
             return [source for source in node.inputs if source.slot.dtype in precision.NAME]
         return node.data() if node.name in lowered and node.op in opinfo.EXACT else None
 
+    def is_frozen(tensor: Tensor) -> bool:
+        origin = context.program.flow.origin(tensor)
+        return origin.node.op == "Const" and context.program.roles.is_weights(origin)
+
     for node in body.analysed:
         decision = tested.get(node.name)
         if not (decision and node.name in present and node.results()) or node in context.program.backward.ops:
@@ -80,7 +84,7 @@ def decide(body: Body, context: Context) -> Iterator[Check]:
             f"though its inputs are finite. Keep it in float32 with policy={rule} "
         )
         before = walk.reachable(node.data(), lambda tensor: made_from(tensor) or ())
-        sources = tuple(tensor.name for tensor in before if made_from(tensor) is None)
+        sources = tuple(t.name for t in before if made_from(t) is None and not is_frozen(t))
         rounded_to = decision.dtype if decision.emulated and not decision.results else ""
         yield Check(node.name, _REASON, sources, rounded_to, message)
 

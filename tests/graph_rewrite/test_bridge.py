@@ -185,10 +185,10 @@ def test_without_a_compiler_nothing_runs_in_float32_silently(tmp_path):
 def test_ctrl_c_during_the_pass_reaches_the_program_and_spoils_nothing(monkeypatch):
     announce = history.announce
 
-    def interrupting(plan):
+    def interrupting(*plans):
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.1)
-        announce(plan)
+        announce(*plans)
 
     monkeypatch.setattr(history, "announce", interrupting)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -235,7 +235,7 @@ def check(graph, program, gradients, functional, dtype, target, xla, also_fetch,
         graphs.run_graph_def(rewritten, names, feeds),
         graphs.run_graph_def(stored.graph_def, names, feeds),
         graphs.run_graph_def(watched, names, feeds),
-        graphs.run_mixed(names, feeds, dtype).values,
+        graphs.run_mixed(names, feeds, dtype, verify=True).values,
         run_with_hand_written_entry(names, feeds, mode, target),
     ):
         for result, expected in zip(results, reference):

@@ -58,7 +58,7 @@ def test_the_probe_runs_without_tf32_which_would_pass_it_by_itself(monkeypatch):
     seen, optimize = [], bridge._optimize
     monkeypatch.setattr(bridge, "_optimize", lambda *args: seen.append(gpus.allow_tf32()) or optimize(*args))
     assert doctor._outcome("", lambda: doctor._check_session("allow_mix_precision"))[1]
-    assert seen == [False] and gpus.allow_tf32()
+    assert set(seen) == {False} and gpus.allow_tf32()
 
 
 @needs_cpu_clusters

@@ -16,6 +16,7 @@ from castwise.model_files import staging
 from support import ROOT, needs_tf1, needs_tf2, run_python, run_script, since, v1
 
 FP16 = ("--precision-mode", "allow_mix_precision")
+UNGUARDED = (*FP16, "--verify", "off")
 
 
 def normal(*shape, seed=0):
@@ -70,10 +71,10 @@ def types(path, op, attribute):
     return {node.name: tf.as_dtype(node.attr[attribute].type).name for node in nodes}
 
 
-def logits(path):
+def logits(path, x=X):
     with tf.Graph().as_default(), v1.Session() as session:
         tf.import_graph_def(graph_in(path), name="")
-        return session.run("logits:0", {"x:0": X})
+        return session.run("logits:0", {"x:0": x})
 
 
 def serve(folder, key="serving_default", times=1, **inputs):
@@ -113,7 +114,7 @@ def session_model(tmp_path_factory):
 @pytest.mark.parametrize("suffix", [".pb", ".pbtxt"])
 def test_a_frozen_graph_is_converted_for_its_target(tmp_path, suffix):
     source, output = frozen(tmp_path / f"in{suffix}"), tmp_path / f"out{suffix}"
-    assert cli("convert", source, output, *FP16, "--target", "gpu-7.0") == 0
+    assert cli("convert", source, output, *UNGUARDED, "--target", "gpu-7.0") == 0
     assert 0 < error(logits(output), logits(source)) < 0.01
     assert len(types(output, "MatMul", "T")) == 2
     assert sorted(tmp_path.iterdir()) == [source, output]
@@ -248,7 +249,7 @@ def test_a_weight_that_is_read_in_two_types_is_stored_once(tmp_path, target):
         tf.add(tf.matmul(x, tied), tf.reduce_mean(tf.square(tied), 0), name="logits")
     source, output = tmp_path / "in.pb", tmp_path / "out.pb"
     source.write_bytes(graph.as_graph_def().SerializeToString())
-    assert cli("convert", source, output, *FP16, "--target", target) == 0
+    assert cli("convert", source, output, *UNGUARDED, "--target", target) == 0
     assert output.stat().st_size < 1.05 * source.stat().st_size
     assert 0 < error(logits(output), logits(source)) < 0.01
 
@@ -348,7 +349,7 @@ def test_a_second_run_clears_what_a_killed_one_left(tmp_path):
 
 def test_the_weights_of_an_op_that_a_policy_keeps_are_kept_too(tmp_path):
     castwise.Policy({"hidden": "float32"}).save(tmp_path / "policy.json")
-    options = (*FP16, "--policy", tmp_path / "policy.json", "--weights", "float16")
+    options = (*UNGUARDED, "--policy", tmp_path / "policy.json", "--weights", "float16")
     assert cli("convert", frozen(tmp_path / "in.pb"), tmp_path / "out.pb", *options) == 0
     assert types(tmp_path / "out.pb", "Const", "dtype") == {"first": "float32", "second/float16": "float16"}
 
@@ -362,7 +363,7 @@ def test_explain_gives_reasons_memory_and_reports(tmp_path, capsys):
     source = frozen(tmp_path / "in.pb")
 
     def peaks(*more):
-        assert cli("explain", source, *FP16, "--target", "gpu-7.0", *more) == 0
+        assert cli("explain", source, *UNGUARDED, "--target", "gpu-7.0", *more) == 0
         text = capsys.readouterr().out
         assert "100% of matrix FLOPs" in text and "Kept in float32" in text
         return [
@@ -466,11 +467,35 @@ def test_a_keras_file_needs_a_later_keras(tmp_path, capsys):
 
 
 @needs_tf2
+@needs_tf2
+@pytest.mark.parametrize(("offset", "dtype"), [(None, "float32"), (0, "bfloat16"), (40, "float32")])
+def test_auto_lowers_a_product_of_raw_inputs_only_if_data_shows_it_to_be_safe(
+    offset, dtype, tmp_path, capsys
+):
+    source, output = frozen(tmp_path / "in.pb"), tmp_path / "out.pb"
+    np.savez(tmp_path / "data.npz", (offset or 0) + normal(8192, 128))
+    given = ("--input-shapes", "x:4096,128") if offset is None else ("--data", tmp_path / "data.npz")
+    assert cli("convert", source, output, "--target", "cpu-bf16", "--batch-size", 4096, *given) == 0
+    assert types(output, "MatMul", "T")["hidden"] == dtype
+    assert ("unchecked" if offset is None else "Checked on") in capsys.readouterr().out
+
+
+def test_a_float16_model_raises_on_an_overflow_unless_data_has_shown_it(tmp_path):
+    source = frozen(tmp_path / "in.pb")
+    np.savez(tmp_path / "data.npz", np.r_[normal(64, 128), X * 1e6])
+    assert cli("convert", source, tmp_path / "blind.pb", *FP16) == 0
+    assert cli("convert", source, tmp_path / "seen.pb", *FP16, "--data", tmp_path / "data.npz") == 0
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"hidden .* gives inf or NaN"):
+        logits(tmp_path / "blind.pb", X * 1e6)
+    assert error(logits(tmp_path / "seen.pb", X * 1e6), logits(source, X * 1e6)) < 0.01
+
+
 def test_input_shapes_decide_what_pays(tmp_path, capsys):
     source = frozen(tmp_path / "in.pb")
+    options = ("--target", "cpu-bf16", "--verify", "off")
     for rows, dtypes in ((1, {"float32"}), (4096, {"bfloat16", "float32"})):
         output = tmp_path / f"{rows}.pb"
-        assert cli("convert", source, output, "--target", "cpu-bf16", "--input-shapes", f"x:{rows},128") == 0
+        assert cli("convert", source, output, *options, "--input-shapes", f"x:{rows},128") == 0
         assert set(types(output, "MatMul", "T").values()) == dtypes
         assert f"x [{rows}, 128]" in capsys.readouterr().out
 

@@ -118,7 +118,7 @@ def test_an_integer_feed_is_found_and_the_policy_mends_rewrite_and_sessions(tmp_
             return session.run(fetches, feeds)
 
     original, options = graph.as_graph_def(), {"precision_mode": FP16, "policy": tmp_path / "policy.json"}
-    assert not np.isfinite(run(original, castwise.session_config(FP16))[0]).all()
+    assert not np.isfinite(run(original, castwise.session_config(FP16, verify=False))[0]).all()
     rewritten = castwise.rewrite(original, fetches, **options).graph_def
     for mixed in (run(rewritten), run(original, castwise.session_config(**options))):
         assert_mixed_but_near(mixed, run(original))

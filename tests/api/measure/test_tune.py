@@ -138,7 +138,9 @@ def test_tensors_of_a_graph_and_a_file_for_its_session(tmp_path):
         x = v1.placeholder(tf.float32, [None, 8], name="x")
         y = product(tf.tanh(product(x) / 1e6))
         castwise.tune(y, [{x: X}, {x: X * 1e5}], FP16, xla=False, quiet=True).save(tmp_path / "tuned.json")
-        ran = graphs.run(y, {x: X * 1e5}, castwise.session_config(policy=tmp_path / "tuned.json"))
+        ran = graphs.run(
+            y, {x: X * 1e5}, castwise.session_config(policy=tmp_path / "tuned.json", verify=False)
+        )
         assert np.isfinite(ran.values).all() and castwise.plans()[-1].assumed_shapes == (("x", (24, 8)),)
         # A keyword beats the file.
         ran = graphs.run(y, {x: X}, castwise.session_config("force_fp32", policy=tmp_path / "tuned.json"))

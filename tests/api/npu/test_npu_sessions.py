@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import castwise
 from castwise import npu
 from support import graphs, needs_tf1, v1
 
@@ -61,7 +62,7 @@ def test_a_session_trains_in_float16_and_skips_an_overflow(wrapping):
     step = v1.train.get_or_create_global_step()
     train_op = WRAPPINGS[wrapping]().minimize(loss, global_step=step)
     assert set(graphs.matrix_types(graphs.run(train_op, {x: X}, mixed_config()).nodes)) == {"float16"}
-    with started(mixed_config()) as sess:
+    with started(castwise.session_config("allow_mix_precision", verify=False)) as sess:
         fetches = [train_op, "overflow_status_reduce_all:0"]
         assert not sess.run(fetches, {x: X * 1e4})[1]
         assert sess.run([step, "loss_scale:0", "bad_steps:0"]) == [0, 512, 0]

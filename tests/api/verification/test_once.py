@@ -1,10 +1,13 @@
 """A check changes nothing: updates, elements, random numbers and other effects happen once, in order."""
 
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import castwise
+from castwise.base.tf import eager_ops
 from support import ROOT, TF1, compiled, needs_tf2, run_script, seed, v1
 from support.checking import BF16, OFFSET, PLAIN, WEIGHTS, WIDTH, error, expected, network, types
 
@@ -112,6 +115,23 @@ def test_in_a_session(source):
         return results
 
     assert_same_history(history(v1.ConfigProto()), history(castwise.session_config(BF16)))
+
+
+@pytest.mark.parametrize("reads", [1, 2, 3])
+def test_the_iterator_that_stands_in_reads_nothing_ahead(reads):
+    def read(handle):
+        return int(
+            eager_ops.run("IteratorGetNext", [handle], ("output_types", [tf.int64], "output_shapes", [[]]))[0]
+        )
+
+    with eager_ops.eagerly():
+        iterator = iter(tf.data.Dataset.range(9))
+        handle = iterator._iterator_resource
+        replay = eager_ops.Replay([tf.constant(read(handle), tf.int64)], [tf.TensorShape([])], handle)
+        numbers = [read(replay.handle) for _ in range(reads)]
+        time.sleep(0.05)
+        replay.close()
+        assert [*numbers, read(handle)] == list(range(reads + 1))
 
 
 @needs_tf2

@@ -11,7 +11,6 @@ from castwise.graph_rewrite.graph.view import Node, Tensor
 # The reasons that the run-time check goes by.
 USER_RULE = "your rule says so, which overrides the analysis"
 OUT_OF_SCOPE = "it is outside the initialized model"
-RAW_INPUTS = "it reads raw inputs, on which it could not be checked"
 COSTLY = "its casts would cost more than it gains"
 
 

@@ -76,9 +76,8 @@ def test_on_a_gpu_the_test_reads_16_bit_results():
 
 
 @needs_tf2
-def test_a_function_is_checked_unless_it_is_compiled_and_then_it_says_so(caplog):
+def test_a_function_is_checked_whether_or_not_it_is_compiled():
     x = tf.fill([16], 1e4)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="second/MatMul"):
-        castwise.function(layers, FP16, check_finite=True)(x)
-    castwise.function(layers, FP16, jit_compile=True, check_finite=True).get_concrete_function(x)
-    assert "run it with jit_compile=False" in caplog.text
+    for is_compiled in (False, True):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="second/MatMul"):
+            castwise.function(layers, FP16, is_compiled, check_finite=True)(x)
