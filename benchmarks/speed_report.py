@@ -11,11 +11,14 @@ from typing import Callable, Dict, Iterable, Iterator, Optional
 from speed_variants import (
     ATTENTION_MEMORY,
     ATTENTION_SPEED,
+    AWKWARD,
     BASELINE,
+    CHECK_COST,
     GPU,
     GPU_ATTENTION_MODEL,
     GPU_ATTENTION_TARGET,
     KERAS,
+    LEAST_SPEED,
     LONG,
     PEERS,
     SMALL_MODEL,
@@ -161,6 +164,25 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool, family: str) -> I
             "training: auto over float32", unedited, wanted, lambda mean, _: mean >= UNEDITED_GPU_TARGET
         )
         return filter(None, [first, training_row("auto"), training_row("auto-xla")])
+    checks = [
+        row(
+            "step time with the run-time check over without",
+            functools.partial(speedup, task="training", variant="unchecked", over="auto"),
+            f"at most {CHECK_COST}",
+            lambda mean, _: mean <= CHECK_COST,
+        ),
+        *(
+            row(
+                f"{task}: auto over float32",
+                functools.partial(speedup, task=task, variant="auto"),
+                f"each {LEAST_SPEED}",
+                lambda _, each: min(each) >= LEAST_SPEED,
+            )
+            for task in reversed(TASKS)
+        ),
+    ]
+    if family == AWKWARD:
+        return filter(None, checks)
     fused = {
         task: functools.partial(speedup, task=task, variant="auto", over="no-attention") for task in TASKS
     }
@@ -183,6 +205,7 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool, family: str) -> I
         ]
         return filter(None, rows)
     rows = [
+        *checks,
         *(row(title(task), fused[task]) for task in reversed(TASKS)),
         training_row("auto"),
         training_row("fused-adam"),

@@ -8,6 +8,8 @@ import logging
 import time
 from typing import Any, Callable
 
+import awkward_workloads
+import checking
 import gpu_workloads
 import keras
 import numpy as np
@@ -15,7 +17,7 @@ import tensorflow as tf
 import transformer_workloads
 import workloads
 from memory import peak_resident
-from speed_variants import GPU, HUGGING_FACE, KERAS, LONG, LONG_MODEL, VARIANTS, Variant
+from speed_variants import AWKWARD, GPU, HUGGING_FACE, KERAS, LONG, LONG_MODEL, VARIANTS, Variant
 
 _OUTPUTS_COMPARED = 4096
 
@@ -36,6 +38,7 @@ class Subject:
             KERAS: [name for name in workloads.BY_NAME if name != LONG_MODEL],
             HUGGING_FACE: list(transformer_workloads.BY_NAME),
             LONG: [LONG_MODEL],
+            AWKWARD: list(awkward_workloads.BY_NAME),
             GPU: list(gpu_workloads.BY_NAME),
         }
         return {
@@ -75,6 +78,9 @@ class Subject:
             if seconds >= at_least:
                 return seconds / calls, bool(np.isfinite(result).all())
 
+    def checks(self, task: str, count: int) -> tuple[Any, ...]:
+        return tuple(checking.measure(self._tasks[task], count))
+
     def peak(self) -> int:
         """The most bytes that the whole process has held."""
         return peak_resident()
@@ -90,8 +96,11 @@ def steps(
         model.compile(optimizer, jit_compile=xla)
         examples = {**inputs, "labels": labels}
     else:
-        model, inputs, labels = {**workloads.BY_NAME, **gpu_workloads.BY_NAME}[name]()
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model, inputs, labels = {**workloads.BY_NAME, **awkward_workloads.BY_NAME, **gpu_workloads.BY_NAME}[
+            name
+        ]()
+        is_regression = labels.dtype.kind == "f"
+        loss = "mse" if is_regression else keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(optimizer, loss, jit_compile=xla, auto_scale_loss=False)
         examples = (inputs, labels)
     optimizer.build(model.trainable_variables)
@@ -129,6 +138,8 @@ def _set_up(variant: Variant, library: Any) -> Any:
     import castwise
 
     logging.getLogger("castwise").setLevel(logging.ERROR)
-    castwise.enable(variant.precision_mode, target=variant.target, skip_stages=variant.skip_stages)
+    castwise.enable(
+        variant.precision_mode, target=variant.target, skip_stages=variant.skip_stages, verify=variant.verify
+    )
     optimizer = castwise.FusedAdam(keras=library) if variant.fused_adam else library.optimizers.Adam()
     return castwise.LossScaleOptimizer(optimizer) if variant.loss_scaling else optimizer

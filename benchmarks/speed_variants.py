@@ -16,6 +16,7 @@ class Variant(NamedTuple):
     skip_stages: tuple[str, ...] = ()
     fused_adam: bool = False
     loss_scaling: bool = False
+    verify: bool | None = None
 
 
 _EMULATED, _HALF = "allow_mix_precision_bf16", "allow_mix_precision"
@@ -26,6 +27,7 @@ VARIANTS = {
     "keras-xla": Variant("the same with XLA", keras_policy="mixed_bfloat16", xla=True),
     "keras-f16": Variant("Keras's mixed_float16 policy", keras_policy="mixed_float16"),
     "auto": Variant('castwise.enable("auto") with Keras\'s Adam', precision_mode="auto"),
+    "unchecked": Variant("auto with verify=False", precision_mode="auto", verify=False),
     "auto-xla": Variant("auto with jit_compile=True", precision_mode="auto", xla=True),
     "auto-unfused": Variant("auto with the fusion stage off", precision_mode="auto", skip_stages=("fusion",)),
     "no-attention": Variant(
@@ -54,6 +56,9 @@ SMALL_MODEL = "tiny"
 # It is a family of its own, since it would flatter the means.
 LONG_MODEL = "long"
 KERAS, HUGGING_FACE, LONG, GPU = "Keras 3", "Hugging Face", "Long sequences", "GPU"
+AWKWARD, AWKWARD_MODELS = "Awkward models", ("pinn", "speech", "towers")
+# A settled step's time over that with verify=False, and the least speed over float32.
+CHECK_COST, LEAST_SPEED = 1.01, 0.97
 # Training speed over each model's best peer: as a geometric mean for each family, and for the worst model.
 TARGETS = {KERAS: {"auto": 1.15, "fused-adam": 1.3}, HUGGING_FACE: {"auto": 1.2}, GPU: {"auto-xla": 1.0}}
 WORST_MODEL_TARGET = 0.97
@@ -69,6 +74,8 @@ def usual(model: str, has_bfloat16: bool) -> list[str]:
         return [BASELINE, *PEERS, "auto", "auto-xla"]
     if model == LONG_MODEL:
         return [BASELINE, *(("keras", "auto", "no-attention") if has_bfloat16 else ())]
+    if model in AWKWARD_MODELS:
+        return [BASELINE, "auto", "unchecked"]
     if model == SMALL_MODEL:
         return [BASELINE, "auto", *(() if has_bfloat16 else ("auto-target",))]
-    return [BASELINE, *PEERS[:-1], "auto", "fused-adam" if has_bfloat16 else "bf16"]
+    return [BASELINE, *PEERS[:-1], "auto", *(("fused-adam", "unchecked") if has_bfloat16 else ("bf16",))]
