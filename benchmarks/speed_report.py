@@ -173,7 +173,7 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool, family: str) -> I
         ),
         *(
             row(
-                f"{task}: auto over float32",
+                f"never slower: {task} under auto over float32",
                 functools.partial(speedup, task=task, variant="auto"),
                 f"each {LEAST_SPEED}",
                 lambda _, each: min(each) >= LEAST_SPEED,

@@ -75,7 +75,7 @@ class RewrittenFunction(NamedTuple):
 
 
 @contextlib.contextmanager
-def _without_cycle_collection() -> Iterator[None]:
+def without_cycle_collection() -> Iterator[None]:
     """The view is many linked objects and no garbage; scanning it again and again is wasted time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -86,7 +86,7 @@ def _without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_without_cycle_collection()
+@without_cycle_collection()
 def rewrite_graph(
     graph_def: GraphDef,
     options: Options,
@@ -111,7 +111,7 @@ def rewrite_graph(
     return Rewritten(_linked(main, graph_def), plan)
 
 
-@_without_cycle_collection()
+@without_cycle_collection()
 def rewrite_function(
     function: FunctionDef,
     library: Iterable[FunctionDef],
@@ -136,7 +136,7 @@ def rewrite_function(
     return RewrittenFunction(function, linked.clones, plan)
 
 
-@_without_cycle_collection()
+@without_cycle_collection()
 def apply_plan(graph_def: GraphDef, plan: Plan) -> GraphDef:
     """Does again what the pass did when it made the plan. Returns `graph_def` itself if that was nothing."""
     if not plan.calls:

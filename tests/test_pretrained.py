@@ -1,4 +1,4 @@
-"""Pretrained models from huggingface.co. These need requirements/examples.txt, and download 600 MB once."""
+"""Pretrained models from huggingface.co. These need requirements/examples.txt, and download 900 MB once."""
 
 import re
 
@@ -34,3 +34,23 @@ def test_distilgpt2_generates_text():
     plain, mixed, lowered = run_script(script).stdout.splitlines()[-3:]
     assert "Wednesday, Thursday," in plain and "Wednesday, Thursday," in mixed
     assert float(lowered) > 0.95
+
+
+def test_flan_t5_generates_the_same_texts_in_float16():
+    """Its feed-forward layers overflow, which only data shows."""
+    script = """
+        import tensorflow as tf, transformers, castwise
+
+        name = "google/flan-t5-small"
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.TFAutoModelForSeq2SeqLM.from_pretrained(name)
+        prompts = ["translate English to German: How old are you?", "Write a sentence about a dog."]
+        prompts = tokenizer(prompts, return_tensors="tf", padding=True)
+        for mode in ("force_fp32", "allow_mix_precision"):
+            castwise.enable(mode)
+            generate = tf.function(model.generate)
+            print(tokenizer.batch_decode(generate(**prompts, max_new_tokens=8), skip_special_tokens=True))
+        print(castwise.plans()[-1].flops_lowered)
+    """
+    plain, mixed, lowered = run_script(script, timeout=400).stdout.splitlines()[-3:]
+    assert "Wie" in plain and mixed == plain and float(lowered) >= 0.9, (plain, mixed, lowered)

@@ -7,6 +7,7 @@ variables as they were, and its caller raises.
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
@@ -120,9 +121,10 @@ class Reporting:
         ]
         return self._added(nodes, like, f"{call}:{len(results)}", "undoing")
 
-    def _reporting(self, name: str, in_loop: bool = False, is_condition: bool = False) -> str:
+    def _reporting(self, name: str, loop_test: str | None = None) -> str:
         """The function with the number as a result. A loop's functions also get the number so far."""
         like, build = copy.deepcopy(self._library[name]), self._builder(name)
+        in_loop, is_condition = loop_test is not None, name == loop_test
         numbers = []
         if in_loop:
             numbers.append(build.add(functions.argument(_NUMBER, DT_INT32, len(like.signature.input_arg))))
@@ -141,9 +143,7 @@ class Reporting:
                 loop = build.edit(node.name)
                 loop.input.insert(len(node.inputs), build.constant(0, DT_INT32))
                 test = loop.attr["cond"].func.name
-                numbers.append(
-                    self._widen(loop, node, lambda f, test=test: self._reporting(f, True, f == test))
-                )
+                numbers.append(self._widen(loop, node, functools.partial(self._reporting, loop_test=test)))
             elif (node.op in functions.CALLS or node.op in self._library) and self._has_tests(callees):
                 numbers.append(self._widen(build.edit(node.name), node, self._reporting))
         number = build.constant(0, DT_INT32)

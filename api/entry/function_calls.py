@@ -81,7 +81,8 @@ class _Function:
             return verifier.call(checked, size)
         finally:
             checked.close()
-            self._graph().castwise_findings = verifier.findings
+            graph: Any = self._graph()
+            graph.castwise_findings = verifier.findings
 
     def _verifier(self, process: Options | None) -> Verifier | None:
         for setting, verifier in self._verifiers:
@@ -145,7 +146,7 @@ class _FunctionCall(Call):
     def next_element(self, node: Node, iterator: Any) -> effects.Values | None:
         return self._peek.element_of(iterator) if self._peek else None
 
-    def values(self, program: Program, needed: Container[Tensor]) -> contextlib.nullcontext:
+    def values(self, program: Program, needed: Container[object]) -> contextlib.nullcontext:
         return contextlib.nullcontext(self._given(program))
 
     def _given(self, program: Program) -> dict[Tensor, Any]:

@@ -142,7 +142,7 @@ class _SessionRun(Call):
         return Prefix(program, self._signature.targets).tensors
 
     @contextlib.contextmanager
-    def values(self, program: Program, needed: Container[Tensor]) -> Iterator[dict[Tensor, Any]]:
+    def values(self, program: Program, needed: Container[object]) -> Iterator[dict[Tensor, Any]]:
         known = self._fed()
         names = {
             tensor: self._source_of(tensor)

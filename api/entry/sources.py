@@ -283,9 +283,10 @@ class Source:
         library = dict(current)
         done: dict[Source, _Derived] = {}
         self.derive(library, purpose, done)
-        for name, function in library.items() if edit else ():
-            library[name] = copy.deepcopy(function)
-            edit(library[name])
+        if edit:
+            library = copy.deepcopy(library)
+            for function in library.values():
+                edit(function)
         passes = [planned for derived in done.values() for planned in derived.passes]
         reporting = Reporting(library, self.name) if _has_checks(passes) else None
         new = linking.renamed_where_changed(self.name, library, current)

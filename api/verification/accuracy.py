@@ -3,6 +3,9 @@
 A deep untrained network magnifies any noise, so comparing whole steps would condemn healthy ones. Each matrix
 op is therefore judged alone, on float32's inputs. That cannot see harm that is done later, so results, loops
 and subtractions that cancel are also compared after a second run, which has the plan's roundings.
+
+Training often passes through a phase in which the hidden values of all examples are nearly alike. Once a step
+has passed its first check, and while its inputs do, that is a fault only if the second run shows harm.
 """
 
 from __future__ import annotations
@@ -44,7 +47,7 @@ class Outcome(NamedTuple):
     result_error: float | None
     # How many of the lowered matrix ops of the forward pass ran, and how many there are.
     reached: int
-    count: int
+    total: int
     is_conclusive: bool
 
 
@@ -57,10 +60,11 @@ class Sites:
             node for node in flow.body if node in program.backward.ops or naming.differentiated(node.name)
         }
         self.forward = [node for node in lowered if node not in backward and node.op in opinfo.ALLOW]
+        self.reading_raw_inputs = program.roles.reading_raw_inputs()
         noisy = set(reachable(_outputs(self.forward), flow.results))
         after_gradients = Dependencies(program).after(backward) if backward else set()
         writes = [node for node in flow.body if changes_variable(node) or opinfo.info(node.op).writes]
-        is_training = not after_gradients.isdisjoint(writes)
+        is_training = self.is_training = not after_gradients.isdisjoint(writes)
         self.writes = [node for node in writes if changes_variable(node) and node not in after_gradients]
         before_matrix_ops = set(reachable(_outputs(flow.nodes(opinfo.ALLOW)), flow.sources))
 
@@ -117,13 +121,16 @@ class Inspection:
         )
         self._kept: dict[Node, Kept] = {}
 
-    def run(self, lowered: Lowered, compares_results: bool) -> Outcome:
-        """The results are compared if that is asked for, or if the first run gives a reason to."""
+    def run(self, lowered: Lowered, is_first: bool) -> Outcome:
+        """After the first check, the second run is made only if the first gives a reason to."""
         sites = self._sites
         watched = sites.differences | sites.results | sites.loop_results
         reference = Reference(self._slice, self._effects(), lowered, watched, self._program.roles)
         reference.run(self._program.roots[-1], self._given)
-        self._judge_alone(reference, lowered)
+        lossy = [n for n, error in reference.errors.items() if error > _OP_TOLERANCE and lowered[n].is_open]
+        is_phase = sites.is_training and not is_first and sites.reading_raw_inputs.isdisjoint(lossy)
+        doubted = lossy if is_phase else []
+        self._judge_alone(reference, lowered, [] if is_phase else lossy)
         forward = [node for node in sites.forward if node in lowered]
         lowered = sites.without(self._kept, lowered)
         bits = min((precision.SIGNIFICANT_BITS[lowering.dtype] for lowering in lowered.values()), default=0)
@@ -131,11 +138,14 @@ class Inspection:
         cancelling = [t for t, factor in reference.cancellations.items() if factor > 2 ** (bits - _BITS_LEFT)]
         limits = {**dict.fromkeys(cancelling, _DIFFERENCE_TOLERANCE), **limits}
         is_recurrent = any(reference.counts[node] >= _RECURRENT for node in reference.errors)
-        is_compared = lowered and limits and (compares_results or cancelling or is_recurrent)
+        is_compared = lowered and limits and (is_first or doubted or cancelling or is_recurrent)
         errors = self._judge_together(reference, lowered, limits) if is_compared else {}
         return Outcome(
             list(self._kept.values()),
-            max((error for node, error in reference.errors.items() if node not in self._kept), default=0.0),
+            max(
+                map(reference.errors.__getitem__, reference.errors.keys() - {*self._kept, *doubted}),
+                default=0,
+            ),
             max((errors[tensor] for tensor in sites.results if tensor in errors), default=None),
             len(reference.errors),
             len(forward),
@@ -145,7 +155,7 @@ class Inspection:
     def _keep(self, node: Node, reason: str, detail: str) -> None:
         self._kept.setdefault(node, Kept(naming.as_written(node.name), reason, detail))
 
-    def _judge_alone(self, reference: Reference, lowered: Lowered) -> None:
+    def _judge_alone(self, reference: Reference, lowered: Lowered, lossy: list[Node]) -> None:
         def keep_if_too_large(nodes: Iterable[Node]) -> None:
             for node in nodes:
                 peak = reference.peaks.get(node, 0)
@@ -155,15 +165,15 @@ class Inspection:
                     )
 
         keep_if_too_large(reference.errors)
-        for node, error in reference.errors.items():
-            if error > _OP_TOLERANCE and lowered[node].is_open:
-                detail = f"in {lowered[node].dtype} its error is {percent(error)} of its result's spread"
-                self._keep(node, "on your data, it loses too much in 16 bits", detail)
+        for node in lossy:
+            error = percent(reference.errors[node])
+            detail = f"in {lowered[node].dtype} its error is {error} of its result's spread"
+            self._keep(node, "on your data, it loses too much in 16 bits", detail)
         keep_if_too_large(
             n for n in self._sites.without(self._kept, lowered) if n not in self._sites.backward
         )
         unreached = [node for node in self._sites.forward if node in lowered and node not in reference.errors]
-        for node in self._program.roles.reading_raw_inputs().intersection(unreached) if unreached else ():
+        for node in filter(self._sites.reading_raw_inputs.__contains__, unreached):
             if lowered[node].is_open and lowered[node].is_automatic:
                 self._keep(node, RAW_INPUTS, "")
 
@@ -186,7 +196,7 @@ class Inspection:
         suspects = [
             node for node in reversed(list(reference.errors)) if node in before and lowered[node].is_open
         ]
-        suspects.sort(key=lambda node: -reference.counts[node])
+        suspects.sort(key=lambda node: (reference.errors[node] <= _OP_TOLERANCE, -reference.counts[node]))
         count = 0
         while count < len(suspects) and failing(errors):
             count = min(2 * count or 1, len(suspects))

@@ -56,7 +56,7 @@ class Call(abc.ABC):
         return ()
 
     @abc.abstractmethod
-    def values(self, program: Program, needed: Container[Tensor]) -> ContextManager[dict[Tensor, Any]]:
+    def values(self, program: Program, needed: Container[object]) -> ContextManager[dict[Tensor, Any]]:
         """The inputs of a run, as eager tensors."""
 
     def next_element(self, node: Node, iterator: Any) -> effects.Values | None:

@@ -102,9 +102,8 @@ class Peek:
 
     def has_read(self, node: Node, program: Program) -> bool:
         """Whether the node reads an iterator that a replay can stand in for."""
-        source = program.flow.origin(node.inputs[0]).node if node.op in GETS_NEXT else None
-        is_argument = source and source.op == "_Arg" and program.flow.body[source] is program.roots[-1]
-        return bool(is_argument and id(list(self._arguments.values())[source.attr("index").i]) in self._taken)
+        given = dict(zip(program.roots[-1].arguments(), self._arguments.values()))
+        return node.op in GETS_NEXT and id(given.get(program.flow.origin(node.inputs[0]))) in self._taken
 
     def handing_back(self, arguments: Iterable[Any]) -> list[Any]:
         """The arguments for the real call."""

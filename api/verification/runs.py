@@ -138,8 +138,9 @@ class Rounded(_Counting):
             results = super().compute(node, inputs)
         else:
             results = super().compute(node, _rounded_inputs(node, inputs, lowering.dtype))
-            for tensor in node.results() if results and lowering.rounds_result else ():
-                results[tensor.port] = samples.rounded(results[tensor.port], lowering.dtype)
+            if results and lowering.rounds_result:
+                for tensor in node.results():
+                    results[tensor.port] = samples.rounded(results[tensor.port], lowering.dtype)
         made = next(self._choices[node], None) if results and node in self._choices else None
         if results and made:
             keeps_own = [tensor.slot.lowerable and not is_random(node) for tensor in node.outputs]

@@ -61,10 +61,10 @@ class Dependencies:
         elif not self.callees(part) and part.op != "IdentityN":
             yield from part.inputs
 
-    def after(self, nodes: Iterable[Node]) -> set[Part]:
+    def after(self, nodes: Iterable[Part]) -> set[Part]:
         """All that depends on these, if only through a branch's predicate."""
-        dependents = collections.defaultdict(list)
-        for part in (part for node in self._body for part in (node, *node.outputs)):
+        dependents: dict[Part, list[Part]] = collections.defaultdict(list)
+        for part in (*self._body, *(tensor for node in self._body for tensor in node.outputs)):
             for needed in self.of(part):
                 dependents[needed].append(part)
         return set(reachable(nodes, dependents.__getitem__))

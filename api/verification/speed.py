@@ -22,12 +22,11 @@ from castwise.graph_rewrite.survey import Lowering
 # A candidate must be this much faster, so that noise does not choose.
 MARGIN = 1.02
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 60
-# An op goes back to float32 if it is this much slower, and loses this share of all matrix ops' time.
+# Ops go back to float32 if each is this much slower, and together they lose this share of all ops' time.
 _SLOWER, _SIGNIFICANT = 1.15, 0.03
 # Larger ops are timed at these sizes, which takes less time and memory.
 _LONGEST_AXIS, _LARGEST_BATCH = 512, 4
-# The plan is not in doubt if its matrix ops gain this many times what casting all their tensors would take.
-_CLEAR_GAIN = 1.0
+_ROUNDS_FOR_BAD_NEWS, _SECONDS_FOR_AN_OP = 6, 0.2
 
 Sizes = Tuple[int, ...]
 
@@ -38,11 +37,12 @@ class MatrixTimes(NamedTuple):
     slow: list[Kept]
     mixed: float
     float32: float
+    # Whether they gain less than casting all their tensors would take.
     is_in_doubt: bool
 
 
 def time_matrix_ops(program: Program, lowered: Mapping[Node, Lowering]) -> MatrixTimes:
-    runs, times = program.runs(), {}
+    runs, times, casts = program.runs(), {}, {}
     for node, lowering in lowered.items():
         if lowering.is_timed and lowering.pays and node.op in opinfo.ALLOW:
             body = program.flow.body[node]
@@ -50,21 +50,22 @@ def time_matrix_ops(program: Program, lowered: Mapping[Node, Lowering]) -> Matri
             if once is None:
                 return MatrixTimes([], 0, 0, True)
             times[node] = tuple(seconds * node.runs * runs[body] for seconds in once)
+            casts[node] = local_cpu().costs.cast(sizes.traffic(node)) / 1e6 * node.runs * runs[body]
     float32 = sum(wide for wide, _ in times.values())
     slow = {
         node: f"it takes {narrow / wide:.1f} times as long"
         for node, (wide, narrow) in times.items()
-        if narrow > _SLOWER * wide and narrow - wide > _SIGNIFICANT * float32
+        if narrow > _SLOWER * wide + casts[node]
     }
+    if sum(times[node][1] - times[node][0] for node in slow) < _SIGNIFICANT * float32:
+        slow = {}
     mixed = sum(wide if node in slow else narrow for node, (wide, narrow) in times.items())
     rest = [node for node in times if node not in slow]
-    casts = (
-        sum(local_cpu().costs.cast(sizes.traffic(n)) * n.runs * runs[program.flow.body[n]] for n in rest)
-        / 1e6
-    )
     reason = "at your sizes, it is slower in 16 bits"
     kept = [Kept(naming.as_written(node.name), reason, detail, True) for node, detail in slow.items()]
-    return MatrixTimes(kept, mixed, float32, bool(rest) and float32 - mixed < _CLEAR_GAIN * casts)
+    return MatrixTimes(
+        kept, mixed, float32, bool(rest) and float32 - mixed < sum(map(casts.__getitem__, rest))
+    )
 
 
 def _seconds(node: Node, dtype: str) -> tuple[float, float] | None:
@@ -119,13 +120,17 @@ def _measured(
 
     try:
         sides = prepared(precision.FLOAT32), prepared(dtype)
+        wide: list[float] = []
+        narrow: list[float] = []
         # The first run prepares the kernel. The machine may be busy, so bad news has to be confirmed.
-        rounds = [[side() for side in sides] for _ in range(2)]
-        while len(rounds) < 6 and min(narrow for _, narrow in rounds) > min(wide for wide, _ in rounds):
-            rounds.append([side() for side in sides])
+        while len(wide) < (2 if not wide or min(narrow) < min(wide) else _ROUNDS_FOR_BAD_NEWS):
+            wide.append(sides[0]())
+            narrow.append(sides[1]())
+            if min(wide) * len(wide) > _SECONDS_FOR_AN_OP:
+                break
     except tf.errors.OpError:
         return None
-    return min(wide for wide, _ in rounds), min(narrow for _, narrow in rounds)
+    return min(wide), min(narrow)
 
 
 def timed(action: Callable[[], Any]) -> Callable[[], float]:

@@ -18,7 +18,7 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 from castwise.base import notices
 from castwise.base.amounts import percent
 from castwise.base.tf import eager_ops
-from castwise.graph_rewrite import bridge, history
+from castwise.graph_rewrite import bridge, history, pipeline
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import naming, opinfo, sizes
 from castwise.graph_rewrite.graph.precision import FLOAT32
@@ -32,8 +32,8 @@ from .calls import Call, InputError, Shapes
 from .effects import Effects, Kernels
 from .slicing import Slice
 
-# The calls 1, 3, 9 and so on are checked, until they are this far apart.
-_GROWTH, _LONGEST_INTERVAL = 3, 10_000
+# The calls 1, 5, 25 and so on are checked, until they are this far apart.
+_GROWTH, _LONGEST_INTERVAL = 5, 10_000
 # While all examples are alike, so many calls in a row are checked.
 _PATIENCE = 8
 # Inputs that are this many times larger or smaller count as much different.
@@ -124,7 +124,7 @@ class Verifier:
     def _check(self, call: Call, size: int) -> None:
         self._checks += 1
         try:
-            with eager_ops.eagerly():
+            with eager_ops.eagerly(), pipeline.without_cycle_collection():
                 findings = self._measured(call, self.findings) if self.findings else None
         except InputError as error:
             # The call would have raised this, and has not run.
@@ -297,9 +297,9 @@ class Verifier:
             outcome.result_error is not None
         )
         parts += [f"{self._speed[0]} at {self._speed[1]:.2f} times float32's speed"] if self._speed else []
-        unreached = outcome.count - outcome.reached
+        unreached = outcome.total - outcome.reached
         parts += [
-            f"{unreached} of {outcome.count} lowered matrix ops are unchecked, since no trial reached them"
+            f"{unreached} of {outcome.total} lowered matrix ops are unchecked, since no trial reached them"
         ] * (unreached > 0)
         measured = f"Checked on call {self._calls}: {'; '.join(parts) or 'nothing is left to check'}."
         return dataclasses.replace(

@@ -1,4 +1,4 @@
-"""Where oneDNN's bfloat16 kernels are switched off, missing, broken or far slower than float32."""
+"""Where oneDNN's bfloat16 kernels are switched off, missing, broken or tens of times slower than float32."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ WITHOUT_BFLOAT16 = (
 WITHOUT_AMX = ("AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX10_1_512", "AVX10_2", "AVX10_2_512")
 # On few channels, the depthwise kernel never returns for a wider filter.
 _WIDEST_DEPTHWISE_FILTER = 14
-# The gradient of a larger depthwise filter falls to a generic kernel, at two to three times float32's time.
-_LARGEST_DEPTHWISE_GRADIENT = 3
 # Groups that do not fill a vector fall to a reference kernel, at some fifty times float32's time.
 _CHANNELS_PER_VECTOR = 16
 
@@ -45,8 +43,6 @@ def lacks_good_kernel(node: Node) -> bool:
             return depth % _CHANNELS_PER_VECTOR != 0
     if window[-1] > _WIDEST_DEPTHWISE_FILTER:
         return True
-    if to_filter:
-        return max(window) > _LARGEST_DEPTHWISE_GRADIENT
     # A reference kernel again, at ten to sixty times float32's time.
     return to_input and max(node.attr("strides").list.i, default=1) > 1
 

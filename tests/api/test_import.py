@@ -33,7 +33,7 @@ def test_a_hand_written_entry_works_in_any_order_of_imports(imports):
 
 
 @pytest.mark.slow
-def test_importing_after_tensorflow_registers_the_optimizer_and_replaces_no_function():
+def test_importing_after_tensorflow_registers_the_optimizer_and_replaces_only_the_opening_of_sessions():
     script = """
         import sys, types
         import tensorflow as tf
@@ -49,9 +49,8 @@ def test_importing_after_tensorflow_registers_the_optimizer_and_replaces_no_func
         ]
         import castwise
         replaced = [(owner, name) for owner, name, value in stock if vars(owner)[name] is not value]
-        assert len(stock) > 10000 and not replaced, replaced
-        from castwise.base.tf import patches
-        assert not patches._installed
+        assert len(stock) > 10000
+        assert {(owner.__name__, name) for owner, name in replaced} == {("BaseSession", "__init__")}, replaced
     """
     assert "could not join" not in run_script(textwrap.dedent(script) + HAND_WRITTEN).stderr
 

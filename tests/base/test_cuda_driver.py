@@ -53,7 +53,7 @@ def test_auto_lowers_a_function_on_1_15(driver, monkeypatch):
     monkeypatch.setattr(gpus, "visible", lambda: [types.SimpleNamespace(name="/physical_device:GPU:1")])
     with tf.Graph().as_default() as graph:
         inputs = [v1.placeholder(tf.float32, [2048, 2048]) for _ in range(3)]
-        castwise.function(lambda x, first, last: tf.nn.relu(x @ first) @ last)(*inputs)
+        castwise.function(lambda x, first, last: tf.nn.relu(x @ first) @ last, verify=False)(*inputs)
     nodes = [node for function in graph.as_graph_def().library.function for node in function.node_def]
     assert [tf.as_dtype(node.attr["T"].type) for node in nodes if node.op == "MatMul"] == [
         tf.float16,

@@ -13,7 +13,7 @@ SCRIPT = """
     import contextlib, json, sys
     import keras, tensorflow as tf, transformer_workloads, workloads, castwise
 
-    castwise.enable("auto", target="cpu-bf16")
+    castwise.enable("auto", target="cpu-bf16", verify=False)
     for name in sys.argv[1:]:
         if name in workloads.BY_NAME:
             model, inputs, labels = workloads.BY_NAME[name]()

@@ -467,7 +467,6 @@ def test_a_keras_file_needs_a_later_keras(tmp_path, capsys):
 
 
 @needs_tf2
-@needs_tf2
 @pytest.mark.parametrize(("offset", "dtype"), [(None, "float32"), (0, "bfloat16"), (40, "float32")])
 def test_auto_lowers_a_product_of_raw_inputs_only_if_data_shows_it_to_be_safe(
     offset, dtype, tmp_path, capsys
@@ -490,6 +489,7 @@ def test_a_float16_model_raises_on_an_overflow_unless_data_has_shown_it(tmp_path
     assert error(logits(tmp_path / "seen.pb", X * 1e6), logits(source, X * 1e6)) < 0.01
 
 
+@needs_tf2
 def test_input_shapes_decide_what_pays(tmp_path, capsys):
     source = frozen(tmp_path / "in.pb")
     options = ("--target", "cpu-bf16", "--verify", "off")

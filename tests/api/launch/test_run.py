@@ -49,7 +49,8 @@ def test_the_example_trains_in_float16_and_the_report_is_of_its_step(tmp_path):
     assert float(re.search(r"test accuracy (\S+)", done.stdout)[1]) > 0.75
     # float32 would not overflow at the example's first scale.
     assert int(re.findall(r"(\d+) steps skipped", done.stdout)[-1]) > 10
-    assert "2 of 2 matrix ops" in done.stderr.partition("at exit")[2]
+    summary = done.stderr.partition("at exit")[2]
+    assert "2 of 2 matrix ops" in summary and "off float32" in summary
     assert [op.dtype for op in castwise.Plan.load(report).matrix_ops] == ["float16"] * 2
 
 

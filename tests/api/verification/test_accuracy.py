@@ -67,8 +67,30 @@ def test_a_call_that_passes_gives_the_lowered_result(entry, caplog):
 @entries("session", "enable", "function", "function compiled")
 def test_data_that_drifts_is_caught_by_a_later_check(entry):
     with runner(entry, network, BF16) as run:
-        errors = [error(run(data), expected(data)) for data in [PLAIN] * 4 + [OFFSET] * 6]
-    assert errors[4] > 0.1 and max(errors[:4] + errors[8:]) < 0.02
+        errors = [error(run(data), expected(data)) for data in [PLAIN] * 6 + [OFFSET] * 24]
+    assert errors[6] > 0.1 and max(errors[:6] + errors[24:]) < 0.02
+
+
+@needs_tf2
+@pytest.mark.parametrize(
+    ("drift", "is_normalised", "kept"),
+    [("hidden", False, []), ("hidden", True, ["first", "second"]), ("data", False, ["first", "second"])],
+)
+def test_in_training_hidden_values_that_become_alike_count_where_they_do_harm(drift, is_normalised, kept):
+    first, second, bias = tf.Variable(WEIGHTS[0]), tf.Variable(WEIGHTS[1]), tf.Variable(0.0)
+
+    def step(x):
+        y = tf.matmul(tf.nn.leaky_relu(tf.matmul(x, first, name="first") + bias), second, name="second")
+        loss = tf.reduce_mean(tf.square(y - tf.reduce_mean(y, 0) if is_normalised else y))
+        second.assign_sub(1e-9 * tf.gradients(loss, second)[0])
+        return loss
+
+    with runner("function", step, BF16) as run:
+        run(PLAIN)
+        bias.assign(1000.0 * (drift == "hidden"))
+        for _ in range(5):
+            run(OFFSET if drift == "data" else PLAIN)
+    assert [name for name, dtype in types().items() if dtype == "float32"] == kept
 
 
 @entries("session", "enable")

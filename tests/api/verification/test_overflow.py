@@ -20,7 +20,7 @@ def in_control_flow(x):
 
 @EVERY_WAY
 @pytest.mark.parametrize("build", [network, in_control_flow])
-@pytest.mark.parametrize("healthy_calls", [0, 4])
+@pytest.mark.parametrize("healthy_calls", [0, 5])
 def test_a_call_without_effects_is_cured(entry, build, healthy_calls):
     with runner(entry, build, FP16) as run:
         for data in [PLAIN] * healthy_calls + [LARGE] * 2:
@@ -33,13 +33,14 @@ def test_a_training_step_is_cured_or_names_the_op_and_leaves_the_weights(entry):
 
     def step(x):
         weights[:] = weights or [tf.Variable(matrix) for matrix in WEIGHTS]
-        before = tf.identity(weights[2])
+        # The value of a reference variable is no copy.
+        before = -weights[2]
         gradient = tf.gradients(tf.reduce_mean(network(x, weights) ** 2), weights[2])[0]
         with tf.control_dependencies([before]):
-            return before, tf.identity(weights[2].assign_sub(0.1 * gradient))
+            return before, -weights[2].assign_sub(0.1 * gradient)
 
     with runner(entry, step, FP16) as run:
-        latest = [run(PLAIN) for _ in range(4)][-1][1]
+        latest = [run(PLAIN) for _ in range(6)][-1][1]
         if entry != "function compiled":
             with pytest.raises(
                 tf.errors.InvalidArgumentError, match=r"first \(MatMul\) gives inf or NaN in float16"
@@ -59,7 +60,7 @@ def test_a_rewritten_graph_raises_unless_the_check_is_off():
     with tf.Graph().as_default() as graph:
         y = network(v1.placeholder(tf.float32, PLAIN.shape, name="x"))
     guarded, bare = (castwise.rewrite(graph.as_graph_def(), [y], FP16, verify=on) for on in (None, False))
-    assert castwise.apply_plan(graph.as_graph_def(), guarded.plan) == guarded.graph_def
+    assert str(castwise.apply_plan(graph.as_graph_def(), guarded.plan)) == str(guarded.graph_def)
     with pytest.raises(tf.errors.InvalidArgumentError, match="first"):
         graphs.run_graph_def(guarded.graph_def, y.name, {"x:0": LARGE})
     assert not error(graphs.run_graph_def(bare.graph_def, y.name, {"x:0": LARGE}), expected(LARGE)) < 0.5

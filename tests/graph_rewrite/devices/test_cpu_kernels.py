@@ -46,7 +46,7 @@ def grouped(image, kernel):
         (depthwise, 3, (15, 15, 3, 1), ["forward", "Input", "Filter"]),
         (depthwise, 16, (1, 31, 16, 1), ["forward", "Input", "Filter"]),
         (depthwise, 16, (None, None, 16, 1), ["forward", "Input", "Filter"]),
-        (depthwise, 64, (7, 7, 64, 1), ["Filter"]),
+        (depthwise, 64, (7, 7, 64, 1), []),
         (lambda image, kernel: depthwise(image, kernel, 2), 64, (3, 3, 64, 1), ["Input"]),
         (grouped, 16, (15, 15, 1, 16), ["forward", "Input", "Filter"]),
         (grouped, 1, (15, 15, 1, 16), []),

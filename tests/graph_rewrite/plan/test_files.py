@@ -96,7 +96,7 @@ def test_the_text_leads_with_the_largest_float32_ops_and_each_rule_lowers_its_ow
     def plan(**options):
         return castwise.rewrite(graph.as_graph_def(), None, "allow_mix_precision", **options).plan
 
-    lines = str(plan()).splitlines()[3:9]
+    lines = str(plan()).splitlines()[4:10]
     assert lines[0].startswith("  50.0%  MatMul: a value is too large") and lines[2].startswith(
         "  30.0%  inner/"
     )
