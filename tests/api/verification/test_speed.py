@@ -96,7 +96,7 @@ def test_the_plan_follows_the_sizes_of_the_calls(entry):
         assert is_rounded(2) and is_rounded(1024)
 
 
-def test_keras_is_planned_for_the_batches_of_its_iterator(monkeypatch):
+def test_keras_is_planned_for_its_batches_and_the_last_plan_is_not_that_of_the_short_one(monkeypatch):
     monkeypatch.setattr(speed, "_seconds", lambda node, dtype: (1.0, 0.5))
     castwise.enable("auto")
     layers = [tf.keras.layers.Dense(size[1], "relu", name=name) for name, size in SIZES.items()]
