@@ -1,19 +1,14 @@
-"""Analyses a float32 program and says which of its ops a setting would lower. It rewrites nothing."""
+"""Says which ops of an analysed float32 program a setting would lower. It rewrites nothing."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Iterable, Iterator, NamedTuple
 
-from tensorflow.core.framework.function_pb2 import FunctionDef
-
 from castwise.base.tf import internals
-from castwise.base.tf.tapes import UNTAPED, Taped
 
 from .analysis.program import Program
-from .analysis.shapes.inputs import Inputs
 from .devices.device import Machine
-from .graph.body import Body
 from .graph.scopes import Scopes
 from .options.checked import Options
 from .options.findings import Findings
@@ -41,12 +36,6 @@ class Lowering(NamedTuple):
 def is_checked(options: Options) -> bool:
     """Whether the setting may lower an op that the run-time check has a say in."""
     return options.verifies and bool(options.dtype_on(Machine(options.target).device()))
-
-
-def analyse(main: Body, library: Iterable[FunctionDef], inputs: Inputs, taped: Taped = UNTAPED) -> Program:
-    program = Program(library, inputs, call_site=lambda body, call: body.keeps(call))
-    program.analyse(main, taped)
-    return program
 
 
 def decide(program: Program, options: Options, findings: Findings) -> tuple[list[Decision], list[Edit]]:

@@ -16,8 +16,8 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_STRING
 
 from castwise.base.tf import tracing
-from castwise.graph_rewrite import pipeline, survey
-from castwise.graph_rewrite.analysis.shapes.inputs import Inputs
+from castwise.graph_rewrite import pipeline
+from castwise.graph_rewrite.analysis.outline import Outline
 from castwise.graph_rewrite.graph import functions
 from castwise.graph_rewrite.graph.view import Graph, Node
 from castwise.graph_rewrite.rewrite.builder import Builder
@@ -97,7 +97,7 @@ class Reporting:
         """A function that calls this one, and puts its variables back if a test fails."""
         function = self._library[name]
         body = pipeline.body_of(function, self._signatures)
-        written = effects.written_variables(survey.analyse(body, self._library.values(), Inputs()))
+        written = effects.written_variables(Outline(body, self._library.values()))
         arguments, results = body.arguments(), body.results()
         build = Builder(Graph([tensor.node.proto for tensor in arguments], self._signatures))
         handles = [tensor for tensor in arguments if tensor in written]

@@ -16,6 +16,7 @@ from castwise.base.tf.definitions import Traced
 from castwise.entry import precedence, session, sources
 from castwise.entry.sources import Run, Source
 from castwise.graph_rewrite import bridge, history, pipeline, survey
+from castwise.graph_rewrite.analysis.outline import Outline
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import linking, opinfo, sizes
 from castwise.graph_rewrite.graph.view import Node, Tensor
@@ -118,13 +119,13 @@ class _FunctionCall(Call):
             for index in self._function.open_arguments
         }
 
-    def analyse(self, findings: Findings) -> Program | None:
+    def outline(self) -> Outline | None:
         if tracing.may_run_elsewhere():
             return None
         name, library = self._source.name, self._source.in_float32()
         signatures = {name: function.signature for name, function in library.items()}
         main = pipeline.body_of(library[name], signatures, self._source.shapes)
-        return survey.analyse(main, library.values(), Options(findings=findings).sizes(name), tapes.of(name))
+        return Outline(main, library.values(), tapes.of(name))
 
     def decide(self, program: Program, findings: Findings) -> Iterator[Decided]:
         for name, options, plan in self._source.passes(findings):

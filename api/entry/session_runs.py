@@ -16,8 +16,9 @@ from castwise.base.tf import eager_ops, gpus, sessions
 from castwise.base.tf.sessions import Run, Signature
 from castwise.entry import session
 from castwise.graph_rewrite import bridge, survey
+from castwise.graph_rewrite.analysis.outline import Outline
 from castwise.graph_rewrite.analysis.program import Program
-from castwise.graph_rewrite.graph import graph_state, opinfo
+from castwise.graph_rewrite.graph import graph_state, naming, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor, node_name
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.options.findings import Findings
@@ -107,8 +108,8 @@ class _SessionRun(Call):
             for name in (feeds[index], stand_ins[index])
         }
 
-    def analyse(self, findings: Findings) -> Program:
-        return self._subgraph.analysed(findings)
+    def outline(self) -> Outline:
+        return self._subgraph.outline()
 
     def decide(self, program: Program, findings: Findings) -> Iterator[Decided]:
         return ((options, *survey.decide(program, options, findings)) for options in self._owner.settings())
@@ -123,7 +124,7 @@ class _SessionRun(Call):
                 self._taken = dict(zip(names, self._fetched(names)))
             except tf.errors.OpError as error:
                 raise InputError(error) from None
-        return calls.open_shapes(tensors, [np.shape(self._taken[name]) for name in names])
+        return {naming.as_written(tensor.name): np.shape(self._taken[_name(tensor)]) for tensor in tensors}
 
     def _fetched(self, names: Sequence[str]) -> list[Any]:
         feeds = (*self._signature.feeds, *self._taken)

@@ -8,8 +8,9 @@ from typing import Any, Callable, Container, ContextManager, Dict, Iterable, Ite
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.graph_rewrite import survey
+from castwise.graph_rewrite.analysis.outline import Outline
 from castwise.graph_rewrite.analysis.program import Program
-from castwise.graph_rewrite.graph import functions, naming, opinfo
+from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.options.findings import Findings
@@ -40,7 +41,7 @@ class Call(abc.ABC):
         """Those of the arguments or feeds whose sizes the graph leaves open."""
 
     @abc.abstractmethod
-    def analyse(self, findings: Findings) -> Program | None:
+    def outline(self) -> Outline | None:
         """The float32 program. None if this call cannot be checked."""
 
     @abc.abstractmethod
@@ -49,7 +50,7 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def peek(self, program: Program) -> Shapes:
-        """Takes the elements that the call will read first, and returns their open shapes."""
+        """Takes the elements that the call will read first, and returns their shapes."""
 
     def supplied(self, program: Program) -> Container[Tensor]:
         """The tensors that `values` can give, beside the arguments."""
@@ -87,14 +88,6 @@ def lowered_ops(program: Program, decided: Iterable[Decided]) -> dict[Node, surv
         found = {**{key: value for key, value in own.items() if value or options.claims}, **found}
     pairs = ((node, found.get((body.name, node.name))) for node, body in program.flow.body.items())
     return {node: lowering for node, lowering in pairs if lowering}
-
-
-def open_shapes(tensors: Iterable[Tensor], shapes: Iterable[Sequence[int]]) -> Shapes:
-    return {
-        naming.as_written(tensor.name): tuple(shape)
-        for tensor, shape in zip(tensors, shapes)
-        if tensor.shape is None or min(tensor.shape, default=0) < 0
-    }
 
 
 def with_effects(program: Program) -> Iterator[Node]:

@@ -13,11 +13,11 @@ import tensorflow as tf
 
 from castwise.base.tf import eager_ops
 from castwise.graph_rewrite.analysis.program import Program
-from castwise.graph_rewrite.graph import functions, opinfo
+from castwise.graph_rewrite.graph import functions, naming, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
 
-from .calls import InputError, Shapes, open_shapes
+from .calls import InputError, Shapes
 from .effects import GETS_NEXT, Effects, Kernels, Values, changes_variable
 from .interpreter import Interpreter
 from .slicing import Slice
@@ -39,7 +39,7 @@ class _Measuring(Interpreter):
 
     def produced(self, tensor: Tensor, value: Any) -> None:
         if tensor in self._elements:
-            self.shapes.update(open_shapes([tensor], [eager_ops.shape_of(value)]))
+            self.shapes[naming.as_written(tensor.name)] = eager_ops.shape_of(value)
 
 
 class Peek:
@@ -53,7 +53,7 @@ class Peek:
         self._stack.close()
 
     def take(self) -> Shapes:
-        """Returns the open shapes of the elements."""
+        """Returns the shapes of the elements."""
         flow = self._program.flow
         readers = flow.nodes(GETS_NEXT)
         if not readers:

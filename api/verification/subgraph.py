@@ -10,13 +10,11 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import sessions
 from castwise.base.tf.sessions import Signature
-from castwise.graph_rewrite import survey
+from castwise.graph_rewrite.analysis.outline import Outline
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import functions, opinfo, walk
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Node, keep_colocation, producers
-from castwise.graph_rewrite.options.checked import Options
-from castwise.graph_rewrite.options.findings import Findings
 
 from .effects import is_read_only
 
@@ -84,11 +82,11 @@ class Subgraph:
         graph_def.library.function.extend(functions.reachable(graph_def.node, library))
         return graph_def
 
-    def analysed(self, findings: Findings) -> Program:
+    def outline(self) -> Outline:
         graph_def, wanted = self.graph_def(), (*self._signature.fetches, *self._signature.targets)
         signatures = {function.signature.name: function.signature for function in graph_def.library.function}
         main = Body(Graph(graph_def.node, signatures, self.stand_ins, wanted), signatures)
-        return survey.analyse(main, graph_def.library.function, Options(findings=findings).sizes())
+        return Outline(main, graph_def.library.function)
 
 
 class Prefix:

@@ -19,9 +19,11 @@ from castwise.base import notices
 from castwise.base.amounts import percent
 from castwise.base.tf import eager_ops
 from castwise.graph_rewrite import bridge, history, pipeline
+from castwise.graph_rewrite.analysis.outline import Outline
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.graph import naming, opinfo, sizes
 from castwise.graph_rewrite.graph.precision import FLOAT32
+from castwise.graph_rewrite.options.checked import Options
 from castwise.graph_rewrite.options.findings import RAW_INPUTS, Findings, Kept
 from castwise.graph_rewrite.plan import Plan
 from castwise.graph_rewrite.stages import checks
@@ -168,21 +170,22 @@ class Verifier:
     def _measured(self, call: Call, findings: Findings) -> Findings | None:
         given, shapes = findings, call.shapes()
         findings = findings._replace(generation=findings.generation + self._has_run)
-        if self._planned_size is None:
-            findings = findings._replace(shapes=_of_main(shapes))
-        program = self._survey.program if self._survey else call.analyse(findings)
-        if program is None:
-            return None
         if self._has_run and not (self._planned_size or self._is_open()):
             return given
-        peeked = call.peek(program)
-        size = sum(map(sizes.product, (*shapes.values(), *peeked.values())))
+        program = self._survey.program if self._survey else call.outline()
+        if program is None:
+            return None
+        shapes.update(call.peek(program))
+        size = sum(map(sizes.product, shapes.values()))
         is_first, is_resized = self._planned_size is None, self._is_resized(size)
         if is_resized:
             kept = tuple(op for op in findings.kept if not op.is_slow)
-            findings = Findings(kept, _of_main({**shapes, **peeked}), generation=findings.generation)
+            findings = Findings(kept, _of_main(shapes), generation=findings.generation)
             self._planned_size = size
-            program = program if is_first and not peeked else call.analyse(findings) or program
+            program = (self._survey and call.outline()) or program
+        if isinstance(program, Outline):
+            program = program.analysed(Options(findings=findings).sizes())
+        if is_resized:
             findings = findings._replace(shapes=findings.shapes + _of_callees(program))
         paying = self._paying
         if is_resized or self._survey is None:

@@ -62,6 +62,8 @@ class Program:
         self.outputs: list[Tensor] = []
         self.ranges: dict[Body, Ranges] = {}
         self.hints: dict[Body, ShapeHints] = {}
+        # Graphs to use, once each, for the functions of these names.
+        self.parsed: dict[str, Graph] = {}
         self._contents = ListContents()
         self._keep_alternatives = keep_alternatives
         self._prepare = prepare
@@ -156,16 +158,16 @@ class Program:
             self._heights[name] += max([self._height(callee, depth + 1) for callee in callees], default=0)
         return self._heights.get(name, 0)
 
-    def _follow_call(self, body: Body, node: Node) -> dict[str, Body]:
-        """Analyses the functions that `node` calls, and returns them unless one has to stay as it is.
+    def _called_by(self, node: Node) -> list[str]:
+        """Only calls, branches and loops are followed. That leaves tf.data's functions alone."""
+        if node.op in functions.CALLS:
+            return [reference.name for reference in functions.references(node.proto)]
+        return [node.op] if node.op in self.library else []
 
-        Only calls, branches and loops are followed. That leaves tf.data's functions alone.
-        """
-        if node.op in self.library:
-            names = [node.op]
-        elif node.op in functions.CALLS:
-            names = [reference.name for reference in functions.references(node.proto)]
-        else:
+    def _follow_call(self, body: Body, node: Node) -> dict[str, Body]:
+        """Analyses the functions that `node` calls, and returns them unless one has to stay as it is."""
+        names = self._called_by(node)
+        if not names:
             return {}
         passed = functions.arguments_of(node)
         inputs = self.ranges[body].inputs(node)[len(node.inputs) - len(passed) :]
@@ -200,7 +202,9 @@ class Program:
         key = (name, shapes, arguments, hints, compiled, self._call_site(*caller))
         if key not in self._analysed:
             _check_nesting(name, len(self._open))
-            graph = Graph(functions.to_nodes(function, self.signatures), self.signatures)
+            graph = self.parsed.pop(name, None)
+            if graph is None:
+                graph = Graph(functions.to_nodes(function, self.signatures), self.signatures)
             body = Body(graph, self.signatures, function, shapes, caller, len(self._analysed) + 1)
             self._analysed[key] = body
             self._open.append(name)
