@@ -47,22 +47,10 @@ def announce(plan: Plan, supersedes: Plan | None = None) -> None:
     if supersedes:
         replace(supersedes, None)
     with _lock:
-        is_remainder = bool(_plans) and _is_remainder(plan, _plans[-1])
-        _plans.extend((plan, _plans.pop()) if is_remainder else (plan,))
-    if not (is_remainder or (supersedes and supersedes.headline() == plan.headline())):
+        _plans.append(plan)
+    if not supersedes or supersedes.headline() != plan.headline():
         notices.info(plan.headline())
     warn(plan)
-
-
-def _is_remainder(plan: Plan, main: Plan) -> bool:
-    """Keras 3 traces its step again, with open sizes, for the short batch at the end of an epoch."""
-    own, others = ([op.flops or 0 for op in each.matrix_ops] for each in (plan, main))
-    is_retraced = (plan.graph, plan.precision_mode, len(own)) == (
-        main.graph,
-        main.precision_mode,
-        len(others),
-    )
-    return is_retraced and bool(plan.assumed_shapes) and not main.assumed_shapes and sum(own) < sum(others)
 
 
 def replace(old: Plan, new: Plan | None) -> None:
