@@ -102,8 +102,8 @@ def work() -> None:
             x = np.random.RandomState([batch, index]).randn(BATCH, FEATURES).astype("float32")
             y = np.sin(x[:, :1]) + x[:, 1:2] * x[:, 2:3]
             if index == 1 and batch % 25 == 7:
-                # Too large for float16, and on one worker only. Both skip the update.
-                x *= 1e6
+                # The gradient is then too large for float16, on one worker only. Both skip the update.
+                y *= 1e6
             loss = train_step(x, y)
             if (batch + 1) % flags.FLAGS["save-every"].value == 0:
                 saver.save()

@@ -64,7 +64,8 @@ class Dependencies:
     def after(self, nodes: Iterable[Part]) -> set[Part]:
         """All that depends on these, if only through a branch's predicate."""
         dependents: dict[Part, list[Part]] = collections.defaultdict(list)
-        for part in (*self._body, *(tensor for node in self._body for tensor in node.outputs)):
+        parts: list[Part] = [*self._body, *(tensor for node in self._body for tensor in node.outputs)]
+        for part in parts:
             for needed in self.of(part):
                 dependents[needed].append(part)
         return set(reachable(nodes, dependents.__getitem__))

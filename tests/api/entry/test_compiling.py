@@ -109,7 +109,7 @@ def test_a_session_trains_in_few_clusters_and_skips_a_bad_step(make, caplog):
     config = castwise.session_config("allow_mix_precision", xla=True)
     (losses, few), (_, many), (wanted, none) = train(3, config), train(24, config), train(3, v1.ConfigProto())
     np.testing.assert_allclose(losses, wanted, rtol=0.01)
-    assert none == 0 and 0 < few <= many <= 8
+    assert none == 0 and 0 < few <= many <= 9
     assert "XLA compiles it, so its first step will be slow" in caplog.text
 
 

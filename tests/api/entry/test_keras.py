@@ -14,11 +14,11 @@ xla = pytest.param({"jit_compile": True}, id="xla", marks=needs_compiled_keras)
 
 @pytest.fixture(params=["enable", "initialize"])
 def lower(request):
-    def apply(model, mode=MODE):
+    def apply(model, mode=MODE, **options):
         if request.param == "enable":
-            castwise.enable(mode)
+            castwise.enable(mode, **options)
         else:
-            castwise.initialize(model, precision_mode=mode)
+            castwise.initialize(model, precision_mode=mode, **options)
         return model
 
     return apply
@@ -142,14 +142,14 @@ def test_gradients_that_would_underflow_are_scaled_with_or_without_initialize(ke
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, xla])
 @pytest.mark.parametrize("shape", [(4,), (2, 2, 4)])
-def test_batch_norm_survives_an_overflowing_forward_pass(keras, lower, shape, settings):
+def test_batch_norm_survives_an_unchecked_overflow_in_the_forward_pass(keras, lower, shape, settings):
     layers = [
         keras.Input(shape),
         keras.layers.Dense(4),
         keras.layers.BatchNormalization(),
         keras.layers.Dense(1),
     ]
-    model = lower(keras.Sequential(layers), "allow_mix_precision")
+    model = lower(keras.Sequential(layers), "allow_mix_precision", verify=False)
     model.compile(castwise.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse", **settings)
     x = np.random.RandomState(0).randn(8, *shape).astype("f")
     before = model.get_weights()

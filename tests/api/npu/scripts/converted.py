@@ -36,8 +36,8 @@ class Late(keras.Model):
 
 
 def weight_after_fit(model, **options):
-    # In the second step only rank 1 overflows float16.
-    data = np.float32([[3], [1e5], [3]] if rank else [[1], [1], [1]])
+    # In the second step only rank 1's gradient is not finite.
+    data = np.float32([[3], [np.inf], [3]] if rank else [[1], [1], [1]])
     model.fit(data, data, batch_size=1, shuffle=False, verbose=0, **options)
     return model.get_weights()[0].item()
 
