@@ -1,7 +1,8 @@
-"""A process that holds one speed_subject.Subject, and is ended if it takes too much time or memory."""
+"""A process that holds one module's Subject, and is ended if it takes too much time or memory."""
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 import os
 import re
@@ -22,10 +23,10 @@ class Stopped(Exception):
 
 
 class CappedProcess:
-    def __init__(self, gigabytes: float) -> None:
+    def __init__(self, gigabytes: float, module: str = "speed_subject") -> None:
         self._gigabytes = gigabytes
         self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process = _context.Process(target=_serve, args=(theirs, module), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -72,11 +73,9 @@ def _available_bytes() -> int:
     return int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, module: str) -> None:
     try:
-        from speed_subject import Subject
-
-        subject = Subject()
+        subject = importlib.import_module(module).Subject()
         while True:
             method, arguments = pipe.recv()
             pipe.send((True, getattr(subject, method)(*arguments)))

@@ -75,32 +75,32 @@ def report(results: dict[str, Model], has_bfloat16: bool, family: str = KERAS) -
     for task in reversed(TASKS):
         yield f"\n{task.capitalize()}: speed over float32. * marks a variant that lowered nothing.\n"
         rows = [_speed_row(results, task, variant) for variant in variants]
-        yield from _table(["", *results, "geometric mean"], [row for row in rows if any(row[1:])])
+        yield from table(["", *results, "geometric mean"], [row for row in rows if any(row[1:])])
 
     yield "\nSeconds added to the first training step.\n"
-    yield from _table(["", *results], [_first_step_row(results, variant) for variant in variants])
+    yield from table(["", *results], [_first_step_row(results, variant) for variant in variants])
 
     if family == LONG:
         yield "\nPeak memory of the process, in MB.\n"
         peaks = [
             [str((m[v].peak or 0) // 10**6) if v in m else "" for m in results.values()] for v in variants
         ]
-        yield from _table(["", *results], [[variant, *row] for variant, row in zip(variants, peaks)])
+        yield from table(["", *results], [[variant, *row] for variant, row in zip(variants, peaks)])
 
     comparisons = list(_comparisons(large, has_bfloat16, family))
     if comparisons:
         yield "\nAgainst the targets.\n"
-        yield from _table(["", *large, "geometric mean", "target", ""], comparisons)
+        yield from table(["", *large, "geometric mean", "target", ""], comparisons)
     yield ""
     for variant in ("auto", "auto-target") if SMALL_MODEL in results else ():
         ratio = speedup(results[SMALL_MODEL], "training", variant)
         if ratio:
-            added, verdict = 1 / ratio - 1, _verdict(1 / ratio <= 1.03)
-            yield f"- {variant} on {SMALL_MODEL} adds {added:+.1%} to a step (at most 3%): {verdict}"
+            added, outcome = 1 / ratio - 1, verdict(1 / ratio <= 1.03)
+            yield f"- {variant} on {SMALL_MODEL} adds {added:+.1%} to a step (at most 3%): {outcome}"
     lead = over_best_peer(results.get(GPU_ATTENTION_MODEL, {}), "training", "auto-xla")
     if lead:
-        verdict = f"(at least {GPU_ATTENTION_TARGET}): {_verdict(lead >= GPU_ATTENTION_TARGET)}"
-        yield f"- auto-xla on {GPU_ATTENTION_MODEL}: {lead:.2f} of the best peer {verdict}"
+        outcome = f"(at least {GPU_ATTENTION_TARGET}): {verdict(lead >= GPU_ATTENTION_TARGET)}"
+        yield f"- auto-xla on {GPU_ATTENTION_MODEL}: {lead:.2f} of the best peer {outcome}"
     for name, model in results.items():
         yield from (f"- {variant} on {name} {m.trouble}" for variant, m in model.items() if m.trouble)
     yield ""
@@ -118,7 +118,7 @@ def _speed_row(results: dict[str, Model], task: str, variant: str) -> list[str]:
             return f"{statistics.median(model[variant].seconds[task]) * 1e3:.4g} ms"
         return f"{ratio:.2f}" + "*" * stays_in_float32(model, variant)
 
-    mean = _geometric_mean([speedup(m, task, variant) for name, m in results.items() if name != SMALL_MODEL])
+    mean = geometric_mean([speedup(m, task, variant) for name, m in results.items() if name != SMALL_MODEL])
     return [variant, *map(cell, results.values()), f"{mean:.2f}" if mean and variant != BASELINE else ""]
 
 
@@ -137,15 +137,15 @@ def _comparisons(models: dict[str, Model], has_bfloat16: bool, family: str) -> I
         title: str, figure: Figure, target: str = "", is_met: Callable[..., bool] | None = None
     ) -> list[str]:
         ratios = [figure(model) for model in models.values()]
-        mean = _geometric_mean(ratios)
+        mean = geometric_mean(ratios)
         if is_met is None:
-            verdict = ""
+            outcome = ""
         elif not has_bfloat16:
-            verdict = "needs a bfloat16 CPU"
+            outcome = "needs a bfloat16 CPU"
         else:
-            verdict = _verdict(is_met(mean, ratios)) if mean else "incomplete"
+            outcome = verdict(is_met(mean, ratios)) if mean else "incomplete"
         cells = [f"{ratio:.2f}" if ratio else "" for ratio in (*ratios, mean)]
-        return [title, *cells, target, verdict] if any(ratios) else []
+        return [title, *cells, target, outcome] if any(ratios) else []
 
     def training_row(variant: str) -> list[str]:
         title, target = f"training: {variant} over the best peer", TARGETS[family].get(variant)
@@ -240,18 +240,18 @@ def _peak_ratio(model: Model) -> float | None:
     return fused / unfused if fused and unfused else None
 
 
-def _verdict(is_met: bool) -> str:
+def verdict(is_met: bool) -> str:
     return "met" if is_met else "MISSED"
 
 
-def _geometric_mean(ratios: list[float | None]) -> float | None:
+def geometric_mean(ratios: list[float | None]) -> float | None:
     """None if a model is missing, since the mean of the rest would flatter."""
     if not ratios or None in ratios:
         return None
     return math.exp(statistics.mean(math.log(ratio) for ratio in ratios if ratio))
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
+def table(header: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
     lines = [header, *rows]
     widths = [max(3, *map(len, column)) for column in zip(*lines)]
     for line in (header, ["-" * width for width in widths], *lines[1:]):

@@ -76,7 +76,7 @@ class Subject:
             calls += 1
             seconds = time.perf_counter() - start
             if seconds >= at_least:
-                return seconds / calls, bool(np.isfinite(result).all())
+                return seconds / calls, bool(np.isfinite(np.float32(result)).all())
 
     def checks(self, task: str, count: int) -> tuple[Any, ...]:
         return tuple(checking.measure(self._tasks[task], count))

@@ -40,7 +40,7 @@ ALIAS = "NpuOptimizer"
 # What a function that is rewritten at trace time carries in its name.
 TAG = re.compile(r"_cw[0-9a-f]{8}")
 # The ops of the fusion library. Its others have names that begin with one of these.
-FUSION_OPS = ("CastwiseFused", "CastwiseAttention")
+FUSION_OPS = ("CastwiseFused", "CastwiseAttention", "CastwiseMatMul")
 # All the ops of ours that stages write.
 STAGE_OPS = (*FUSION_OPS, "CastwiseRound")
 _our_names = {NAME}
@@ -176,12 +176,14 @@ def own_ops(nodes: Iterable[NodeDef]) -> OwnOps:
     """None unless the nodes run in this process. Another one of a cluster may not have loaded our ops."""
     own = tuple(OWN_TASKS)
     is_local = all("/job:" not in node.device or node.device.startswith(own) for node in nodes)
-    return _loads if is_local else None
+    return loads if is_local else None
 
 
-def _loads(op: str) -> bool:
+def loads(op: str) -> bool:
+    """Loads an op of ours, and says whether it may be used."""
     if op in FUSION_OPS:
-        return bool(loader.or_warn(loader.fusion, "leaving attention and cheap ops unfused, which is slower"))
+        is_loaded = loader.or_warn(loader.fusion, "leaving attention and cheap ops unfused, which is slower")
+        return bool(is_loaded and (op != "CastwiseMatMul" or loader.matmul_loops()))
     return bool(loader.or_warn(loader.kernels, "using only stock ops, which is slower"))
 
 

@@ -67,7 +67,8 @@ def warn(plan: Plan) -> None:
     if any(decision.emulated and decision.results for decision in plan.matrix_ops):
         notices.warn_once(
             "a matrix op with 16-bit operands and a float32 result runs the float32 kernel on rounded "
-            "operands, so it gains no speed. Only jit_compile=True has a mixed kernel, for matrix products."
+            "operands, so it gains no speed. Mixed kernels exist for bfloat16 on a CPU that has it, and for "
+            "matrix products under jit_compile=True."
         )
     for dtype in sorted({decision.dtype for decision in emulated}):
         ops = {decision.op for decision in emulated if decision.dtype == dtype}

@@ -18,6 +18,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.framework.types_pb2 import DT_BFLOAT16
 
 from castwise.base.tf import Shape
 from castwise.base.tf.tapes import UNTAPED, Taped
@@ -25,9 +26,10 @@ from castwise.base.tf.tapes import UNTAPED, Taped
 from .analysis.program import Program
 from .devices import notes
 from .devices.device import Machine
-from .graph import functions
+from .graph import functions, opinfo
 from .graph.body import Body
 from .graph.linking import Linked
+from .graph.marks import REWRITTEN
 from .graph.precision import FLOAT32
 from .graph.scopes import Scopes
 from .graph.view import Graph, Node
@@ -47,6 +49,7 @@ from .stages import (
     checks,
     clusters,
     fusion,
+    matmuls,
     memory,
     norms,
     precision,
@@ -58,7 +61,10 @@ from .verify import Invalid, verified
 
 STAGES = tuple(
     module.STAGE
-    for module in (unfuse, norms, precision, clusters, attention, products, memory, checks, fusion, weights)
+    for module in (
+        *(unfuse, norms, precision, clusters),
+        *(attention, products, memory, checks, matmuls, fusion, weights),
+    )
 )
 
 
@@ -262,18 +268,27 @@ class _Pass:
             self._entries[body] += decisions
 
     def _keep_lowered(self) -> list[Body]:
-        """The bodies that now differ, or that call one that does. Any other goes back to what it was."""
+        """The bodies with lowered ops, and their callers. Any other goes back to what it was."""
         if precision.STAGE.name in self._context.options.skip_stages:
             return self.program.bodies
         lowered: dict[Body, None] = {}
         for body in self.program.bodies:
             callees = (callee for called in body.callees.values() for callee in called.values())
-            if body.graph is not body.analysed or any(callee in lowered for callee in callees):
+            is_lowered = body.graph is not body.analysed or self._was_converted(body)
+            if is_lowered or any(callee in lowered for callee in callees):
                 lowered[body] = None
             elif body.graph is not body.given:
                 body.graph = body.given
                 self._entries[body] = [*self._context.decisions(body)]
         return list(lowered)
+
+    def _was_converted(self, body: Body) -> bool:
+        """Whether an earlier pass has lowered it, and had to leave it in stock ops."""
+        context, graph = self._context, body.graph
+        if not context.options.precision_mode or any(node.op.startswith("Castwise") for node in graph):
+            return False
+        marked = (node for node in graph if node.op in opinfo.ALLOW and REWRITTEN in node.proto.attr)
+        return any(n.outputs[0].slot.dtype == DT_BFLOAT16 and context.own_form(body, n) for n in marked)
 
     def _plan(self, main: Body, name: str, casts: int) -> Plan:
         program, options = self.program, self._context.options

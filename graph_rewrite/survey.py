@@ -7,6 +7,7 @@ from typing import Iterable, Iterator, NamedTuple
 
 from castwise.base.tf import internals
 
+from . import bridge
 from .analysis.program import Program
 from .devices.device import Machine
 from .graph.scopes import Scopes
@@ -43,7 +44,7 @@ def decide(program: Program, options: Options, findings: Findings) -> tuple[list
     names = (node.name for node in program.flow.body)
     machine, rules, scopes = Machine(options.target), Matcher(options.policy, names), Scopes(options.scopes)
     context = Context(
-        program, options, machine, rules, lambda op: True, scopes, None, lambda _: (), lambda _: ()
+        program, options, machine, rules, bridge.loads, scopes, None, lambda _: (), lambda _: ()
     )
     changes = precision.STAGE.decide(program.bodies, context).items()
     entries = [(body, change) for body, own in changes for change in own]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -39,8 +40,18 @@ def kernels() -> Any:
 
 
 def fusion() -> Any:
-    """The module of the ops that the fusion and attention stages write. Raises `BuildError` without it."""
+    """The module of the ops for fused chains, matmuls and attention. Raises `BuildError` without it."""
     return _fusion.get()[1]
+
+
+def matmul_loops() -> str:
+    """Whose loops CastwiseMatMul has on this CPU. Empty if TensorFlow's kernels are faster than those."""
+    return str(_matmul_loops()().decode())
+
+
+@functools.lru_cache(maxsize=None)
+def _matmul_loops() -> Callable[[], bytes]:
+    return ctypes.CFUNCTYPE(ctypes.c_char_p)(("castwise_matmul_loops", ctypes.CDLL(str(_fusion.get()[0]))))
 
 
 def gpu_kernels() -> Any:
@@ -150,8 +161,22 @@ def _fusion_recipe() -> Library:
     units += [
         TranslationUnit(SOURCES / "attention/attention_ops.cc", ["-O1"]),
         TranslationUnit(SOURCES / "attention/head.cc", loops),
+        TranslationUnit(SOURCES / "gemm/engine.cc", LOOP_FLAGS),
+        TranslationUnit(SOURCES / "gemm/onednn.cc", ["-O1", *_onednn_flags()]),
+        *(TranslationUnit(SOURCES / f"gemm/{name}.cc", ["-O2"]) for name in ("forms", "matrix", "product")),
     ]
     return Library("fusion", units)
+
+
+def _onednn_flags() -> list[str]:
+    """Empty unless TensorFlow ships oneDNN's headers, and exports its functions."""
+    headers = sorted(Path(tf.sysconfig.get_include()).glob("external/onednn*/include"))
+    runtimes = sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.so*"))
+    needed = "dnnl_matmul_primitive_desc_create", "dnnl_threadpool_interop_set_max_concurrency"
+    is_exported = (
+        headers and runtimes and all(hasattr(ctypes.CDLL(str(runtimes[0])), name) for name in needed)
+    )
+    return ["-DCASTWISE_ONEDNN", f"-I{headers[0]}"] if is_exported else []
 
 
 def _gpu_recipe() -> Library:

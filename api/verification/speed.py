@@ -12,12 +12,14 @@ import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import eager_ops
+from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.devices.device import local_cpu
-from castwise.graph_rewrite.graph import naming, opinfo, precision, sizes
+from castwise.graph_rewrite.graph import naming, opinfo, own_matmul, precision, sizes
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.options.findings import Kept
 from castwise.graph_rewrite.survey import Lowering
+from castwise.ops import loader
 
 # A candidate must be this much faster, so that noise does not choose.
 MARGIN = 1.02
@@ -50,7 +52,9 @@ def time_matrix_ops(program: Program, lowered: Mapping[Node, Lowering]) -> Matri
             if once is None:
                 return MatrixTimes([], 0, 0, True)
             times[node] = tuple(seconds * node.runs * runs[body] for seconds in once)
-            casts[node] = local_cpu().costs.cast(sizes.traffic(node)) / 1e6 * node.runs * runs[body]
+            form = _own_form(node, lowering.dtype)
+            packed = (form and sizes.elements(node.inputs[form.packed].shape_hint)) or 0
+            casts[node] = local_cpu().costs.cast(sizes.traffic(node) - packed) / 1e6 * node.runs * runs[body]
     float32 = sum(wide for wide, _ in times.values())
     slow = {
         node: f"it takes {narrow / wide:.1f} times as long"
@@ -68,6 +72,11 @@ def time_matrix_ops(program: Program, lowered: Mapping[Node, Lowering]) -> Matri
     )
 
 
+def _own_form(node: Node, dtype: str) -> own_matmul.Form | None:
+    form = own_matmul.form(node, local_cpu().has_amx) if dtype == precision.BFLOAT16 else None
+    return form if form and bridge.loads(own_matmul.OP) else None
+
+
 def _seconds(node: Node, dtype: str) -> tuple[float, float] | None:
     """One run of the op in float32, and one in `dtype`. None if its sizes are unknown."""
     tensors = [*node.data(), node.outputs[0]]
@@ -82,7 +91,7 @@ def _seconds(node: Node, dtype: str) -> tuple[float, float] | None:
         slot.attribute if slot.lowerable else "" for slot in (*node.slots, node.outputs[0].slot)
     )
     proto = NodeDef(op=node.op, attr=attributes).SerializeToString(deterministic=True)
-    measured = _measured(proto, lowerable, smaller, dtype)
+    measured = _measured(proto, lowerable, smaller, dtype, _own_form(node, dtype))
     return measured and (measured[0] / share, measured[1] / share)
 
 
@@ -107,7 +116,11 @@ def _smaller(node: Node, shapes: list[Sizes]) -> tuple[tuple[Sizes, ...], float]
 
 @functools.lru_cache(maxsize=4096)
 def _measured(
-    proto: bytes, lowerable: tuple[str, ...], shapes: tuple[Sizes, ...], dtype: str
+    proto: bytes,
+    lowerable: tuple[str, ...],
+    shapes: tuple[Sizes, ...],
+    dtype: str,
+    form: own_matmul.Form | None,
 ) -> tuple[float, float] | None:
     def prepared(name: str) -> Callable[[], float]:
         node, enum = NodeDef.FromString(proto), precision.ENUM.get(name, tf.float32.as_datatype_enum)
@@ -116,6 +129,10 @@ def _measured(
         operands = (eager_ops.cast(tf.fill(shape, 0.01), enum) for shape in shapes)
         # The one input that is no operand is the shape of a gradient's result.
         inputs = [next(operands) if attribute else tf.constant(shapes[-1]) for attribute in lowerable[:-1]]
+        if form and name == dtype:
+            attributes = own_matmul.attributes(form, node.op, enum, not form.sums_examples)
+            ordered = [inputs[index] for index in form.order]
+            return timed(functools.partial(loader.fusion().castwise_mat_mul, ordered, **attributes))
         return timed(functools.partial(eager_ops.run, node.op, inputs, eager_ops.attributes(node)))
 
     try:

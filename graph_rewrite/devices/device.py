@@ -42,6 +42,10 @@ class Device:
     def has_fused_attention(self) -> bool:
         return self.table == "gpu-8"
 
+    @property
+    def has_amx(self) -> bool:
+        return self.table == "cpu-amx"
+
     def has_kernel(self, node: Node, dtype: str) -> bool:
         slots = (*node.slots, *(tensor.slot for tensor in node.outputs))
         types = {s.attribute: precision.ENUM[dtype] if s.lowerable else s.dtype for s in slots if s.attribute}

@@ -58,7 +58,7 @@ V2_MODES = {
 }
 STAGES = (
     *("unfuse", "norms", "precision", "clusters"),
-    *("attention", "products", "memory", "checks", "fusion", "weights"),
+    *("attention", "products", "memory", "checks", "matmuls", "fusion", "weights"),
 )
 # For each, what its flag takes and what it means.
 OPTIONS = {

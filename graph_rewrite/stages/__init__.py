@@ -8,8 +8,10 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple, Optional, Seque
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from castwise.base.tf import TF1
 from castwise.graph_rewrite.analysis.program import Program
 from castwise.graph_rewrite.devices.device import Device, Machine
+from castwise.graph_rewrite.graph import own_matmul
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.scopes import Scopes
 from castwise.graph_rewrite.graph.view import Graph, Node
@@ -53,6 +55,17 @@ class Context(NamedTuple):
 
     def may_hold(self, body: Body, own_op: str) -> bool:
         return self.own_ops is not None and self.runs_here(body) and self.own_ops(own_op)
+
+    def own_form(self, body: Body, node: Node) -> own_matmul.Form | None:
+        """How castwise's own op would compute a matrix op in bfloat16. None if it may not."""
+        if TF1 or "matmuls" in self.options.skip_stages or not self.runs_here(body) or body.keeps(node):
+            return None
+        device = self.device(body, node)
+        # A described CPU says nothing of where the op will be placed.
+        if device.kind != "CPU" or not device.fast or "GPU" in body.placement(node).upper():
+            return None
+        form = own_matmul.form(node, device.has_amx)
+        return form if form and self.may_hold(body, own_matmul.OP) else None
 
 
 class Reach(enum.Enum):

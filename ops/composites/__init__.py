@@ -14,7 +14,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibra
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from castwise.base.tf import exporting, internals, tracing
-from castwise.ops.composites import attention, programs, training
+from castwise.ops.composites import attention, matmuls, programs, training
 
 DECOMPOSITIONS: dict[str, Callable[..., Sequence[tf.Tensor]]] = {
     "CastwiseAdam": functools.partial(training.packed_update, training.adam, 4),
@@ -23,6 +23,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Sequence[tf.Tensor]]] = {
     "CastwiseAttentionGrad": attention.backward,
     "CastwiseFused": programs.run,
     "CastwiseFusedUpdate": programs.run,
+    "CastwiseMatMul": matmuls.run,
     "CastwiseMomentum": training.packed_momentum,
     "CastwiseRound": lambda attr, x: [programs.rounded(x, attr["to"].type)],
     "CastwiseSgd": functools.partial(training.packed_update, training.sgd, 1),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, Iterator
 
 import tensorflow as tf
 
@@ -17,6 +17,12 @@ def _write(variable: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
         return tf.identity(value)
 
 
+def _one_hot(like: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """A label that is out of range gives NaN, as TensorFlow's cross-entropy does on a GPU and under XLA."""
+    hot = tf.one_hot(labels, tf.shape(like)[1])
+    return hot / tf.reduce_sum(hot, -1, keepdims=True)
+
+
 # By their number of operands.
 _STEPS: dict[int, dict[str, Any]] = {
     1: {
@@ -26,6 +32,7 @@ _STEPS: dict[int, dict[str, Any]] = {
         "Relu": tf.nn.relu,
         "Sqrt": tf.sqrt,
         "Exp": tf.exp,
+        "Log": tf.math.log,
         "Tanh": tf.tanh,
         "Sigmoid": tf.sigmoid,
         "Erf": tf.math.erf,
@@ -33,6 +40,9 @@ _STEPS: dict[int, dict[str, Any]] = {
         "RoundHalf": lambda x: rounded(x, tf.float16),
         "RoundBfloat16": lambda x: rounded(x, tf.bfloat16),
         "Read": lambda variable: tf.raw_ops.ReadVariableOp(resource=variable, dtype=tf.float32),
+        "RowMax": lambda x: tf.reduce_max(x, -1, keepdims=True),
+        "RowSum": lambda x: tf.reduce_sum(x, -1, keepdims=True),
+        "Squeeze": lambda x: tf.squeeze(x, -1),
         "Shape": tf.shape,
         "BiasGradient": lambda x: tf.reduce_sum(x, tf.range(tf.rank(x) - 1)),
     },
@@ -50,6 +60,7 @@ _STEPS: dict[int, dict[str, Any]] = {
         "Match": lambda x, like: x,
         "Bias": lambda bias, x: bias,
         "BroadcastTo": tf.broadcast_to,
+        "OneHot": _one_hot,
         "Tile": tf.tile,
         "Reshape": tf.reshape,
         "Write": _write,
@@ -63,16 +74,31 @@ _STEPS: dict[int, dict[str, Any]] = {
 STEPS = {name: (count, step) for count, steps in _STEPS.items() for name, step in steps.items()}
 
 
-def run(attr: Any, *inputs: tf.Tensor) -> list[tf.Tensor]:
-    values = list(map(_widened, inputs))
-    operands, constants = iter(attr["operands"].list.i), iter(attr["constants"].list.f)
+def _listed(attr: Any) -> Iterator[tuple[str, list[int]]]:
+    """Each step's name and operands."""
+    operands = iter(attr["operands"].list.i)
+    for name in map(bytes.decode, attr["steps"].list.s):
+        yield name, list(itertools.islice(operands, STEPS[name][0] if name in STEPS else 0))
+
+
+def rounds_product(attr: Any) -> bool:
+    """Whether only the product's rounding to bfloat16 is used."""
+    product = len(attr["Tin"].list.type) + list(attr["steps"].list.s).index(b"Product")
+    results = zip(attr["results"].list.i, attr["Tout"].list.type)
+    is_stored = any(value == product and dtype != tf.bfloat16.as_datatype_enum for value, dtype in results)
+    return not is_stored and all(name == "RoundBfloat16" for name, read in _listed(attr) if product in read)
+
+
+def run(attr: Any, *inputs: tf.Tensor, product: tf.Tensor | None = None) -> list[tf.Tensor]:
+    values, constants = list(map(_widened, inputs)), iter(attr["constants"].list.f)
+    sources = {"Constant": lambda: tf.constant(next(constants)), "Product": lambda: product}
     # Two inputs may be the same variable, so reads and writes keep their order.
     last_access: list[tf.Tensor] = []
-    for name in map(bytes.decode, attr["steps"].list.s):
-        count, step = STEPS[name] if name != "Constant" else (0, lambda: tf.constant(next(constants)))
+    for name, operands in _listed(attr):
+        step = sources.get(name) or STEPS[name][1]
         is_access = name in ("Read", "Write")
         with tf.control_dependencies(last_access if is_access else []):
-            values.append(_widened(step(*(values[i] for i in itertools.islice(operands, count)))))
+            values.append(_widened(step(*(values[i] for i in operands))))
         last_access = values[-1:] if is_access else last_access
     return [tf.cast(values[i], dtype) for i, dtype in zip(attr["results"].list.i, attr["Tout"].list.type)]
 

@@ -141,22 +141,11 @@ void RunOnCpu(const Job& job, Isa isa, const Threads& threads) {
 
   std::atomic<bool> finite(true);
   CpuTable::ForEach(job, [&](const CpuTable& table) {
-    // Threads take chunks as they come free, since chunks differ in size and threads start late.
-    std::atomic<int> next(0);
-    const auto work = [&] {
-      for (int index; (index = next++) < table.chunks();) {
-        if (job.kind == Kind::kCheck && !finite) return;
-        if (!run_chunk(job, table.chunk(index))) finite = false;
-      }
-    };
     int64_t elements = 0;
     for (int i = 0; i < table.count; ++i) elements += table.sizes[i];
-    const int64_t useful = std::min<int64_t>(threads.count, elements / kElementsPerThread);
-    if (useful > 1) {
-      threads.run(static_cast<int>(useful), work);
-    } else {
-      work();
-    }
+    ParallelFor(threads, table.chunks(), elements / kElementsPerThread, [&](int64_t index) {
+      if ((job.kind != Kind::kCheck || finite) && !run_chunk(job, table.chunk(index))) finite = false;
+    });
   });
   if (WritesFlag(job.kind)) *job.finite = finite;
 }

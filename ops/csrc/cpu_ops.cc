@@ -3,9 +3,9 @@
 #include "cpu_loops.h"
 #include "isa_limit.h"
 #include "op_kernels.h"
+#include "runtime/pool.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
-#include "tensorflow/core/util/work_sharder.h"
 
 namespace castwise {
 namespace {
@@ -86,12 +86,7 @@ class Cpu {
   }
 
   tf::Status Run(tf::OpKernelContext* context, const Job& job) const {
-    const auto* pool = context->device()->tensorflow_cpu_worker_threads();
-    const auto spread = [pool](int times, const std::function<void()>& work) {
-      constexpr int kCostOfOwnThread = 1 << 24;
-      tf::Shard(times, pool->workers, times, kCostOfOwnThread, [&](int64_t, int64_t) { work(); });
-    };
-    RunOnCpu(job, isa_, Threads{pool->num_threads, spread});
+    RunOnCpu(job, isa_, Pool(context));
     return tf::Status();
   }
 

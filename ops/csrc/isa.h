@@ -10,6 +10,10 @@
 #else
 #define CASTWISE_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma")))
 #endif
+// With the instructions that multiply pairs of bfloat16 numbers.
+#if __clang_major__ >= 9 || (!defined(__clang__) && __GNUC__ >= 10)
+#define CASTWISE_PAIRS __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,f16c,fma")))
+#endif
 #endif
 
 namespace castwise {
@@ -30,5 +34,20 @@ inline Isa BestIsa() {
 #endif
   return Isa::kPortable;
 }
+
+#ifdef __x86_64__
+inline bool HasBfloat16() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & (1 << 5));
+}
+
+inline bool HasAmx() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & (1 << 22));
+}
+#else
+inline bool HasBfloat16() { return false; }
+inline bool HasAmx() { return false; }
+#endif
 
 }  // namespace castwise

@@ -29,7 +29,7 @@ bool Run(Runner runner, Kind kind, const std::vector<Item>& items, bool finite) 
   if (runner == kGpuThreads) {
     REQUIRE(castwise_run_on_gpu(&job, nullptr) == nullptr);
   } else {
-    RunOnCpu(job, runner == kBest ? BestIsa() : Isa::kPortable, Threads{1, nullptr});
+    RunOnCpu(job, runner == kBest ? BestIsa() : Isa::kPortable, OneThread());
   }
   return finite;
 }

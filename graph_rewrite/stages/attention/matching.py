@@ -138,8 +138,6 @@ class AttentionMatch:
         if is_gradient:
             self._add_gradient(chain)
         else:
-            if any(op.operand and _is_random(op.operand) for op in chain.ops):
-                raise LeftAlone("its dropout is active")
             self._add_chain(chain, chain.root, self.inner[chain.root])
             self._set_phase(spec.PROBABILITIES, chain.ops)
         found = _name_axes(node, index, self.inner[top], WIDTH if is_gradient else VALUE_WIDTH)
@@ -264,10 +262,6 @@ def _name_axes(node: Node, place: int, names: str, other: str) -> list[str] | No
 
 def is_factor(op: ChainOp) -> bool:
     return op.kind in ("mul", "div") or (op.kind in spec.SELECTIONS and op.constant == 0)
-
-
-def _is_random(operand: Tensor) -> bool:
-    return any(opinfo.info(tensor.node.op).random for tensor in _upstream(operand))
 
 
 def _upstream(top: Tensor) -> Iterator[Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from castwise.graph_rewrite.graph import opinfo
+from castwise.graph_rewrite.graph import opinfo, own_matmul
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Names, Node
 from castwise.graph_rewrite.graph.walk import reachable
@@ -19,7 +19,8 @@ _UPDATE = "a variable's update runs as one op, in place and in one pass over mem
 
 
 def decide(body: Body, context: Context) -> Iterator[Fuse]:
-    if not context.runs_here(body) or not extents.has_large(body.analysed):
+    has_matmul = any(map(own_matmul.is_bare, body.graph))
+    if not context.runs_here(body) or not (has_matmul or extents.has_large(body.analysed)):
         return
     graph = body.sized()
     # A function returns its values through _Retval nodes. Whatever else it names only has to run.
@@ -37,9 +38,9 @@ def decide(body: Body, context: Context) -> Iterator[Fuse]:
 
 
 def _gains(group: Group) -> bool:
-    """Whether fusing pays. Alone, only a sum or 16-bit arithmetic gains: their stock kernels are slow."""
+    """Whether fusing pays. Alone, only reductions and 16-bit arithmetic gain, over slow stock kernels."""
     first, *others = group.nodes
-    if others or (first.op in steps.REDUCTIONS and steps.is_final(first)):
+    if others or steps.reduces_rows(first) or (first.op in steps.REDUCTIONS and steps.is_final(first)):
         return True
     return first.op in opinfo.ARITHMETIC and first.outputs[0].slot.dtype in steps.ROUNDING
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from castwise.base.tf import internals
 from castwise.graph_rewrite.analysis import conditions, partial_runs
+from castwise.graph_rewrite.graph import own_matmul
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
 from castwise.graph_rewrite.graph.view import Node
@@ -35,6 +36,8 @@ def settings(body: Body, context: Context, fetched: set[Node]) -> dict[Node, Has
         for node in graph
         if steps.can_lower(node)
         and node not in graph.fed
+        # It is not known which of a fetched node's outputs is wanted.
+        and (node not in fetched or steps.results(node) == node.outputs)
         and _PINNING_ATTRIBUTES.isdisjoint(node.proto.attr)
         and _is_on_cpu(node, body, context)
     }
@@ -50,17 +53,22 @@ def for_chains(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _is_worth_it(node: Node, chosen: set[Node]) -> bool:
+    if node.op == own_matmul.OP:
+        return True
+    # However small, what follows a product or a row's reduction saves an op's dispatch and a store.
+    follows = any(tensor.node in chosen and not steps.is_final(tensor.node) for tensor in node.inputs)
     if node.op in ("Shape", "Reshape"):
         # Otherwise a tensor would have to be written only to be measured, or to be read again.
         source = node.inputs[0]
         goes_on = node.op == "Shape" or extents.may_be_alike(source.shape_hint, node.outputs[0].shape_hint)
+        goes_on |= steps.reduces_rows(source.node) and (node.outputs[0].shape_hint or ())[-1:] == (1,)
         return goes_on and source.node in chosen and not steps.is_final(source.node)
     if node.op in steps.BROADCASTS:
         return extents.is_large(node.outputs[0]) and not _repeats_elements(node)
     if node.op in steps.REDUCTIONS:
-        return extents.is_large(node.inputs[0]) and not _joins_filter_gradient(node)
+        return (follows or extents.is_large(node.inputs[0])) and not _joins_filter_gradient(node)
     is_large = any(map(extents.is_large, (*node.inputs, *node.outputs)))
-    return is_large and not (_BIASED.match(node) or _ACTIVATED.match(node))
+    return (is_large or follows) and not (_BIASED.match(node) or _ACTIVATED.match(node))
 
 
 def _repeats_elements(node: Node) -> bool:

@@ -3,7 +3,7 @@
 A candidate is either *inlined*, computed anew by each group that needs it and never stored, or the
 *root* of exactly one group. Each node has a depth: the longest path to it, not counting edges along which
 roots can be fused. Only roots of one depth share a group, so no path leaves a group and returns to it, and
-no root waits for more than it did.
+no root waits for more than it did. Each matmul has a depth of its own, so a group has at most one.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Hashable, Iterable, Mapping, NamedTuple
 
 from castwise.base.tf import Shape
 from castwise.graph_rewrite.analysis.variables import Variables
-from castwise.graph_rewrite.graph import opinfo
+from castwise.graph_rewrite.graph import opinfo, own_matmul, sizes
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor, producers
 from castwise.graph_rewrite.graph.walk import consumers, reachable
 
@@ -25,6 +25,8 @@ _MAX_REPEATED_COST = 8
 _MAX_INLINED_NODES = 24
 _MAX_CONTROLS = 32
 _MAX_ROOTS = 48
+# A matmul lies this much deeper than its operands, so that a bias or a norm's factors are there before it.
+_HEAD_START = 16
 
 
 class Group(NamedTuple):
@@ -71,6 +73,9 @@ class Grouping:
         # For each root, those that it shares a group with directly.
         self._partners: dict[Node, list[Node]] = {}
         self._first_consumer: dict[tuple, Node] = {}
+        self._matmul_depth = 0
+        # For a reduction of rows, and for what is computed for each row from that: the shape of the rows.
+        self._rows: dict[Node, Shape] = {}
 
     def groups(self) -> list[Group]:
         for node in self._graph:
@@ -81,7 +86,10 @@ class Grouping:
                 self._depth.update(dict.fromkeys(self._ending_with.get(node, ()), self._depth[node]))
                 continue
             expression = self._expression(node)
-            if self._can_inline(node, expression):
+            self._note_rows(node)
+            if node.op == own_matmul.OP:
+                self._add_matmul(node, expression)
+            elif self._can_inline(node, expression):
                 self._inlined[node] = expression
                 self._depth[node] = max(self._depth[other] for other in expression.prerequisites())
             else:
@@ -124,7 +132,9 @@ class Grouping:
 
     def _can_inline(self, node: Node, expression: _Expression) -> bool:
         result, users = node.outputs[0], set(consumers(node))
-        if steps.is_final(node) or node in self._fetched:
+        if steps.is_final(node) or node in self._fetched or node in self._rows:
+            return False
+        if any(user.op == own_matmul.OP for user in users):
             return False
         if len(expression.nodes) > _MAX_INLINED_NODES or len(expression.controls) > _MAX_CONTROLS:
             return False
@@ -140,9 +150,22 @@ class Grouping:
         held = sum(steps.BYTES.get(t.slot.dtype, 0) for t in expression.reads if extents.is_large(t))
         if held > steps.BYTES[result.slot.dtype]:
             return False
-        if len(users) == 1 and extents.may_be_alike(result.shape_hint, _loop_shape(*users)):
+        if len(users) == 1 and extents.may_be_alike(result.shape_hint, self._loop_shape(*users)):
             return True
         return sum(map(self._cost, expression.nodes)) <= _MAX_REPEATED_COST
+
+    def _note_rows(self, node: Node) -> None:
+        if steps.reduces_rows(node):
+            self._rows[node] = node.inputs[0].shape_hint
+        for tensor in node.inputs:
+            is_per_row = tensor.node in self._rows and tensor.shape_hint != self._rows[tensor.node]
+            if is_per_row and sizes.elements(tensor.shape_hint) == sizes.elements(node.outputs[0].shape_hint):
+                self._rows.setdefault(node, self._rows[tensor.node])
+
+    def _add_matmul(self, matmul: Node, expression: _Expression) -> None:
+        before = (self._depth[node] for node in expression.prerequisites())
+        self._depth[matmul] = self._matmul_depth = max(self._matmul_depth, *before) + _HEAD_START
+        self._roots[matmul], self._partners[matmul] = expression, []
 
     def _add_root(self, root: Node, expression: _Expression) -> None:
         self._roots[root] = expression
@@ -153,7 +176,7 @@ class Grouping:
         partners = [node for node in fusible if self._depth[node] == depth]
         # Roots that read the same large tensor can do so in one pass.
         for tensor in expression.reads:
-            if extents.is_large(tensor) and extents.may_be_alike(tensor.shape_hint, _loop_shape(root)):
+            if extents.is_large(tensor) and extents.may_be_alike(tensor.shape_hint, self._loop_shape(root)):
                 key = (tensor, depth, self._setting[root])
                 partners.append(self._first_consumer.setdefault(key, root))
         for partner in partners:
@@ -164,10 +187,13 @@ class Grouping:
         return (
             producer in self._roots
             and self._setting[producer] == self._setting[root]
-            and extents.may_be_alike(_loop_shape(producer), _loop_shape(root))
+            and extents.may_be_alike(self._loop_shape(producer), self._loop_shape(root))
         )
 
-
-def _loop_shape(node: Node) -> Shape:
-    """The shape that its loop nest runs over."""
-    return (node.inputs if steps.is_final(node) else node.outputs)[0].shape_hint
+    def _loop_shape(self, node: Node) -> Shape:
+        """The shape that its loop nest runs over."""
+        if node in self._rows:
+            return self._rows[node]
+        return (node.inputs if steps.is_final(node) or steps.reduces_rows(node) else node.outputs)[
+            0
+        ].shape_hint

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
+from castwise.graph_rewrite.graph import own_matmul
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.rewrite.builder import Builder
 from castwise.graph_rewrite.rewrite.patch import Patch
@@ -28,23 +30,29 @@ class Fuse(Patch):
         for name in self.nodes:
             build.remove(name)
         build.at(nodes[-1])
-        self._program(build, nodes, [root.outputs[0] for root in stored])
-        for port, root in enumerate(stored):
-            build.op("Identity", f"{self.name}:{port}", name=root.name, T=root.outputs[0].slot.dtype)
+        self._program(build, nodes, [tensor for root in stored for tensor in steps.results(root)])
+        ports = (f"{self.name}:{port}" for port in itertools.count())
+        for root in stored:
+            types = [tensor.slot.dtype for tensor in steps.results(root)]
+            if len(types) == 1:
+                build.op("Identity", next(ports), name=root.name, T=types[0])
+            else:
+                build.op("IdentityN", [next(ports) for _ in types], name=root.name, T=types)
         for name, controls in self.stand_ins:
             build.at(build.graph.by_name[name], final=False)
             build.op("NoOp", name=name, after=controls)
 
     def _program(self, build: Builder, nodes: list[Node], stored: list[Tensor]) -> None:
         inside = set(nodes)
-        inputs = list(dict.fromkeys(t for node in nodes for t in node.inputs if t.node not in inside))
+        matmul = next((node for node in nodes if node.op == own_matmul.OP), None)
+        read = (t for node in nodes if node is not matmul for t in node.inputs if t.node not in inside)
+        # The factors come first. A step that reads one gets it once more.
+        inputs = [*(matmul.inputs if matmul else ()), *dict.fromkeys(read)]
         values: dict[Tensor, int] = {tensor: number for number, tensor in enumerate(inputs)}
         program: list[steps.ProgramStep] = []
         for node in nodes:
             operands = [values[tensor] for tensor in node.inputs]
-            values.update(
-                dict.fromkeys(node.outputs, steps.Emitter(node, program, len(inputs)).emit(operands))
-            )
+            values.update(zip(node.outputs, steps.Emitter(node, program, len(inputs)).emit(operands)))
 
         def result(tensor: Tensor) -> int:
             value = values[tensor]
@@ -52,10 +60,9 @@ class Fuse(Patch):
             # Storing 16 bits rounds anyway.
             return last.operands[0] if last and last.kind == steps.ROUNDING.get(tensor.slot.dtype) else value
 
+        updates = any(node.op in steps.ON_VARIABLES for node in nodes)
         build.op(
-            "CastwiseFusedUpdate"
-            if any(node.op in steps.ON_VARIABLES for node in nodes)
-            else "CastwiseFused",
+            own_matmul.OP if matmul else "CastwiseFusedUpdate" if updates else "CastwiseFused",
             inputs,
             name=self.name,
             after=self.waits,
@@ -65,4 +72,5 @@ class Fuse(Patch):
             operands=[operand for step in program for operand in step.operands],
             constants=[step.constant for step in program if step.kind == "Constant"],
             results=[*map(result, stored)],
+            **({key: matmul.attr(key) for key in own_matmul.SETTINGS} if matmul else {}),
         )

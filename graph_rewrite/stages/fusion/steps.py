@@ -7,7 +7,8 @@ from typing import Callable, NamedTuple
 from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_BOOL, DT_FLOAT, DT_HALF, DT_INT32
 
 from castwise.base.tf import TF1
-from castwise.graph_rewrite.graph.view import Node
+from castwise.graph_rewrite.graph import constants, opinfo, own_matmul, sizes
+from castwise.graph_rewrite.graph.view import Node, Tensor
 
 BYTES = {DT_FLOAT: 4, DT_HALF: 2, DT_BFLOAT16: 2, DT_BOOL: 1}
 ROUNDING = {DT_HALF: "RoundHalf", DT_BFLOAT16: "RoundBfloat16"}
@@ -15,12 +16,15 @@ REDUCTIONS = frozenset(("Sum", "Mean", "BiasAddGrad"))
 WRITES = frozenset(("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"))
 ON_VARIABLES = WRITES | {"ReadVariableOp"}
 BROADCASTS = frozenset(("Tile", "BroadcastTo"))
+_BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+# As in ops/csrc/fusion/binding.cc.
+_LONGEST_ROW = 1 << 16
 
 # The time of a step, where a multiplication takes 1.
 _COSTS = {
     **dict.fromkeys(("Constant", "Match", "Bias", "Tile", "BroadcastTo", "Reshape", "Sum", "SumKeepDims"), 0),
     **dict.fromkeys(("Div", "Sqrt", *ROUNDING.values()), 2),
-    **{"Exp": 8, "Sigmoid": 9, "Tanh": 12, "Erfc": 16, "Erf": 19},
+    **{"Exp": 8, "Log": 10, "Sigmoid": 9, "Tanh": 12, "Erfc": 16, "Erf": 19},
 }
 
 
@@ -39,9 +43,11 @@ class Emitter:
         self._steps = steps
         self._inputs = inputs
 
-    def emit(self, operands: list[int]) -> int:
-        """Emits the node's steps, and returns the number of its result."""
-        return _LOWERINGS[self.node.op](self, *operands)
+    def emit(self, operands: list[int]) -> tuple[int, ...]:
+        """Emits the node's steps, and returns the numbers of its `results`."""
+        if self.node.op in _LOSSES:
+            return _LOSSES[self.node.op](self, *operands)
+        return (_LOWERINGS[self.node.op](self, *operands),)
 
     def exact(self, kind: str, *operands: int, constant: float = 0.0) -> int:
         self._steps.append(ProgramStep(kind, operands, self.node.name, constant))
@@ -62,6 +68,16 @@ def can_lower(node: Node) -> bool:
     """Whether the node, with its types and attributes, has a lowering."""
     if node.op in ON_VARIABLES:
         return bool(node.attr("dtype").type == DT_FLOAT)
+    if node.op == own_matmul.OP:
+        return own_matmul.is_bare(node)
+    if node.op in _LOSSES:
+        # Dense labels may be broadcast against the logits, and the logits against them.
+        logits, labels = (tensor.shape or () for tensor in node.inputs)
+        is_whole = len(logits) == len(labels) == 2 and logits[1] == labels[1] > 0
+        return node.slots[0].dtype == DT_FLOAT and (is_whole or node.slots[1].dtype != DT_FLOAT)
+    if node.op in _BATCH_NORMS:
+        is_plain = node.attr("data_format").s == b"NHWC" and not node.attr("is_training").b
+        return is_plain and not TF1 and not any(tensor.uses for tensor in node.outputs[1:])
     if node.op not in _LOWERINGS or not node.slots or node.slots[0].dtype not in BYTES:
         return False
     source, result = node.slots[0].dtype, node.outputs[0].slot.dtype
@@ -78,15 +94,34 @@ def can_lower(node: Node) -> bool:
     if node.op == "_UnaryOpsComposition":
         return result == DT_FLOAT and all(name in _LOWERINGS for name in _composed(node))
     types = {slot.dtype for slot in (*node.slots, node.outputs[0].slot) if slot.attribute == "T"}
-    if types <= {DT_FLOAT} or node.op in BROADCASTS or node.op == "Reshape":
+    if types <= {DT_FLOAT} or node.op in BROADCASTS or node.op in ("Reshape", "StopGradient"):
         return True
     return not TF1 and types <= ROUNDING.keys() and node.op in _IN_16_BITS
+
+
+def results(node: Node) -> list[Tensor]:
+    """The outputs that a program computes."""
+    return node.outputs[: 1 + (node.op in _LOSSES)]
+
+
+def reduces_rows(node: Node) -> bool:
+    """Whether it is likely to reduce the last axes, so that a program can go on with each row's result."""
+    if node.op not in ("Sum", "Mean"):
+        return node.op in opinfo.SOFTMAXES or node.op in _LOSSES
+    whole, kept = node.inputs[0].shape_hint or (), list(node.outputs[0].shape_hint or ())
+    while kept and kept[-1] == 1:
+        kept.pop()
+    row, axes = sizes.product(whole[len(kept) :]), constants.numbers_of(node.inputs[1])
+    is_last = len(whole) > 1 and (axes is None or any(axis % len(whole) == len(whole) - 1 for axis in axes))
+    return is_last and whole[: len(kept)] == tuple(kept) and 1 < row <= (_LONGEST_ROW if kept else whole[-1])
 
 
 def is_final(node: Node) -> bool:
     """Whether a program does best to end with this node, because its consumers could not go tile by tile."""
     if node.op not in REDUCTIONS:
-        return node.op == "Shape"
+        return node.op == "Shape" or node.op in _LOSSES
+    if reduces_rows(node):
+        return False
     # Where a size is unknown, a gradient has a sum for each operand that might have been broadcast.
     return node.outputs[0].shape_hint is None or node.outputs[0].shape_hint != node.inputs[0].shape_hint
 
@@ -176,6 +211,34 @@ def _assign(e: Emitter, variable: int, value: int) -> int:
     return e.exact("Write", variable, value)
 
 
+def _batch_norm(e: Emitter, x: int, *vectors: int) -> int:
+    scale, offset, mean, variance = (e.exact("Bias", vector, x) for vector in vectors)
+    spread = e.exact("Sqrt", e.exact("Add", variance, e.number(e.node.attr("epsilon").f)))
+    scaled = e.exact("Mul", e.exact("Sub", x, mean), e.exact("Div", scale, spread))
+    return e.rounded("Add", scaled, offset)
+
+
+def _softmaxes(e: Emitter, logits: int) -> tuple[int, int]:
+    """The probabilities and their logarithms. The op runs only the steps that its results need."""
+    shifted = e.exact("Sub", logits, e.exact("RowMax", logits))
+    powers = e.exact("Exp", shifted)
+    total = e.exact("RowSum", powers)
+    probabilities = e.exact("Mul", powers, e.exact("Div", e.number(1), total))
+    return probabilities, e.exact("Sub", shifted, e.exact("Log", total))
+
+
+def _cross_entropy(e: Emitter, logits: int, labels: int) -> tuple[int, int]:
+    probabilities, logs = _softmaxes(e, logits)
+    if e.node.slots[1].dtype == DT_FLOAT:
+        terms = e.exact("Mul", labels, logs)
+    else:
+        # Beside the label, a logit of -inf must not count.
+        labels = e.exact("OneHot", logits, labels)
+        terms = e.exact("Select", labels, e.exact("Mul", labels, logs), e.number(0))
+    loss = e.exact("Sub", e.number(0), e.exact("RowSum", terms))
+    return e.exact("Squeeze", loss), e.exact("Sub", probabilities, labels)
+
+
 def _composed(node: Node) -> list[str]:
     return [name.decode() for name in node.attr("op_names").list.s]
 
@@ -209,7 +272,7 @@ _IN_16_BITS: dict[str, Callable[..., int]] = {
 }
 _LOWERINGS: dict[str, Callable[..., int]] = {
     **_IN_16_BITS,
-    **{op: _exact(op) for op in ("Exp", "Sigmoid", "Sqrt", "Div", "Shape", "Reshape", *BROADCASTS)},
+    **{op: _exact(op) for op in ("Exp", "Log", "Sigmoid", "Sqrt", "Div", "Shape", "Reshape", *BROADCASTS)},
     "RealDiv": _exact("Div"),
     "Reciprocal": lambda e, x: e.exact("Div", e.number(1), x),
     "Rsqrt": lambda e, x: e.exact("Div", e.number(1), e.exact("Sqrt", x)),
@@ -224,4 +287,10 @@ _LOWERINGS: dict[str, Callable[..., int]] = {
     "Sum": _reduction,
     "Mean": _reduction,
     "BiasAddGrad": _exact("BiasGradient"),
+    "StopGradient": lambda e, x: x,
+    "Softmax": lambda e, x: _softmaxes(e, x)[0],
+    "LogSoftmax": lambda e, x: _softmaxes(e, x)[1],
+    **dict.fromkeys(_BATCH_NORMS, _batch_norm),
+    own_matmul.OP: lambda e, *_: e.rounded("Product"),
 }
+_LOSSES = dict.fromkeys(opinfo.CROSS_ENTROPIES, _cross_entropy)

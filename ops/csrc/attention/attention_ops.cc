@@ -1,19 +1,17 @@
 // The attention ops. Operands have the axes [batch..., tokens, width], and batches are broadcast. With
 // `tokens_first`, the tokens come before the last axis of the batch, as in [examples, tokens, heads, width].
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <map>
 #include <new>
 #include <string>
 
 #include "../isa_limit.h"
+#include "../runtime/pool.h"
 #include "head.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
-#include "tensorflow/core/platform/denormal.h"
-#include "tensorflow/core/util/work_sharder.h"
 
 namespace castwise {
 namespace attention {
@@ -167,14 +165,9 @@ class Sizes {
 // Threads take one task after another, since some share their core with other ops.
 template <class Task>
 tf::Status OnThreads(tf::OpKernelContext* context, int64_t count, Task task) {
-  constexpr int kCostOfOwnThread = 1 << 24;
-  const auto* pool = context->device()->tensorflow_cpu_worker_threads();
   tf::Allocator* allocator = context->device()->GetAllocator({});
-  std::atomic<int64_t> next{0};
-  std::atomic<bool> has_failed{false};
-  const auto work = [&](int64_t, int64_t) {
-    const tf::port::ScopedFlushDenormal flush;
-    try {
+  try {
+    Share(Pool(context), count, count, [&](auto take) {
       // TensorFlow's allocator keeps its pages, where new ones would each cost a fault.
       std::vector<tf::Tensor> memory;
       Scratch scratch{[&](int64_t size) {
@@ -183,14 +176,12 @@ tf::Status OnThreads(tf::OpKernelContext* context, int64_t count, Task task) {
         float* numbers = memory.back().flat<float>().data();
         return std::fill_n(numbers, size, 0.0f) - size;
       }};
-      for (int64_t index; (index = next++) < count;) task(index, &scratch);
-    } catch (const std::bad_alloc&) {
-      has_failed = true;
-    }
-  };
-  tf::Shard(pool->num_threads, pool->workers, std::min<int64_t>(count, pool->num_threads), kCostOfOwnThread,
-            work);
-  return has_failed ? tf::errors::ResourceExhausted("out of memory within fused attention") : tf::Status();
+      for (int64_t index; (index = take()) >= 0;) task(index, &scratch);
+    });
+  } catch (const std::bad_alloc&) {
+    return tf::errors::ResourceExhausted("out of memory within fused attention");
+  }
+  return tf::Status();
 }
 
 class AttentionOp : public tf::OpKernel {

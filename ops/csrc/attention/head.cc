@@ -264,11 +264,6 @@ CASTWISE_KERNELS(kAvx512, CASTWISE_AVX512, FloatEngine<16, 4>)
 #endif
 #ifdef CASTWISE_PAIRS
 CASTWISE_KERNELS(kPairs, CASTWISE_PAIRS, PairEngine)
-
-bool HasBfloat16() {
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & (1 << 5));
-}
 #endif
 
 }  // namespace

@@ -11,11 +11,8 @@
 #include "../fusion/functions.h"
 #include "head.h"
 
-#ifdef __x86_64__
+#ifdef CASTWISE_PAIRS
 #include <immintrin.h>
-#if __clang_major__ >= 9 || (!defined(__clang__) && __GNUC__ >= 10)
-#define CASTWISE_PAIRS __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,f16c,fma")))
-#endif
 #endif
 
 namespace castwise {

@@ -2,12 +2,17 @@
 
 #include <algorithm>
 
+#include "../elements.h"
+
 namespace castwise {
 namespace fusion {
 namespace {
 
 // TensorFlow's own limit on a shape.
 constexpr size_t kMaxRank = 254;
+// A thread holds a whole row for each term. A longer row is summed in a sweep of its own, and cannot be a softmax's.
+constexpr int64_t kLongestSummedRow = 1 << 16, kLongestRow = 1 << 30;
+constexpr float kZero = 0;
 
 std::string Text(const Shape& shape) {
   std::string text;
@@ -36,6 +41,13 @@ bool Broadcast(const Shape& other, Shape* shape) {
     ++size;
   }
   return true;
+}
+
+// Whether a sum is over the last axes, and so short that a tile can hold them.
+bool SumsRows(const Value& sum) {
+  const auto first = std::mismatch(sum.kept.begin(), sum.kept.end(), sum.swept.begin()).first;
+  return Elements(sum.swept) > 0 && std::all_of(first, sum.kept.end(), [](int64_t size) { return size == 1; }) &&
+         Elements(sum.swept) / Elements(sum.kept) <= kLongestSummedRow;
 }
 
 // Writes an array of `shape` from `axis` on, repeated, and returns the end of what it wrote.
@@ -132,16 +144,47 @@ std::string Binding::ResolveStep(const Step& step, Value* result) {
     *result = InMemory({}, &step.constant);
     return "";
   }
-  if (step.op != Op::kShape && step.op != Op::kReshape) {
+  if (step.op == Op::kProduct) {
+    *result = InMemory(product.shape, nullptr);
+    terms.back().op = Op::kProduct;
+    return "";
+  }
+  // A function of one value is the same whatever its shape, so the terms before a reshape can stay as they are.
+  if (step.op < Op::kConstant && step.operands.size() == 1 && !values[step.operands[0]].is_sum()) {
+    const Value& only = values[step.operands[0]];
+    *result = Map(step.op, only, only, only.swept);
+    result->shape = only.shape;
+    return "";
+  }
+  if (step.op != Op::kShape && step.op != Op::kReshape && step.op != Op::kOneHot) {
     for (int operand : step.operands) Settle(&values[operand]);
   }
   Value& a = values[step.operands.front()];
   const Value& b = values[step.operands.back()];
   const auto forward = [&](const Shape& shape) {
+    Widen(&a, shape);
     *result = {shape, a.term, shape};
     return "";
   };
+  // A sweep over rows cannot also add up what it has found for each.
+  if (IsReduction(step.op) && terms[a.term].rows && terms[a.term].rows->whole != a.shape) Store(&a);
   switch (step.op) {
+    case Op::kRowMax:
+    case Op::kRowSum: {
+      if (a.shape.empty()) return "logits must have >= 1 dimension, got []";
+      if (a.shape.back() > kLongestRow) return "The rows of " + Text(a.shape) + " are too long";
+      Shape kept = a.shape;
+      kept.back() = 1;
+      *result = Reduce(step.op, a, kept);
+      return "";
+    }
+    case Op::kSqueeze:
+      if (a.shape.empty() || a.shape.back() != 1) return "Cannot squeeze the last axis of " + Text(a.shape);
+      *result = a;
+      result->shape.pop_back();
+      return "";
+    case Op::kOneHot:
+      return ResolveOneHot(a, b, result);
     case Op::kMatch:
       if (a.shape != b.shape)
         return "Inputs must have the same size and shape. " + Incompatible(a.shape, b.shape);
@@ -180,7 +223,7 @@ std::string Binding::ResolveStep(const Step& step, Value* result) {
         return "The shape " + Text(a.shape) + " does not fit in int32";
       } else {
         const Shape rank = {static_cast<int64_t>(a.shape.size())};
-        int32_t* sizes = reinterpret_cast<int32_t*>(Allocate(rank));
+        int32_t* sizes = reinterpret_cast<int32_t*>(allocate(rank[0]));
         std::copy(a.shape.begin(), a.shape.end(), sizes);
         *result = InMemory(rank, sizes, Format::kInt32);
         return "";
@@ -197,18 +240,77 @@ std::string Binding::ResolveStep(const Step& step, Value* result) {
       return ResolveReduction(a, axes, Op::kSum, result);
     }
     default:
-      Term term{step.op, {}, nullptr, Format::kFloat32, {}, -1};
-      Shape shape = a.shape;
-      for (size_t i = 0; i < 3; ++i) {
-        const Value& operand = values[step.operands[i % step.operands.size()]];
-        if (!Broadcast(operand.shape, &shape)) return Incompatible(a.shape, operand.shape);
-        term.operands[i] = operand.term;
-      }
-      if (!IsValid(shape)) return "The shape " + Text(shape) + " is too large";
-      *result = {shape, static_cast<int>(terms.size()), shape};
-      terms.push_back(term);
-      return "";
+      return ResolveMap(step, result);
   }
+}
+
+std::string Binding::ResolveMap(const Step& step, Value* result) {
+  Shape shape = values[step.operands[0]].shape;
+  for (int operand : step.operands) {
+    if (!Broadcast(values[operand].shape, &shape))
+      return Incompatible(values[step.operands[0]].shape, values[operand].shape);
+  }
+  if (!IsValid(shape)) return "The shape " + Text(shape) + " is too large";
+  Term term{step.op, {}, nullptr, Format::kFloat32, {}, -1};
+  for (size_t i = 0; i < 3; ++i) {
+    Value* operand = &values[step.operands[i % step.operands.size()]];
+    Widen(operand, shape);
+    const Reduction* rows = terms[operand->term].rows;
+    if (rows && term.rows && rows != term.rows) Store(operand);
+    if (!term.rows) term.rows = rows;
+    term.operands[i] = operand->term;
+  }
+  *result = {shape, static_cast<int>(terms.size()), shape};
+  terms.push_back(term);
+  return "";
+}
+
+Value Binding::Map(Op op, const Value& a, const Value& b, const Shape& shape) {
+  terms.push_back({op, {a.term, b.term, a.term}, nullptr, Format::kFloat32, {}, -1, terms[a.term].rows});
+  return {shape, static_cast<int>(terms.size()) - 1, shape};
+}
+
+Value Binding::Reduce(Op op, Value input, const Shape& kept) {
+  if (input.shape == kept) return input;
+  if (Elements(input.shape) == 0) return {kept, InMemory({}, &kZero).term, kept};
+  auto rows = std::find_if(reductions_.begin(), reductions_.end(), [&](const Reduction& known) {
+    return known.whole == input.shape && known.kept == kept;
+  });
+  if (rows == reductions_.end()) rows = reductions_.insert(rows, {input.shape, kept});
+  const Reduction* own = &*rows;
+  if (terms[input.term].rows && terms[input.term].rows != own) Store(&input);
+  const Value result = Map(op, input, input, kept);
+  terms.back().rows = own;
+  return result;
+}
+
+// Afterwards the value can be broadcast to `shape`.
+void Binding::Widen(Value* value, const Shape& shape) {
+  const Reduction* rows = terms[value->term].rows;
+  if (rows && shape != rows->whole && shape != rows->kept) Store(value);
+}
+
+std::string Binding::ResolveOneHot(const Value& like, const Value& labels, Value* result) {
+  if (like.shape.size() != 2) return "logits must be 2-D, but got shape " + Text(like.shape);
+  if (labels.shape != Shape{like.shape[0]}) {
+    return "logits and labels must have the same first dimension, got logits shape " + Text(like.shape) +
+           " and labels shape " + Text(labels.shape);
+  }
+  const int64_t rows = like.shape[0], classes = like.shape[1];
+  if (classes == 0) return "Must have at least one class, but got logits shape " + Text(like.shape);
+  // Each number stands for itself as the bits of a normal float, since above 2^24 floats skip integers.
+  const auto coded = [](int64_t number) { return BitCast<float>(static_cast<uint32_t>(number + (1 << 23))); };
+  float *chosen = allocate(rows), *all = allocate(classes), *next = chosen;
+  for (int64_t label : Integers(labels)) {
+    if (label < 0 || label >= classes) {
+      return "Received a label value of " + std::to_string(label) + " which is outside the valid range of [0, " +
+             std::to_string(classes) + ")";
+    }
+    *next++ = coded(label);
+  }
+  for (int64_t i = 0; i < classes; ++i) all[i] = coded(i);
+  *result = Map(Op::kEqual, InMemory({rows, 1}, chosen), InMemory({classes}, all), like.shape);
+  return "";
 }
 
 std::string Binding::ResolveTile(Value* input, const Value& given, Value* result) {
@@ -225,12 +327,13 @@ std::string Binding::ResolveTile(Value* input, const Value& given, Value* result
   }
   if (!valid || !IsValid(shape)) return "Cannot tile " + Text(input->shape) + " by " + Text(multiples);
   if (broadcasts || Elements(shape) == 0) {
+    Widen(input, shape);
     *result = {shape, input->term, shape};
     return "";
   }
   Store(input);
   const float* from = static_cast<const float*>(terms[input->term].data);
-  float* tiled = Allocate(shape);
+  float* tiled = allocate(Elements(shape));
   Repeat(input->shape, multiples, 0, &from, tiled);
   *result = InMemory(shape, tiled);
   return "";
@@ -249,19 +352,23 @@ Value Binding::InMemory(const Shape& shape, const void* data, Format format, int
   return {shape, static_cast<int>(terms.size()) - 1, shape};
 }
 
-float* Binding::Allocate(const Shape& shape) {
-  memory_.emplace_back(new float[Elements(shape)]);
-  return memory_.back().get();
-}
-
 void Binding::Store(Value* value) {
-  float* data = Allocate(value->shape);
+  float* data = allocate(Elements(value->shape));
   (*evaluate_)(*value, data);
   *value = InMemory(value->shape, data);
 }
 
 // Afterwards the value's term broadcasts to its shape.
 void Binding::Settle(Value* value) {
+  if (value->is_sum() && SumsRows(*value)) {
+    Value total = Reduce(Op::kRowSum, {value->swept, value->term, value->swept}, value->kept);
+    if (value->is_mean) {
+      float* length = allocate(1);
+      *length = Elements(value->swept) / Elements(value->kept);
+      total = Map(Op::kDiv, total, InMemory({}, length), total.shape);
+    }
+    *value = {value->shape, total.term, total.swept};
+  }
   if (!value->is_sum() && value->swept == value->shape) return;
   std::map<int, int> known;
   const bool may_reshape = !value->is_sum() && Elements(value->shape) > 0;
@@ -275,7 +382,8 @@ void Binding::Settle(Value* value) {
 int Binding::Reshaped(int index, const Shape& from, const Shape& to, std::map<int, int>* known) {
   if (known->count(index)) return (*known)[index];
   Term term = terms[index];
-  if (term.data) {
+  if (term.rows) return -1;
+  if (term.is_array()) {
     const size_t shared =
         std::mismatch(from.rbegin(), from.rend(), to.rbegin(), to.rend()).first - from.rbegin();
     Shape last(term.shape.end() - std::min(shared, term.shape.size()), term.shape.end());

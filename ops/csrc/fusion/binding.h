@@ -1,20 +1,28 @@
 // A program on one set of inputs: the shape of each value, and the terms that compute its elements.
 //
 // Most steps only add a term, and nothing is computed until the results are swept. A step that cannot work
-// tile by tile on its operand, such as one that reads a sum, has that operand computed into memory first.
+// tile by tile on its operand, such as one that reads a sum of columns, has it computed into memory first.
 // So any program is right for any shapes, and is fast for those that the pass expected.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
-#include <memory>
 
+#include "../gemm/product.h"
 #include "program.h"
 
 namespace castwise {
 namespace fusion {
 
-// An array in memory, or an elementwise function of earlier terms.
+// A shape whose last axes are reduced, and the same with 1 for each of those.
+struct Reduction {
+  Shape whole, kept;
+
+  int64_t length() const { return Elements(whole) / Elements(kept); }
+};
+
+// An array, or a function of earlier terms: an elementwise one, or a kRowSum or kRowMax.
 struct Term {
   Op op;
   int operands[3];
@@ -23,6 +31,10 @@ struct Term {
   Shape shape;
   // The input whose memory this is, or -1.
   int input;
+  // If it is made from a reduction, it can be computed only in a sweep over that one's whole rows.
+  const Reduction* rows = nullptr;
+
+  bool is_array() const { return op == Op::kProduct || data; }
 };
 
 struct Value {
@@ -45,6 +57,10 @@ class Binding {
  public:
   // Writes a value's elements as float32.
   using Evaluate = std::function<void(const Value&, float*)>;
+  // Gives memory that lasts as long as the binding.
+  using Allocate = std::function<float*(int64_t size)>;
+
+  explicit Binding(Allocate allocate) : allocate(std::move(allocate)) {}
 
   void AddInput(const Shape& shape, const void* data, Format format);
   // For a second handle to the variable of an earlier input.
@@ -59,19 +75,30 @@ class Binding {
   std::vector<Value> values;
   // For each variable that is written, by its first input: the value that it ends up with.
   std::map<int, int> written;
+  // What the step Product gives. It has `data` once all of it has been computed.
+  struct {
+    const gemm::Product* matrix = nullptr;
+    Shape shape;
+    const float* data = nullptr;
+  } product;
+  const Allocate allocate;
 
  private:
   std::string ResolveStep(const Step& step, Value* result);
   std::string ResolveTile(Value* input, const Value& given, Value* result);
+  std::string ResolveOneHot(const Value& like, const Value& labels, Value* result);
+  std::string ResolveMap(const Step& step, Value* result);
+  Value Map(Op op, const Value& a, const Value& b, const Shape& shape);
+  Value Reduce(Op op, Value input, const Shape& kept);
+  void Widen(Value* value, const Shape& shape);
   Shape Integers(const Value& value) const;
   Value InMemory(const Shape& shape, const void* data, Format format = Format::kFloat32, int input = -1);
-  float* Allocate(const Shape& shape);
   void Store(Value* value);
   void Settle(Value* value);
   int Reshaped(int term, const Shape& from, const Shape& to, std::map<int, int>* known);
 
   const Evaluate* evaluate_;
-  std::vector<std::unique_ptr<float[]>> memory_;
+  std::deque<Reduction> reductions_;
 };
 
 }  // namespace fusion

@@ -55,6 +55,16 @@ CASTWISE_INLINE float Exp(float x) {
   return e.factor * BitCast<float>(half << 23) * BitCast<float>((twice_biased - half) << 23);
 }
 
+// Subnormals count as 0, as they do on TensorFlow's threads.
+CASTWISE_INLINE float Log(float x) {
+  // x is m times 2^n, with m between the roots of 1/2 and 2.
+  const int32_t bits = BitCast<int32_t>(x), n = static_cast<int32_t>(bits - 0x3f3504f3u) >> 23;
+  const float m = BitCast<float>(bits - (static_cast<uint32_t>(n) << 23)), s = (m - 1) / (m + 1);
+  const float of_m = 2 * s * Polynomial(s * s, 1.0f, 1 / 3.0f, 1 / 5.0f, 1 / 7.0f, 1 / 9.0f);
+  const float regular = n * 0.693359375f + (of_m - n * 2.12194442e-4f);
+  return fabsf(x) < 1.17549435e-38f ? -INFINITY : x < 0 ? NAN : x < INFINITY ? regular : x;
+}
+
 CASTWISE_INLINE float Sigmoid(float x) { return 1 / (1 + Exponential(AtLeast(-88, AtMost(89, -x))).Value()); }
 
 CASTWISE_INLINE float Tanh(float x) {

@@ -115,6 +115,30 @@ CASTWISE_INLINE void AddTo(const float* tile, const Rows& rows, float* sums) {
   }
 }
 
+// As in TensorFlow's softmax, it may overlook a NaN, which then spreads through the sum.
+CASTWISE_INLINE float Largest(const float* row, int length) {
+  typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+  const Eight* next = reinterpret_cast<const Eight*>(row);
+  Eight even = Eight{} - INFINITY, odd = even;
+  for (int i = 0; i < length / 16; ++i, next += 2)
+    even = even > next[0] ? even : next[0], odd = odd > next[1] ? odd : next[1];
+  float largest = -INFINITY;
+  for (int i = 0; i < 8; ++i) largest = std::max(largest, std::max(even[i], odd[i]));
+  for (int i = length / 16 * 16; i < length; ++i) largest = std::max(largest, row[i]);
+  return largest;
+}
+
+CASTWISE_INLINE void Reduce(Op op, const float* tile, int rows, int length, float* out, int width) {
+  // Long rows go in pieces, which loses fewer of their small terms.
+  constexpr int kPiece = 1024;
+  for (int r = 0; r < rows; ++r, tile += length, out += width) {
+    float result = op == Op::kRowMax ? Largest(tile, length) : 0;
+    for (int i = 0; op == Op::kRowSum && i < length; i += kPiece)
+      result += Total(tile + i, length - i < kPiece ? length - i : kPiece);
+    for (int i = 0; i < width; ++i) out[i] = result;
+  }
+}
+
 #ifdef __x86_64__
 // Compilers do not recognise the float16 conversions, so these name the F16C instructions.
 
@@ -153,6 +177,10 @@ CASTWISE_AVX2 void StoreAvx2(Format format, const float* tile, void* array, int 
 
 CASTWISE_AVX2 void AddToAvx2(const float* tile, const Rows& rows, float* sums) { AddTo(tile, rows, sums); }
 
+CASTWISE_AVX2 void ReduceAvx2(Op op, const float* tile, int rows, int length, float* out, int width) {
+  Reduce(op, tile, rows, length, out, width);
+}
+
 // Only bfloat16 has fast matrix kernels on these CPUs, so float16 keeps the narrower loops.
 
 CASTWISE_AVX512 void MapAvx512(Op op, Operand a, Operand b, Operand c, float* out, int size) {
@@ -176,12 +204,12 @@ CASTWISE_AVX512 void AddToAvx512(const float* tile, const Rows& rows, float* sum
 
 const Loops& BestLoops(Isa limit) {
 #ifdef __x86_64__
-  static const Loops avx512 = {MapAvx512, LoadAvx512, StoreAvx512, AddToAvx512};
-  static const Loops avx2 = {MapAvx2, LoadAvx2, StoreAvx2, AddToAvx2};
+  static const Loops avx512 = {MapAvx512, LoadAvx512, StoreAvx512, AddToAvx512, ReduceAvx2};
+  static const Loops avx2 = {MapAvx2, LoadAvx2, StoreAvx2, AddToAvx2, ReduceAvx2};
   const Isa isa = std::min(limit, BestIsa());
   if (isa != Isa::kPortable) return isa == Isa::kAvx512 ? avx512 : avx2;
 #endif
-  static const Loops portable = {Map, Load, Store, AddTo};
+  static const Loops portable = {Map, Load, Store, AddTo, Reduce};
   return portable;
 }
 

@@ -31,6 +31,8 @@ struct Loops {
   void (*load)(Format format, const void* array, const Rows& rows, float* tile);
   void (*store)(Format format, const float* tile, void* array, int size);
   void (*add_to)(const float* tile, const Rows& rows, float* sums);
+  // Fills `width` places of `out` for each row with its kRowSum or kRowMax. `out` may be the tile.
+  void (*reduce)(Op op, const float* tile, int rows, int length, float* out, int width);
 };
 
 // The best, up to a limit, for the CPU that is running, whichever one compiled this code.

@@ -3,13 +3,13 @@
 
 #include <new>
 
+#include "../gemm/kernel.h"
 #include "../isa_limit.h"
 #include "../locked_variables.h"
+#include "../runtime/pool.h"
 #include "sweep.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
-#include "tensorflow/core/platform/denormal.h"
-#include "tensorflow/core/util/work_sharder.h"
 
 namespace castwise {
 namespace fusion {
@@ -38,6 +38,16 @@ CASTWISE_PROGRAM_OP("CastwiseFused", "float, half, bfloat16, bool, int32, int64"
 // The same, for a program that reads or writes float32 variables.
 CASTWISE_PROGRAM_OP("CastwiseFusedUpdate", "float, half, bfloat16, bool, int32, int64, resource")
     .SetIsStateful();
+// The same, for a program that begins with a product of the first inputs. gemm/kernel.h reads the attributes.
+CASTWISE_PROGRAM_OP("CastwiseMatMul", "float, half, bfloat16, bool, int32, int64")
+    .Attr("form: {'matmul', 'convolution', 'input_gradient', 'filter_gradient'} = 'matmul'")
+    .Attr("ranks: list(int) = [2, 2]")
+    .Attr("axes: int = 1")
+    .Attr("transposes: list(bool) = [false, false]")
+    .Attr("strides: list(int) = [1, 1]")
+    .Attr("dilations: list(int) = [1, 1]")
+    .Attr("paddings: list(int) = []")
+    .Attr("keeps_weights: bool = false");
 
 Shape ShapeOf(const tf::Tensor& tensor) {
   Shape shape;
@@ -81,11 +91,16 @@ class FusedOp : public tf::OpKernel {
     OP_REQUIRES_OK(context, context->GetAttr("results", &listing.results));
     for (tf::DataType dtype : input_types()) listing.input_formats.push_back(FormatOf(dtype));
     for (tf::DataType dtype : output_types()) listing.result_formats.push_back(FormatOf(dtype));
+    Isa limit;
+    OP_REQUIRES_OK(context, ReadIsaLimit(&limit));
+    if (type_string() == "CastwiseMatMul") {
+      matmul_.reset(new gemm::Kernel);
+      OP_REQUIRES_OK(context, matmul_->Read(context, limit));
+      listing.factors = matmul_->inputs();
+    }
     const std::string error = program_.Parse(listing);
     OP_REQUIRES(context, error.empty(), tf::errors::InvalidArgument("not a valid fused program: ", error));
 
-    Isa limit;
-    OP_REQUIRES_OK(context, ReadIsaLimit(&limit));
     loops_ = &BestLoops(limit);
     writes_ = std::count(listing.steps.begin(), listing.steps.end(), "Write");
     for (int i = 0; i < num_inputs(); ++i) {
@@ -98,6 +113,8 @@ class FusedOp : public tf::OpKernel {
       OP_REQUIRES_OK(context, Run(context));
     } catch (const std::bad_alloc&) {
       context->SetStatus(tf::errors::ResourceExhausted("out of memory for a value within a fused op"));
+    } catch (const std::exception& error) {
+      context->SetStatus(tf::errors::Internal(error.what()));
     }
   }
 
@@ -105,11 +122,22 @@ class FusedOp : public tf::OpKernel {
   tf::Status Run(tf::OpKernelContext* context) const {
     LockedVariables variables;
     TF_RETURN_IF_ERROR(variables.Lock(context, handles_, writes_));
-    Binding binding;
+    // TensorFlow's allocator keeps its pages, where new ones would each cost a fault.
+    std::vector<tf::Tensor> temporaries;
+    Binding binding([&](int64_t size) {
+      temporaries.emplace_back(context->device()->GetAllocator({}), tf::DT_FLOAT, tf::TensorShape({size + !size}));
+      if (!temporaries.back().IsInitialized()) throw std::bad_alloc();
+      return Data<float>(temporaries.back());
+    });
     TF_RETURN_IF_ERROR(AddInputs(context, variables, &binding));
-    const Spread spread = OnThreadsOf(context);
+    const Pool threads(context);
+    gemm::Kernel::Prepared prepared;
+    if (matmul_) {
+      TF_RETURN_IF_ERROR(matmul_->Prepare(context, threads, binding.allocate, &prepared));
+      binding.product.matrix = prepared.product.get(), binding.product.shape = prepared.shape;
+    }
     const std::string error = binding.Resolve(program_, [&](const Value& value, float* memory) {
-      fusion::Compute(binding, {{&value, Format::kFloat32, memory}}, *loops_, spread);
+      fusion::Compute(&binding, {{&value, Format::kFloat32, memory}}, *loops_, threads, false);
     });
     if (!error.empty()) return tf::errors::InvalidArgument(error);
 
@@ -157,7 +185,7 @@ class FusedOp : public tf::OpKernel {
       }
       outputs[next++].memory = Data(*memory);
     }
-    fusion::Compute(binding, outputs, *loops_, spread);
+    fusion::Compute(&binding, outputs, *loops_, threads, true);
     for (const auto& replacement : replacements) variables[replacement.first] = replacement.second;
     for (const auto& twin : twins) {
       Share(context, *context->mutable_output(twin.second), binding.values[program_.results[twin.first]],
@@ -168,6 +196,11 @@ class FusedOp : public tf::OpKernel {
 
   tf::Status AddInputs(tf::OpKernelContext* context, LockedVariables& variables, Binding* binding) const {
     for (int i = 0; i < num_inputs(); ++i) {
+      // No result may take the memory of a factor, which every block reads.
+      if (matmul_ && i < matmul_->inputs()) {
+        binding->values.emplace_back();
+        continue;
+      }
       const bool is_variable = input_type(i) == tf::DT_RESOURCE;
       const tf::Tensor& input = is_variable ? variables[i] : context->input(i);
       if (is_variable) {
@@ -194,20 +227,8 @@ class FusedOp : public tf::OpKernel {
     if (shared.CopyFrom(memory, TensorShapeOf(value))) context->set_output(result, shared);
   }
 
-  static Spread OnThreadsOf(tf::OpKernelContext* context) {
-    const auto* pool = context->device()->tensorflow_cpu_worker_threads();
-    return [pool](int times, const std::function<void()>& work) {
-      constexpr int kCostOfOwnThread = 1 << 24;
-      const int threads = std::max(1, std::min(times, pool->num_threads));
-      tf::Shard(threads, pool->workers, threads, kCostOfOwnThread, [&](int64_t, int64_t) {
-        // The pool's threads flush, but the caller's may not, and any thread may get any block.
-        tf::port::ScopedFlushDenormal flush;
-        work();
-      });
-    };
-  }
-
   Program program_;
+  std::unique_ptr<gemm::Kernel> matmul_;
   const Loops* loops_;
   // The inputs that are variables.
   std::vector<int> handles_;
@@ -216,7 +237,14 @@ class FusedOp : public tf::OpKernel {
 
 REGISTER_KERNEL_BUILDER(Name("CastwiseFused").Device(tf::DEVICE_CPU), FusedOp);
 REGISTER_KERNEL_BUILDER(Name("CastwiseFusedUpdate").Device(tf::DEVICE_CPU), FusedOp);
+REGISTER_KERNEL_BUILDER(Name("CastwiseMatMul").Device(tf::DEVICE_CPU), FusedOp);
 
 }  // namespace
 }  // namespace fusion
 }  // namespace castwise
+
+extern "C" const char* castwise_matmul_loops() {
+  castwise::Isa limit;
+  castwise::ReadIsaLimit(&limit).IgnoreError();
+  return castwise::gemm::Choose(limit).name;
+}

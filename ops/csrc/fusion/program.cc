@@ -16,7 +16,7 @@ constexpr Spelling kSpellings[] = {CASTWISE_MAPS(CASTWISE_SPELLING) CASTWISE_OTH
 #undef CASTWISE_SPELLING
 
 bool TakesIntegers(Op op) {
-  return op == Op::kBroadcastTo || op == Op::kTile || op == Op::kReshape ||
+  return op == Op::kBroadcastTo || op == Op::kTile || op == Op::kReshape || op == Op::kOneHot ||
          (IsReduction(op) && op != Op::kBiasGradient);
 }
 
@@ -45,7 +45,7 @@ std::string Program::Parse(const Listing& listing) {
   std::vector<Kind> kinds;
   for (Format format : listing.input_formats) kinds.push_back(KindOf(format));
   const auto is = [&](int value, Kind kind) {
-    return value >= 0 && value < static_cast<int>(kinds.size()) && kinds[value] == kind;
+    return value >= listing.factors && value < static_cast<int>(kinds.size()) && kinds[value] == kind;
   };
   size_t operands = 0, constants = 0;
   for (const std::string& name : listing.steps) {
@@ -58,6 +58,7 @@ std::string Program::Parse(const Listing& listing) {
       if (!is(value, Wanted(next.op, i))) return name + " cannot read value " + std::to_string(value);
       next.operands.push_back(value);
     }
+    if (next.op == Op::kProduct && !listing.factors) return "this op has no Product";
     if (next.op == Op::kConstant) {
       if (constants == listing.constants.size()) return "a Constant has no value";
       next.constant = listing.constants[constants++];

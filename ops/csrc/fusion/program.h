@@ -1,4 +1,4 @@
-// The program that a CastwiseFused op runs.
+// The program that a CastwiseFused or a CastwiseMatMul op runs.
 //
 // Values are numbered: first the op's inputs, then the result of each step. Every step computes in float32,
 // where a boolean is 0 or 1.
@@ -16,6 +16,7 @@
   X(Relu, 1, a < 0 ? 0.0f : a)                                \
   X(Sqrt, 1, sqrtf(a))                                        \
   X(Exp, 1, Exp(a))                                           \
+  X(Log, 1, Log(a))                                           \
   X(Tanh, 1, Tanh(a))                                         \
   X(Sigmoid, 1, Sigmoid(a))                                   \
   X(Erf, 1, Erf(a))                                           \
@@ -36,6 +37,11 @@
 // The other steps, with their operand counts.
 #define CASTWISE_OTHER_STEPS(X)                                                         \
   X(Constant, 0)    /* a scalar */                                                      \
+  X(Product, 0)     /* what a CastwiseMatMul makes of its first inputs */               \
+  X(RowMax, 1)      /* over the last axis, which stays with size 1 */                   \
+  X(RowSum, 1)                                                                          \
+  X(Squeeze, 1)     /* a, without a last axis of size 1 */                              \
+  X(OneHot, 2)      /* in the shape of a, for an input that holds a label for each row */ \
   X(Match, 2)       /* a, which must have the shape of b */                             \
   X(Bias, 2)        /* a, which must be a bias for b */                                 \
   X(BroadcastTo, 2) /* a, and an input that holds a shape */                            \
@@ -88,6 +94,8 @@ struct Listing {
   std::vector<int> operands, results;
   std::vector<float> constants;
   std::vector<Format> input_formats, result_formats;
+  // This many of the inputs are there for the product, and no step may read them.
+  int factors = 0;
 };
 
 struct Program {

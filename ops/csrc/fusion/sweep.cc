@@ -1,7 +1,6 @@
 #include "sweep.h"
 
 #include <algorithm>
-#include <atomic>
 #include <memory>
 
 #include "tiling.h"
@@ -16,18 +15,51 @@ constexpr int64_t kMaxBlocks = 256;
 constexpr uintptr_t kCacheLine = 64;
 // Waking a thread costs about as much as a few steps on this many elements.
 constexpr int64_t kElementsPerThread = 32768;
+// From this length on, a row that is reduced is a tile of its own, so what follows is computed once for it.
+constexpr int kLongRow = 256;
 
 // Marks the terms that those already marked are computed from.
 void MarkOperands(const std::vector<Term>& terms, std::vector<char>* needed) {
   for (int term = terms.size() - 1; term >= 0; --term) {
-    if (!(*needed)[term] || terms[term].data) continue;
+    if (!(*needed)[term] || terms[term].is_array()) continue;
     for (int operand : terms[term].operands) (*needed)[operand] = true;
   }
 }
 
+std::vector<char> Needed(const std::vector<Term>& terms, const std::vector<Output>& outputs) {
+  std::vector<char> needed(terms.size());
+  for (const Output& output : outputs) needed[output.value->term] = true;
+  MarkOperands(terms, &needed);
+  return needed;
+}
+
+bool ReducesRows(Op op) { return op == Op::kRowSum || op == Op::kRowMax; }
+
+// The outputs of one sweep.
+struct Together {
+  const Shape* shape;
+  const Reduction* rows;
+  std::vector<Output> outputs;
+  bool has_product;
+};
+
+// Returns the index of the sweep that the output has joined.
+size_t Join(const std::vector<Term>& terms, const Output& output, std::vector<Together>* sweeps) {
+  const Reduction* rows = terms[output.value->term].rows;
+  const Shape& shape = rows ? rows->whole : output.value->swept;
+  auto sweep = std::find_if(sweeps->begin(), sweeps->end(), [&](const Together& other) {
+    return *other.shape == shape && (!rows || !other.rows || rows == other.rows);
+  });
+  if (sweep == sweeps->end()) sweep = sweeps->insert(sweep, {&shape});
+  if (rows) sweep->rows = rows;
+  sweep->outputs.push_back(output);
+  return sweep - sweeps->begin();
+}
+
 struct Instruction {
-  enum Kind { kLoad, kMap, kStore, kAccumulate, kAddTo } kind;
-  // The slot that is written, or for the last three kinds read.
+  // kStoreRows stores one element of each row.
+  enum Kind { kLoad, kMap, kStore, kStoreRows, kAccumulate, kAddTo } kind;
+  // The slot that is written, or for the last four kinds read.
   int slot;
   // For all kinds but kMap: the index of the array in the tiling.
   int array;
@@ -37,17 +69,18 @@ struct Instruction {
 
 // A term's tile. Its offset is in a thread's scratch memory.
 struct Slot {
-  int offset;
+  int64_t offset;
   // Whether it is the same for a whole run, and for a whole tile.
   bool steady, uniform;
 };
 
 struct Array {
+  // Null for a product that is computed block by block.
   char* data;
   Format format;
   // Only for a sum.
   const Value* sum;
-  int accumulator;
+  int64_t accumulator;
 };
 
 // One block's share of a sum.
@@ -64,21 +97,29 @@ struct Ahead {
 
 class Sweep {
  public:
-  Sweep(const Binding& binding, const std::vector<Output>& outputs, const Loops& loops)
-      : terms_(binding.terms), loops_(loops), shape_(outputs[0].value->swept) {
-    ListInstructions(outputs);
+  Sweep(const Binding& binding, const Together& together, const Loops& loops, const Threads& threads)
+      : terms_(binding.terms),
+        loops_(loops),
+        threads_(threads),
+        shape_(*together.shape),
+        product_(together.has_product && !binding.product.data ? binding.product.matrix : nullptr),
+        row_length_(together.rows ? together.rows->length() : 0),
+        capacity_(row_length_ < kLongRow ? kTileSize : row_length_) {
+    // An array of this shape keeps the rows' axes apart from the others.
+    if (together.rows) AddArray(together.rows->kept, nullptr, Format::kFloat32);
+    ListInstructions(together.outputs, binding.product.data);
     ChooseBlocks();
     Schedule();
   }
 
-  void Execute(const Spread& spread) {
-    partials_.resize(blocks_ * arrays_.size());
-    std::atomic<int64_t> next(0);
-    spread(std::min(blocks_, Elements(shape_) / kElementsPerThread), [&] {
+  void Execute() {
+    partials_.resize(sums_.empty() ? 0 : blocks_ * arrays_.size());
+    const int64_t workers = std::max(Elements(shape_) / kElementsPerThread, product_ ? product_->Workers() : 0);
+    Share(threads_, blocks_, workers, [&](auto take) {
       Worker worker(*this);
-      for (int64_t block; (block = next++) < blocks_;) worker.RunBlock(block);
+      for (int64_t block; (block = take()) >= 0;) worker.RunBlock(block);
     });
-    for (int array : sums_) Combine(array, spread);
+    for (int array : sums_) Combine(array);
   }
 
  private:
@@ -90,19 +131,19 @@ class Sweep {
 
   // Lists the needed terms in order, each followed by the outputs that are made from it. A slot has the
   // number of its term.
-  void ListInstructions(const std::vector<Output>& outputs) {
-    std::vector<char> needed(terms_.size()), loaded(terms_.size());
-    for (const Output& output : outputs) needed[output.value->term] = true;
-    MarkOperands(terms_, &needed);
+  void ListInstructions(const std::vector<Output>& outputs, const float* product) {
+    std::vector<char> needed = Needed(terms_, outputs), loaded(terms_.size());
     const auto load = [&](int index) {
       const Term& term = terms_[index];
-      if (!term.data || loaded[index]) return;
+      if (!term.is_array() || loaded[index]) return;
       loaded[index] = true;
-      body_.push_back({Instruction::kLoad, index, AddArray(term.shape, term.data, term.format)});
+      const int array = AddArray(term.shape, term.data ? term.data : product, term.format);
+      if (!term.data) product_array_ = array;
+      body_.push_back({Instruction::kLoad, index, array});
     };
     for (int index = 0; index < static_cast<int>(terms_.size()); ++index) {
       if (!needed[index]) continue;
-      if (!terms_[index].data) {
+      if (!terms_[index].is_array()) {
         Instruction map{Instruction::kMap, index, -1, terms_[index].op};
         for (size_t i = 0; i < 3; ++i) load(map.operands[i] = terms_[index].operands[i]);
         body_.push_back(map);
@@ -114,7 +155,9 @@ class Sweep {
           sums_.push_back(AddArray(output.value->kept, output.memory, Format::kFloat32, output.value));
           body_.push_back({Instruction::kAddTo, index, sums_.back()});
         } else {
-          body_.push_back({Instruction::kStore, index, AddArray(shape_, output.memory, output.format)});
+          const Shape& shape = output.value->swept;
+          body_.push_back({shape == shape_ ? Instruction::kStore : Instruction::kStoreRows, index,
+                           AddArray(shape, output.memory, output.format)});
         }
       }
     }
@@ -125,10 +168,12 @@ class Sweep {
     const auto size_of = [&](int array) { return Elements(*shapes_[array]); };
     int largest = -1;
     for (int array : sums_) largest = largest < 0 || size_of(array) > size_of(largest) ? array : largest;
-    tiling_.reset(new Tiling(shape_, shapes_, largest));
+    // A product's blocks are whole rows, so there the tiles stay in order.
+    tiling_.reset(new Tiling(shape_, shapes_, product_ ? -1 : largest, capacity_));
     int64_t block_size = kBlockSize;
     for (int array : sums_) block_size = array == largest ? block_size : std::max(block_size, size_of(array));
     blocks_ = std::max<int64_t>(1, std::min({Elements(shape_) / block_size, kMaxBlocks, tiling_->tiles()}));
+    if (product_) blocks_ = std::min(product_->Blocks(threads_), tiling_->tiles());
   }
 
   // Moves what is steady into the prologue, and gives each slot its memory.
@@ -140,8 +185,9 @@ class Sweep {
       if (body_[i].kind != Instruction::kMap) continue;
       for (int operand : body_[i].operands) last_use[operand] = i;
     }
-    std::vector<int> free;
-    const auto allocate = [&](int size) { return (scratch_size_ += size) - size; };
+    std::vector<int64_t> free;
+    const int64_t tile_size = (capacity_ + kLanes - 1) / kLanes * kLanes;
+    const auto allocate = [&](int64_t size) { return (scratch_size_ += size) - size; };
     const auto release = [&](int slot, size_t at) {
       if (last_use[slot] != at || slots_[slot].steady || slots_[slot].uniform) return;
       free.push_back(slots_[slot].offset);
@@ -149,10 +195,19 @@ class Sweep {
     };
     const auto define = [&](const Instruction& instruction, bool steady, bool uniform) {
       const bool reuses = !steady && !uniform && !free.empty();
-      slots_[instruction.slot] = {reuses ? free.back() : allocate(uniform ? kLanes : kTileSize), steady,
+      slots_[instruction.slot] = {reuses ? free.back() : allocate(uniform ? kLanes : tile_size), steady,
                                   uniform};
       if (reuses) free.pop_back();
       (steady ? prologue_ : body_).push_back(instruction);
+    };
+
+    // The slot itself, or one that has its value for every element.
+    const auto spread_out = [&](int slot) {
+      if (!slots_[slot].uniform) return slot;
+      const int copy = slots_.size();
+      slots_.emplace_back();
+      define({Instruction::kMap, copy, -1, Op::kCopy, {slot, slot, slot}}, slots_[slot].steady, false);
+      return copy;
     };
 
     std::vector<Instruction> listed;
@@ -161,6 +216,11 @@ class Sweep {
       Instruction next = listed[i];
       if (next.kind == Instruction::kLoad) {
         define(next, tiling_->access(next.array).steady(), tiling_->access(next.array).spans_none);
+      } else if (next.kind == Instruction::kMap && ReducesRows(next.op)) {
+        const int read = next.operands[0];
+        std::fill_n(next.operands, 3, spread_out(read));
+        release(read, i);
+        define(next, slots_[read].steady, row_length_ == capacity_);
       } else if (next.kind == Instruction::kMap) {
         bool steady = true, uniform = true;
         for (int operand : next.operands) {
@@ -171,17 +231,12 @@ class Sweep {
         define(next, steady, uniform);
       } else {
         const int read = next.slot;
-        if (slots_[read].uniform) {
-          next.slot = slots_.size();
-          slots_.emplace_back();
-          define({Instruction::kMap, next.slot, -1, Op::kCopy, {read, read, read}}, slots_[read].steady,
-                 false);
-        }
+        if (next.kind != Instruction::kStoreRows) next.slot = spread_out(read);
         // Adding whole tiles is cheaper than adding short rows, so that waits for the end of the run.
         if (next.kind == Instruction::kAddTo && tiling_->access(next.array).steady() &&
             !tiling_->access(next.array).spans_all && !tiling_->access(next.array).spans_none) {
           next.kind = Instruction::kAccumulate;
-          arrays_[next.array].accumulator = allocate(kTileSize);
+          arrays_[next.array].accumulator = allocate(tile_size);
         }
         body_.push_back(next);
         release(read, i);
@@ -192,24 +247,21 @@ class Sweep {
   int64_t FirstTile(int64_t block) const { return tiling_->tiles() * block / blocks_; }
   Partial& PartialOf(int64_t block, int array) { return partials_[block * arrays_.size() + array]; }
 
-  void Combine(int array, const Spread& spread) {
+  void Combine(int array) {
     float* total = reinterpret_cast<float*>(arrays_[array].data);
     const int64_t size = Elements(*shapes_[array]);
     const bool is_mean = arrays_[array].sum->is_mean;
     const float terms = Elements(shape_) / size;
-    std::atomic<int64_t> next(0);
-    spread(size / kElementsPerThread, [&] {
-      for (int64_t begin; (begin = next.fetch_add(kBlockSize)) < size;) {
-        const int64_t end = std::min(begin + kBlockSize, size);
-        std::fill(total + begin, total + end, 0.0f);
-        for (int64_t block = 0; block < blocks_; ++block) {
-          const Partial& partial = PartialOf(block, array);
-          const int64_t from = std::max(begin, partial.begin);
-          const int64_t to = std::min<int64_t>(end, partial.begin + partial.sums.size());
-          if (from < to) Add(&partial.sums[from - partial.begin], total + from, to - from);
-        }
-        for (int64_t i = begin; is_mean && i < end; ++i) total[i] /= terms;
+    ParallelFor(threads_, (size + kBlockSize - 1) / kBlockSize, size / kElementsPerThread, [&](int64_t piece) {
+      const int64_t begin = piece * kBlockSize, end = std::min(begin + kBlockSize, size);
+      std::fill(total + begin, total + end, 0.0f);
+      for (int64_t block = 0; block < blocks_; ++block) {
+        const Partial& partial = PartialOf(block, array);
+        const int64_t from = std::max(begin, partial.begin);
+        const int64_t to = std::min<int64_t>(end, partial.begin + partial.sums.size());
+        if (from < to) Add(&partial.sums[from - partial.begin], total + from, to - from);
       }
+      for (int64_t i = begin; is_mean && i < end; ++i) total[i] /= terms;
     });
   }
 
@@ -235,10 +287,22 @@ class Sweep {
       block_ = block;
       const int64_t begin = sweep_.FirstTile(block), end = sweep_.FirstTile(block + 1);
       for (int array : sweep_.sums_) StartPartial(array, begin, end);
+      if (sweep_.product_) {
+        const int64_t columns = sweep_.product_->columns(), first = FirstElement(begin) / columns;
+        product_ = sweep_.product_->Rows({first, (FirstElement(end) + columns - 1) / columns});
+        product_begin_ = first * columns;
+      }
       tiling_.ForEachRun(begin, end, [&](const Run& run) { RunTiles(run); });
     }
 
    private:
+    int64_t FirstElement(int64_t tile) const {
+      int64_t offset = Elements(sweep_.shape_);
+      tiling_.ForEachRun(tile, std::min(tile + 1, tiling_.tiles()),
+                         [&](const Run& run) { offset = run.OffsetIn(tiling_.access(sweep_.product_array_)); });
+      return offset;
+    }
+
     void StartPartial(int array, int64_t begin, int64_t end) {
       const Access& access = tiling_.access(array);
       int64_t lowest = INT64_MAX, highest = 0;
@@ -279,7 +343,7 @@ class Sweep {
       for (size_t i = 0; index >= 0 && i < offsets_.size(); ++i) {
         const Access& access = tiling_.access(i);
         const Array& array = sweep_.arrays_[i];
-        if (!access.spans_all || access.steady() || array.sum) continue;
+        if (!access.spans_all || access.steady() || array.sum || !array.data) continue;
         const int bytes = BytesOf(array.format);
         const char* begin = array.data + (offsets_[i] + index * access.strides.back()) * bytes;
         const size_t steps = sweep_.body_.size();
@@ -299,20 +363,29 @@ class Sweep {
       const Slot& slot = sweep_.slots_[instruction.slot];
       Operand& tile = tiles_[instruction.slot];
       float* own = scratch_ + slot.offset;
-      const int length = slot.uniform ? kLanes : size;
+      const int length = slot.uniform ? kLanes : size, row_length = sweep_.row_length_;
       if (instruction.kind == Instruction::kMap) {
         const int* operands = instruction.operands;
-        sweep_.loops_.map(instruction.op, tiles_[operands[0]], tiles_[operands[1]], tiles_[operands[2]], own,
-                          length);
+        if (ReducesRows(instruction.op)) {
+          sweep_.loops_.reduce(instruction.op, tiles_[operands[0]].data, size / row_length, row_length, own,
+                               slot.uniform ? kLanes : row_length);
+        } else {
+          sweep_.loops_.map(instruction.op, tiles_[operands[0]], tiles_[operands[1]], tiles_[operands[2]], own,
+                            length);
+        }
         tile = {own, slot.uniform ? 0 : kLanes};
         return;
       }
       const Array& array = sweep_.arrays_[instruction.array];
       const Access& access = tiling_.access(instruction.array);
       const int64_t offset = offsets_[instruction.array] + index * access.strides.back();
-      char* data = array.data + offset * BytesOf(array.format);
+      char* data = array.data ? array.data + offset * BytesOf(array.format)
+                              : reinterpret_cast<char*>(const_cast<float*>(product_ + (offset - product_begin_)));
       if (instruction.kind == Instruction::kStore) {
         sweep_.loops_.store(array.format, tile.data, data, size);
+      } else if (instruction.kind == Instruction::kStoreRows) {
+        for (int i = 0; i < size; i += row_length, data += BytesOf(array.format))
+          sweep_.loops_.store(array.format, tile.data + (slot.uniform ? 0 : i), data, 1);
       } else if (instruction.kind == Instruction::kAccumulate) {
         sweep_.Add(tile.data, scratch_ + array.accumulator, size);
       } else if (instruction.kind == Instruction::kAddTo) {
@@ -339,11 +412,20 @@ class Sweep {
     Shape offsets_;
     int64_t block_;
     std::vector<Ahead> ahead_;
+    // The block's rows of the product, and the index of their first element.
+    const float* product_;
+    int64_t product_begin_;
   };
 
   const std::vector<Term>& terms_;
   const Loops& loops_;
+  const Threads& threads_;
   const Shape& shape_;
+  // Null unless it is computed block by block.
+  const gemm::Product* const product_;
+  // The length is 0 if no rows are reduced.
+  const int row_length_, capacity_;
+  int product_array_ = -1;
   std::vector<Array> arrays_;
   std::vector<const Shape*> shapes_;
   std::vector<int> sums_;
@@ -352,7 +434,7 @@ class Sweep {
   // The prologue runs before each run, the body for each tile.
   std::vector<Instruction> prologue_, body_;
   std::vector<Slot> slots_;
-  int scratch_size_ = 0;
+  int64_t scratch_size_ = 0;
   std::vector<Partial> partials_;
 };
 
@@ -361,17 +443,20 @@ class Sweep {
 std::vector<int> ReusableInputs(const Binding& binding, const std::vector<Output>& outputs, int output) {
   const std::vector<Term>& terms = binding.terms;
   const Value& value = *outputs[output].value;
-  if (value.is_sum() || terms[value.term].data) return {};
+  const Reduction* rows = terms[value.term].rows;
+  if (value.is_sum() || terms[value.term].is_array() || (rows && rows->whole != value.swept)) return {};
 
+  std::vector<Together> sweeps;
+  std::vector<size_t> sweep_of;
+  for (const Output& other : outputs) sweep_of.push_back(Join(terms, other, &sweeps));
   std::vector<char> elsewhere(terms.size()), here(terms.size()), read_later(terms.size());
-  for (const Output& other : outputs) {
-    (other.value->swept == value.swept ? here : elsewhere)[other.value->term] = true;
-  }
+  for (size_t i = 0; i < outputs.size(); ++i)
+    (sweep_of[i] == sweep_of[output] ? here : elsewhere)[outputs[i].value->term] = true;
   MarkOperands(terms, &elsewhere);
   MarkOperands(terms, &here);
   for (size_t later = value.term + 1; later < terms.size(); ++later) {
     if (!here[later]) continue;
-    if (terms[later].data) {
+    if (terms[later].is_array()) {
       read_later[later] = true;
     } else {
       for (int operand : terms[later].operands) read_later[operand] = true;
@@ -391,25 +476,47 @@ std::vector<int> ReusableInputs(const Binding& binding, const std::vector<Output
   return inputs;
 }
 
-void Compute(const Binding& binding, const std::vector<Output>& outputs, const Loops& loops,
-             const Spread& spread) {
-  std::vector<std::vector<Output>> sweeps;
+void Compute(Binding* binding, const std::vector<Output>& outputs, const Loops& loops, const Threads& threads,
+             bool is_last) {
+  const std::vector<Term>& terms = binding->terms;
+  auto& product = binding->product;
+  std::vector<Output> swept;
   for (const Output& output : outputs) {
     const Value& value = *output.value;
+    const bool is_product = terms[value.term].op == Op::kProduct && !value.is_sum() &&
+                            output.format == Format::kFloat32 && Elements(value.shape) == Elements(product.shape);
     if (output.format == Format::kInt32) {
-      const auto* sizes = static_cast<const int32_t*>(binding.terms[value.term].data);
+      const auto* sizes = static_cast<const int32_t*>(terms[value.term].data);
       std::copy_n(sizes, Elements(value.shape), static_cast<int32_t*>(output.memory));
     } else if (Elements(value.swept) == 0) {
       const float of_nothing = value.is_mean ? __builtin_nanf("") : 0.0f;
       std::fill_n(static_cast<float*>(output.memory), Elements(value.shape), of_nothing);
+    } else if (is_product && !product.data) {
+      product.matrix->Compute(static_cast<float*>(output.memory), threads);
+      product.data = static_cast<float*>(output.memory);
     } else {
-      auto sweep = std::find_if(sweeps.begin(), sweeps.end(), [&](const std::vector<Output>& others) {
-        return others[0].value->swept == value.swept;
-      });
-      (sweep == sweeps.end() ? sweeps.emplace(sweep) : sweep)->push_back(output);
+      swept.push_back(output);
     }
   }
-  for (const std::vector<Output>& together : sweeps) Sweep(binding, together, loops).Execute(spread);
+  std::vector<Together> sweeps;
+  for (const Output& output : swept) Join(terms, output, &sweeps);
+
+  int readers = 0;
+  for (Together& sweep : sweeps) {
+    const std::vector<char> needed = Needed(terms, sweep.outputs);
+    for (size_t i = 0; i < terms.size(); ++i) {
+      if (!needed[i] || terms[i].op != Op::kProduct || product.data) continue;
+      // Where it is broadcast, each block is read more than once.
+      readers += !sweep.has_product + (Elements(*sweep.shape) != Elements(product.shape));
+      sweep.has_product = true;
+    }
+  }
+  if (readers && !(readers == 1 && is_last && product.matrix->Blocks(threads))) {
+    float* memory = binding->allocate(Elements(product.shape));
+    product.matrix->Compute(memory, threads);
+    product.data = memory;
+  }
+  for (const Together& sweep : sweeps) Sweep(*binding, sweep, loops, threads).Execute();
 }
 
 }  // namespace fusion

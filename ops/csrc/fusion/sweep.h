@@ -1,16 +1,12 @@
 // Computes a program's results in sweeps over memory: one for each shape that its results are made from.
 #pragma once
 
-#include <functional>
-
+#include "../runtime/threads.h"
 #include "binding.h"
 #include "loops.h"
 
 namespace castwise {
 namespace fusion {
-
-// Calls `work` up to that many times, side by side, and returns when all are done.
-using Spread = std::function<void(int times, const std::function<void()>& work)>;
 
 struct Output {
   const Value* value;
@@ -21,9 +17,10 @@ struct Output {
 // The inputs whose memory an output may take, because nothing reads a tile of them after it is written.
 std::vector<int> ReusableInputs(const Binding& binding, const std::vector<Output>& outputs, int output);
 
-// The bits of the outputs depend only on the inputs, and not on the number of threads.
-void Compute(const Binding& binding, const std::vector<Output>& outputs, const Loops& loops,
-             const Spread& spread);
+// Unless they are sums that follow a product, the bits of the outputs do not depend on the number of threads.
+// With `is_last`, nothing else will need the product, so it may be computed a block at a time, as it is used.
+void Compute(Binding* binding, const std::vector<Output>& outputs, const Loops& loops, const Threads& threads,
+             bool is_last);
 
 }  // namespace fusion
 }  // namespace castwise

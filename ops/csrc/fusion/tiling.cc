@@ -62,17 +62,17 @@ Access WithinTile(const Shape& tile, const int64_t* strides) {
 
 }  // namespace
 
-Tiling::Tiling(const Shape& shape, const std::vector<const Shape*>& arrays, int outer) {
+Tiling::Tiling(const Shape& shape, const std::vector<const Shape*>& arrays, int outer, int capacity) {
   std::vector<Shape> strides;
   const Shape sizes = Collapse(shape, arrays, &strides);
 
   size_t cut = sizes.size() - 1;
   int64_t inner = 1;
-  while (cut > 0 && inner * sizes[cut] <= kTileSize) inner *= sizes[cut--];
-  int64_t piece = std::min(kTileSize / inner, sizes[cut]);
+  while (cut > 0 && inner * sizes[cut] <= capacity) inner *= sizes[cut--];
+  int64_t piece = std::min(capacity / inner, sizes[cut]);
   // A float32 input is read in place if the tile is a whole number of lanes.
   const int64_t unit = kLanes / std::min<int64_t>(inner & -inner, kLanes);
-  if (piece > unit) piece -= piece % unit;
+  if (piece > unit && piece < sizes[cut]) piece -= piece % unit;
   const int64_t pieces = (sizes[cut] + piece - 1) / piece;
   size_ = piece * inner;
   last_size_ = (sizes[cut] - (pieces - 1) * piece) * inner;

@@ -49,8 +49,9 @@ struct Run {
 class Tiling {
  public:
   // The grid's outer axes are those that `arrays[outer]` spans, if it is given, so that the tiles which
-  // share a part of that array follow each other.
-  Tiling(const Shape& shape, const std::vector<const Shape*>& arrays, int outer);
+  // share a part of that array follow each other. A tile has at most `capacity` elements. It has the
+  // whole of as many of the last axes as fit.
+  Tiling(const Shape& shape, const std::vector<const Shape*>& arrays, int outer, int capacity);
 
   const Access& access(int array) const { return accesses_[array]; }
   int64_t tiles() const { return Elements(grid_); }

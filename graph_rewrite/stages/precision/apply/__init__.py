@@ -11,6 +11,7 @@ from castwise.graph_rewrite.graph.marks import REWRITTEN
 from castwise.graph_rewrite.graph.view import Graph, Node, node_name
 from castwise.graph_rewrite.plan import Decision
 from castwise.graph_rewrite.rewrite.builder import Builder
+from castwise.graph_rewrite.rewrite.matmuls import MatMul
 from castwise.graph_rewrite.stages.precision.patches import Guard, Hoist, Narrow, Order, Round, Scale
 
 from .casts import PLAIN, Casts, Form
@@ -38,6 +39,7 @@ class _Retyper:
         self._graph, self._build = graph, Builder(graph)
         self._types, self._ordered = by_node(Decision), by_node(Order)
         self._lists, self._guarded = by_node(Narrow), by_node(Guard)
+        self._own = by_node(MatMul)
         self._casts = Casts(
             self._build, self._types, _of_kind(Hoist, changes), bool(_of_kind(Round, changes))
         )
@@ -72,7 +74,11 @@ class _Retyper:
                 proto.input[index] = self._casts.supply_late(tensor, wanted, node)
             else:
                 proto.input[index] = self._casts.supply(tensor, wanted)
-        if decision and form != PLAIN and decision.results and not form.emulated:
+        if node in self._own:
+            self._build.at(node)
+            self._own[node].write(self._build)
+            proto = self._build.edit(node.name)
+        elif decision and form != PLAIN and decision.results and not form.emulated:
             mixed.rewrite(proto, node, form.storage)
         elif form != PLAIN:
             slots = (*node.slots, *(tensor.slot for tensor in node.outputs))

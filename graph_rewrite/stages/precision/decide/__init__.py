@@ -11,6 +11,7 @@ from castwise.graph_rewrite.graph import opinfo, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.plan import Decision
+from castwise.graph_rewrite.rewrite.matmuls import MatMul
 from castwise.graph_rewrite.stages import Context, Decide
 from castwise.graph_rewrite.stages.precision.patches import Detach, Guard, Hoist, Narrow, Order, Round
 
@@ -53,6 +54,10 @@ def _patches(body: Body, choices: Choices, context: Context, may_overflow: bool)
     for node in statistics.moving_averages(body) if may_overflow else ():
         yield Guard(node.name, "moving statistics ignore an overflowing step")
     yield from scales.patches(choices)
+    for node, choice in choices.of.items():
+        form = choice.float32_results and not choice.emulated and context.own_form(body, node)
+        if form:
+            yield MatMul(node.name, "a matrix op runs on castwise's kernel", *form, is_float32=True)
     for node, inputs in choices.ordered.items():
         if choices.of[node].lowered:
             reason = "a variable is cast only after the writes that its reader waits for"

@@ -27,11 +27,13 @@ def drop_unprofitable(
     insisted: Container[Node],
     origins: Mapping[Tensor, Tensor],
     fuses: bool,
+    packed: Container[Tensor],
 ) -> None:
     """Puts back in float32 each connected group of lowered ops that would not pay.
 
     `origins` has, for a tensor that is taken from a TensorList, the one that is cast in its place.
     `fuses` says whether a CPU will run a cast as part of the elementwise op beside it.
+    The `packed` weights need no cast, and are read from memory in half the time.
     """
     regions = _regions(body, choices)
     boundaries = [{origins.get(tensor, tensor) for tensor in _boundary(region)} for region in regions]
@@ -47,7 +49,13 @@ def drop_unprofitable(
         spent = sum(
             _cast_time(tensor, choices, device, fuses and device.kind == "CPU") / sharers[tensor]
             for tensor in boundary
+            if tensor not in packed
         )
+        for node in matrix_ops:
+            weights = sum(
+                sizes.elements(tensor.shape_hint) or 0 for tensor in node.data() if tensor in packed
+            )
+            saved += _two_bytes(weights, device) * node.runs
         scaled = (node.inputs[index] for node in matrix_ops for index in choices.of[node].scaled)
         spent += sum(_cast_time(t, choices, device, False) * _SCALING_PASSES / sharers[t] for t in scaled)
         if saved <= spent:
@@ -64,11 +72,13 @@ def _may_well_pay(matrix_op: Node) -> bool:
 
 
 def _saved_by_elementwise(node: Node, device: Device) -> float:
-    """The time saved by moving two bytes less for each element, where a cast moves six."""
-    # A CPU spends that on converting them.
-    if device.kind == "CPU":
-        return 0
-    return (device.costs.cast(sizes.traffic(node)) - device.costs.cast(0)) / 3 * node.runs
+    # A CPU spends on converting the elements what it saves in moving them.
+    return 0 if device.kind == "CPU" else _two_bytes(sizes.traffic(node), device) * node.runs
+
+
+def _two_bytes(elements: int, device: Device) -> float:
+    """The time of moving two bytes for each element, where a cast moves six."""
+    return (device.costs.cast(elements) - device.costs.cast(0)) / 3
 
 
 def _cast_time(tensor: Tensor, choices: Choices, device: Device, fuses: bool) -> float:

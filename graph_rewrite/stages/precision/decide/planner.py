@@ -19,6 +19,7 @@ from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.opinfo import Precision
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.walk import reachable
 from castwise.graph_rewrite.options.findings import RAW_INPUTS
 from castwise.graph_rewrite.stages import Context
 
@@ -97,7 +98,9 @@ class Planner:
             origins = {pop.outputs[1]: push.inputs[1] for _, pop, push in saved}
             fuses = not TF1 and self._context.runs_here(body) and "fusion" not in self._options.skip_stages
             fuses |= self._context.is_compiled(body)
-            cost.drop_unprofitable(body, choices, self._device, self._insisted, origins, fuses)
+            cost.drop_unprofitable(
+                body, choices, self._device, self._insisted, origins, fuses, self._packed_weights()
+            )
         for tensor_list in saved:
             loops.narrow(tensor_list, choices, self._device)
         return choices
@@ -235,8 +238,8 @@ class Planner:
             return objection
         if node in self._facts.outside:
             return Choice("auto lowers only the layers of a network and the attention between them")
-        if node in self._facts.last and not self._has_mixed_kernel(node):
-            return Choice(_LOGITS, "only jit_compile=True has a 16-bit kernel with a float32 result")
+        if node in self._facts.last and not self._has_mixed_kernel(node, dtype):
+            return Choice(_LOGITS, "here it has no 16-bit kernel with a float32 result")
         if mode.automatic and emulated:
             return Choice("the device has no usable 16-bit kernel for it", device.description)
         if mode.automatic and device.kind == "CPU" and node.op in opinfo.SLOW_ON_CPU:
@@ -247,7 +250,7 @@ class Planner:
         choice = Choice("it is a matrix op", "", dtype, emulated)
         if mode.float32_results:
             return self._unrounded(node, choice)
-        if node in self._facts.logits and mode.infers and self._has_mixed_kernel(node):
+        if node in self._facts.logits and mode.infers and self._has_mixed_kernel(node, dtype):
             return self._unrounded(node, choice._replace(reason=_LOGITS))
         return choice
 
@@ -282,14 +285,27 @@ class Planner:
         """The choice with 16-bit operands and a true float32 result."""
         if node.op in opinfo.RECURRENT or node.op in opinfo.RECURRENT_GRADIENTS:
             return choice
-        is_native = not choice.emulated and self._has_mixed_kernel(node)
-        how = "XLA gives its result in float32" if is_native else _AROUND
+        is_native = not choice.emulated and self._has_mixed_kernel(node, choice.dtype)
+        how = "its kernel gives a float32 result" if is_native else _AROUND
         detail = f"{choice.detail}; {how}" if choice.detail else how
         return choice._replace(detail=detail, emulated=not is_native, float32_results=True)
 
-    def _has_mixed_kernel(self, node: Node) -> bool:
+    def _has_mixed_kernel(self, node: Node, dtype: str) -> bool:
         # Auto-clustering may run any op uncompiled, and TensorFlow's own kernels have one type.
-        return self._body.compiled and mixed.has_form(node)
+        if self._body.compiled:
+            return mixed.has_form(node)
+        return dtype == BFLOAT16 and self._context.own_form(self._body, node) is not None
+
+    def _packed_weights(self) -> set[Tensor]:
+        """The variables that castwise's own op will round by itself."""
+        forms = {
+            node: self._context.own_form(self._body, node)
+            for node, choice in self._choices.of.items()
+            if choice.dtype == BFLOAT16 and node.op in opinfo.ALLOW
+        }
+        packed = (node.inputs[form.packed] for node, form in forms.items() if form)
+        views = (reachable([t], lambda t: t.node.inputs[:1] * (t.node.op in opinfo.VIEWS)) for t in packed)
+        return {t for chain in map(list, views) if chain[-1].node.op == "ReadVariableOp" for t in chain}
 
     def _no_type(self, device: Device) -> Choice:
         if self._options.mode.automatic:

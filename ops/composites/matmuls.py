@@ -1,0 +1,43 @@
+"""The decomposition of CastwiseMatMul. ops/csrc/gemm/forms.h defines its forms."""
+
+from __future__ import annotations
+
+import string
+from typing import Any
+
+import tensorflow as tf
+
+from castwise.ops.composites import programs
+
+
+def run(attr: Any, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    factors = [tf.cast(x, tf.bfloat16) for x in inputs[:2]]
+    if not programs.rounds_product(attr):
+        factors = [tf.cast(x, tf.float32) for x in factors]
+    product = _matmul(attr, *factors) if attr["form"].s == b"matmul" else _convolution(attr, *factors, inputs)
+    return programs.run(attr, *inputs, product=product)
+
+
+def _matmul(attr: Any, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    (left, right), (flips_a, flips_b), axes = attr["ranks"].list.i, attr["transposes"].list.b, attr["axes"].i
+    if (left, right, axes) == (2, 2, 1):
+        return tf.matmul(a, b, flips_a, flips_b)
+    letters = string.ascii_letters
+    summed, rows, columns = letters[:axes], letters[axes:left], letters[left : left + right - axes]
+    terms = summed + rows if flips_a else rows + summed, columns + summed if flips_b else summed + columns
+    return tf.raw_ops.Einsum(inputs=[a, b], equation=f"{','.join(terms)}->{rows}{columns}")
+
+
+def _convolution(attr: Any, a: tf.Tensor, b: tf.Tensor, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
+    paddings = list(attr["paddings"].list.i)
+    window = {
+        "strides": [1, *attr["strides"].list.i, 1],
+        "dilations": [1, *attr["dilations"].list.i, 1],
+        "padding": "EXPLICIT" if any(paddings) else "VALID" if paddings else "SAME",
+        "explicit_paddings": [0, 0, *paddings, 0, 0] * any(paddings),
+    }
+    if attr["form"].s == b"convolution":
+        return tf.raw_ops.Conv2D(input=a, filter=b, **window)
+    if attr["form"].s == b"input_gradient":
+        return tf.raw_ops.Conv2DBackpropInput(input_sizes=inputs[2], filter=a, out_backprop=b, **window)
+    return tf.raw_ops.Conv2DBackpropFilter(input=a, filter_sizes=inputs[2], out_backprop=b, **window)
