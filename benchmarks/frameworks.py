@@ -2,7 +2,7 @@
 
     python benchmarks/frameworks.py [--models gpt2 decoder] [--variants openvino] [--tasks one] [--rounds 9]
 
-It needs a CPU with bfloat16. PyTorch and OpenVINO, from requirements/peers.txt, are left out if they are missing.
+It needs a CPU with bfloat16. PyTorch and OpenVINO (requirements/peers.txt) are left out if they are missing.
 As in speed.py, each variant has a process, they take turns, and every ratio is one within a round.
 """
 
@@ -26,7 +26,7 @@ from speed_process import CappedProcess, Stopped
 from speed_report import Measurement, Model, geometric_mean, speedup, table, verdict
 
 _SUBJECT = "frameworks_subject"
-# A turn is this long. Before it, the last process's threads get time to stop spinning, and its own to warm up.
+# Before a turn, the threads of the last process get time to stop spinning, and its own to warm up.
 _TURN_SECONDS, _PAUSE_SECONDS = 0.1, 0.02
 _MOST_SECONDS, _MOST_GIGABYTES = 400, 5
 

@@ -1,6 +1,8 @@
 // The threads of TensorFlow's pool for the work within an op.
 #pragma once
 
+#include <sched.h>
+
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -25,16 +27,39 @@ class Pool : public Threads {
     const auto job = std::make_shared<Job>(work);
     for (int worker = 1; worker < workers; ++worker) {
       pool_.workers->Schedule([job, worker] {
+        if (job->helpers >= 0) Leave(job->cpu);
         if (++job->helpers > 0) job->Do(worker);
         --job->helpers;
       });
     }
+    // A helper that has been woken on this core can then move.
+    if (workers > 1) std::this_thread::yield();
     job->Do(0);
     for (int none = 0; !job->helpers.compare_exchange_weak(none, INT32_MIN); none = 0) std::this_thread::yield();
     if (job->failure) std::rethrow_exception(job->failure);
   }
 
  private:
+  // Linux may wake a thread on the core that woke it, above all in a virtual machine, and take milliseconds to
+  // move it to an idle one. Barring the core for a moment moves it at once.
+  static void Leave(int cpu) {
+#ifdef __linux__
+    cpu_set_t allowed;
+    if (cpu < 0 || CurrentCpu() != cpu || sched_getaffinity(0, sizeof(allowed), &allowed)) return;
+    cpu_set_t others = allowed;
+    CPU_CLR(cpu, &others);
+    if (!sched_setaffinity(0, sizeof(others), &others)) sched_setaffinity(0, sizeof(allowed), &allowed);
+#endif
+  }
+
+  static int CurrentCpu() {
+#ifdef __linux__
+    return sched_getcpu();
+#else
+    return -1;
+#endif
+  }
+
   struct Job {
     explicit Job(const std::function<void(int)>& work) : work(work) {}
 
@@ -49,6 +74,7 @@ class Pool : public Threads {
     }
 
     const std::function<void(int)>& work;
+    const int cpu = CurrentCpu();
     // Those at work. It is negative once the caller has left, and `work` with it.
     std::atomic<int> helpers{0};
     std::once_flag failed;
