@@ -55,7 +55,7 @@ class Subject(speed_subject.Subject):
             tf.config.optimizer.set_experimental_options({"auto_mixed_precision_onednn_bfloat16": True})
         keras.mixed_precision.set_global_policy(variant.keras_policy)
         if variant.castwise:
-            logging.getLogger("castwise").setLevel(logging.ERROR)
+            logging.getLogger("castwise").setLevel(logging.WARNING)
             importlib.import_module("castwise").enable("auto")
         self._tasks = (_decoder if model_name == DECODER else _in_tensorflow)(model_name, variant, keras)
 

@@ -163,7 +163,7 @@ def _fusion_recipe() -> Library:
         TranslationUnit(SOURCES / "attention/head.cc", loops),
         TranslationUnit(SOURCES / "gemm/engine.cc", LOOP_FLAGS),
         TranslationUnit(SOURCES / "gemm/onednn.cc", ["-O1", *_onednn_flags()]),
-        *(TranslationUnit(SOURCES / f"gemm/{name}.cc", ["-O2"]) for name in ("forms", "matrix", "product")),
+        *(TranslationUnit(SOURCES / f"gemm/{name}.cc", ["-O3"]) for name in ("forms", "matrix", "product")),
     ]
     return Library("fusion", units)
 

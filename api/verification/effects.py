@@ -6,6 +6,7 @@ program's, the same in every run. An op with any other effect does not run, and 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import zlib
 from typing import Any, Callable, List, Sequence
@@ -14,6 +15,7 @@ import tensorflow as tf
 
 from castwise.base.tf import eager_ops
 from castwise.graph_rewrite.analysis.program import Program
+from castwise.graph_rewrite.analysis.variables import dense_read
 from castwise.graph_rewrite.graph import functions, opinfo
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
@@ -92,6 +94,10 @@ class Kernels:
                 return lambda _: [tf.constant(tf.make_ndarray(tensor), tensor.dtype)]
             value = [tf.constant(tf.make_ndarray(tensor), tensor.dtype)]
             return lambda _: value
+        if dense_read(node):
+            # A sparse read would make TensorFlow copy the variable in each later read.
+            read = functools.partial(eager_ops.call, "ReadVariableOp", dtype=node.outputs[0].slot.dtype)
+            return lambda inputs: [tf.gather(read(inputs[0]), inputs[1])]
         attributes, results = dict(_pairs(eager_ops.attributes(node.proto))), len(node.outputs)
         if "seed2" in attributes:
             attributes.update(seed=_seed(node), seed2=1)

@@ -56,3 +56,13 @@ class Variables:
                     if tensor in self._root and (slot.is_ref or slot.dtype == types_pb2.DT_RESOURCE):
                         writes[node] |= self._bit.setdefault(self._root[tensor], 1 << len(self._bit))
         return propagate(self._graph, writes) if self._bit else writes
+
+
+def dense_read(gather: Node) -> Node | None:
+    """A read of the whole variable that a ResourceGather could take its rows from, whenever it runs."""
+    if gather.op != "ResourceGather" or gather.attr("batch_dims").i:
+        return None
+    users = [user for user, _ in gather.inputs[0].uses]
+    if any(user.op not in ("ReadVariableOp", "ResourceGather") or user.controls for user in users):
+        return None
+    return next((user for user in users if user.op == "ReadVariableOp"), None)

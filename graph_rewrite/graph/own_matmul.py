@@ -9,7 +9,7 @@ from .view import Node
 
 OP = "CastwiseMatMul"
 # Its attributes beside those of its program.
-SETTINGS = ("form", "ranks", "axes", "transposes", "strides", "dilations", "paddings", "keeps_weights")
+SETTINGS = ("form", "ranks", "axes", "transposes", "strides", "dilations", "paddings", "keeps_weights", "T")
 # For each op: its form, and the places of the two factors and of the result's shape among its inputs.
 _CONVOLUTIONS = {
     "Conv2D": ("convolution", (0, 1)),
@@ -18,6 +18,8 @@ _CONVOLUTIONS = {
 }
 # The right factor is padded to 64 columns, which a long sum over a batch would make too costly for fewer.
 _FEWEST_COLUMNS = 16
+# A strided convolution's input gradient is made from that of its patches, which must not be far larger.
+_MOST_OVERLAP = 16
 
 
 class Form(NamedTuple):
@@ -55,6 +57,7 @@ def attributes(found: Form, origin: str, result: int, keeps_weights: bool) -> di
         **dict(found.attributes),
         **program,
         "results": [len(found.order)],
+        "T": result,
         "Tout": [result],
         "keeps_weights": keeps_weights,
     }
@@ -73,6 +76,14 @@ def _of_matmul(node: Node) -> Form | None:
         2 if node.op == "MatMul" else len(tensor.shape or ()) if "." in term else len(term)
         for tensor, term in zip(node.inputs, written.operands)
     ]
+    # Rows may have any number of axes.
+    is_open = (
+        node.op != "MatMul"
+        and node.inputs[0].shape is None
+        and ranks[1] == len(written.operands[1].strip("."))
+    )
+    is_open = is_open and written.operands[0].startswith("...") and written.result.startswith("...")
+    ranks[0] = len(written.operands[0].strip(".")) + 1 if is_open else ranks[0]
     equation = written.expanded(ranks) if min(ranks) > 0 else None
     if equation is None:
         return None
@@ -85,7 +96,8 @@ def _of_matmul(node: Node) -> Form | None:
         # The axes of an ellipsis may be broadcast.
         if summed.isalpha() and is_plain and at_ends and equation.result == rows + columns:
             transposes = (not left.endswith(summed), not right.startswith(summed))
-            settings = {"axes": len(summed), "ranks": (len(left), len(right)), "transposes": transposes}
+            counts = (-1 if is_open else len(left), len(right))
+            settings = {"axes": len(summed), "ranks": counts, "transposes": transposes}
             return Form(order, (("form", "matmul"), *settings.items()))
     return None
 
@@ -99,8 +111,9 @@ def _of_convolution(node: Node, has_amx: bool) -> Form | None:
     is_plain = len(image) == len(kernel) == 4 and min(kernel) > 0 and image[3] == kernel[2]
     if not is_plain or node.attr("data_format").s != b"NHWC" or {*strides[::3], *dilations[::3]} != {1}:
         return None
-    # Between the strides there would be only zeros to multiply. The shape may also leave out the batch.
-    if to_input and (max(strides) > 1 or node.inputs[0].shape == (2,)):
+    area = sizes.product(strides)
+    # The shape of the input may leave out the batch and the channels.
+    if to_input and (node.inputs[0].shape == (2,) or 1 < area < sizes.product(kernel[:2]) / _MOST_OVERLAP):
         return None
     # AMX multiplies so fast that gathering the patches would show.
     if has_amx and kernel[:2] != (1, 1):

@@ -10,11 +10,11 @@ from typing import Iterator, Mapping
 
 from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_FLOAT
 
-from castwise.graph_rewrite.analysis.variables import Variables
-from castwise.graph_rewrite.graph import opinfo, own_matmul
+from castwise.graph_rewrite.analysis.variables import Variables, dense_read
+from castwise.graph_rewrite.graph import constants, opinfo, own_matmul
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import origins
-from castwise.graph_rewrite.graph.view import Node, Tensor
+from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable, skip
 from castwise.graph_rewrite.rewrite.builder import Builder
 from castwise.graph_rewrite.rewrite.matmuls import MatMul
@@ -24,6 +24,8 @@ from castwise.graph_rewrite.stages import Context, Reach, Stage, each_body
 _FORWARDING = opinfo.VIEWS | {"Enter"}
 _OWN = "a matrix op runs on castwise's kernel"
 _UNCAST = "weights are rounded as they are packed, so they need no cast"
+_TIED = "a tied embedding is read whole, since after a sparse read TensorFlow copies it in every read"
+_UNPADDED = "a convolution pads its image as it reads it"
 _KEPT = "packed weights are kept for as long as they do not change"
 
 
@@ -49,6 +51,32 @@ class Keep(Patch):
         build.edit(self.name).attr["keeps_weights"].b = True
 
 
+@dataclasses.dataclass
+class Unpad(Patch):
+    """The convolution of this name pads its image by itself."""
+
+    paddings: tuple[int, ...]
+
+    def write(self, build: Builder) -> None:
+        convolution = build.edit(self.name)
+        pad = build.graph.by_name[self.name].inputs[0].node
+        convolution.input[0] = pad.inputs[0].name
+        convolution.attr["paddings"].list.i[:] = self.paddings
+        build.remove(pad.name)
+
+
+@dataclasses.dataclass
+class Gather(Patch):
+    """The ResourceGather of this name takes its rows from a read of the whole variable."""
+
+    read: str
+
+    def write(self, build: Builder) -> None:
+        gather = build.graph.by_name[self.name]
+        build.at(gather, frame=self.read)
+        build.op("GatherV2", self.read, gather.inputs[1], 0, name=self.name)
+
+
 def decide(body: Body, context: Context) -> Iterator[Patch]:
     if not context.runs_here(body):
         return
@@ -66,16 +94,38 @@ def decide(body: Body, context: Context) -> Iterator[Patch]:
     if not forms:
         return
     trains, variables = bool(context.program.backward.gradients), Variables(graph)
+    pinned = graph.fed | graph.fetched
     weights = {node: node.inputs[form.packed] for node, form in forms.items() if not form.sums_examples}
     casts = (skip(tensor, _FORWARDING).node for tensor in weights.values())
     for cast in dict.fromkeys(cast for cast in casts if _casts_a_variable(cast)):
-        yield from _uncast(cast, forms, graph.fed | graph.fetched, trains)
+        yield from _uncast(cast, forms, pinned, trains)
     for node, tensor in weights.items():
         source = skip(tensor, _FORWARDING).node
         is_read = source.op == "ReadVariableOp" or _casts_a_variable(source)
         is_lasting = source.op == "Const" or node.runs > 1 or (is_read and not trains)
         if is_lasting and not variables.shares_buffer(tensor):
             yield Keep(node.name, _KEPT)
+    yield from _gathers(graph)
+    pinned.update(control for node in graph for control in node.controls)
+    for node in (node for node, form in forms.items() if dict(form.attributes).get("paddings") == (0,) * 4):
+        yield from _unpad(node, pinned)
+
+
+def _gathers(graph: Graph) -> Iterator[Gather]:
+    for node in graph:
+        read = dense_read(node)
+        if read and graph.fed.isdisjoint((node, read)):
+            yield Gather(node.name, _TIED, read.name)
+
+
+def _unpad(convolution: Node, pinned: set[Node]) -> Iterator[Unpad]:
+    image = convolution.inputs[0]
+    pad = image.node
+    if pad.op != "Pad" or len(image.uses) > 1 or pad.controls or pad in pinned:
+        return
+    sizes = pad.inputs[1].node not in pinned and constants.numbers_of(pad.inputs[1])
+    if sizes and len(sizes) == 8 and not any((*sizes[:2], *sizes[6:])):
+        yield Unpad(convolution.name, _UNPADDED, tuple(sizes[2:6]))
 
 
 def _as_analysed(node: Node, body: Body) -> Node | None:

@@ -11,9 +11,7 @@ from castwise.ops.composites import programs
 
 
 def run(attr: Any, *inputs: tf.Tensor) -> list[tf.Tensor]:
-    factors = [tf.cast(x, tf.bfloat16) for x in inputs[:2]]
-    if not programs.rounds_product(attr):
-        factors = [tf.cast(x, tf.float32) for x in factors]
+    factors = [tf.cast(tf.cast(x, tf.bfloat16), attr["T"].type) for x in inputs[:2]]
     product = _matmul(attr, *factors) if attr["form"].s == b"matmul" else _convolution(attr, *factors, inputs)
     return programs.run(attr, *inputs, product=product)
 
@@ -23,7 +21,8 @@ def _matmul(attr: Any, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     if (left, right, axes) == (2, 2, 1):
         return tf.matmul(a, b, flips_a, flips_b)
     letters = string.ascii_letters
-    summed, rows, columns = letters[:axes], letters[axes:left], letters[left : left + right - axes]
+    summed, columns = letters[:axes], letters[axes:right]
+    rows = "..." if left < 0 else letters[right : right + left - axes]
     terms = summed + rows if flips_a else rows + summed, columns + summed if flips_b else summed + columns
     return tf.raw_ops.Einsum(inputs=[a, b], equation=f"{','.join(terms)}->{rows}{columns}")
 

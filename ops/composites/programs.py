@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -69,24 +69,12 @@ _STEPS: dict[int, dict[str, Any]] = {
         "SumKeepDims": lambda x, axes: tf.reduce_sum(x, axes, keepdims=True),
         "MeanKeepDims": lambda x, axes: tf.reduce_mean(x, axes, keepdims=True),
     },
-    3: {"Select": lambda condition, a, b: tf.compat.v2.where(tf.cast(condition, tf.bool), a, b)},
+    3: {
+        "MulAdd": lambda a, b, c: a * b + c,
+        "Select": lambda condition, a, b: tf.compat.v2.where(tf.cast(condition, tf.bool), a, b),
+    },
 }
 STEPS = {name: (count, step) for count, steps in _STEPS.items() for name, step in steps.items()}
-
-
-def _listed(attr: Any) -> Iterator[tuple[str, list[int]]]:
-    """Each step's name and operands."""
-    operands = iter(attr["operands"].list.i)
-    for name in map(bytes.decode, attr["steps"].list.s):
-        yield name, list(itertools.islice(operands, STEPS[name][0] if name in STEPS else 0))
-
-
-def rounds_product(attr: Any) -> bool:
-    """Whether only the product's rounding to bfloat16 is used."""
-    product = len(attr["Tin"].list.type) + list(attr["steps"].list.s).index(b"Product")
-    results = zip(attr["results"].list.i, attr["Tout"].list.type)
-    is_stored = any(value == product and dtype != tf.bfloat16.as_datatype_enum for value, dtype in results)
-    return not is_stored and all(name == "RoundBfloat16" for name, read in _listed(attr) if product in read)
 
 
 def run(attr: Any, *inputs: tf.Tensor, product: tf.Tensor | None = None) -> list[tf.Tensor]:
@@ -94,11 +82,12 @@ def run(attr: Any, *inputs: tf.Tensor, product: tf.Tensor | None = None) -> list
     sources = {"Constant": lambda: tf.constant(next(constants)), "Product": lambda: product}
     # Two inputs may be the same variable, so reads and writes keep their order.
     last_access: list[tf.Tensor] = []
-    for name, operands in _listed(attr):
-        step = sources.get(name) or STEPS[name][1]
+    operands = iter(attr["operands"].list.i)
+    for name in map(bytes.decode, attr["steps"].list.s):
+        count, step = (0, sources[name]) if name in sources else STEPS[name]
         is_access = name in ("Read", "Write")
         with tf.control_dependencies(last_access if is_access else []):
-            values.append(_widened(step(*(values[i] for i in operands))))
+            values.append(_widened(step(*(values[i] for i in itertools.islice(operands, count)))))
         last_access = values[-1:] if is_access else last_access
     return [tf.cast(values[i], dtype) for i, dtype in zip(attr["results"].list.i, attr["Tout"].list.type)]
 

@@ -1,5 +1,6 @@
 """Each kernel against its decomposition."""
 
+import functools
 import re
 
 import numpy as np
@@ -26,8 +27,8 @@ def test_every_op_has_a_decomposition_and_a_case():
 def test_every_step_of_a_program_has_one():
     steps = re.findall(r" X\((\w+), (\d)", (loader.SOURCES / "fusion/program.h").read_text())
     known = {name: count for name, (count, _) in programs.STEPS.items()}
-    assert {name: int(count) for name, count in steps} == {**known, "Constant": 0}
-    assert set(known) <= set(" ".join([ELEMENTWISE, SHAPES, UPDATE]).split())
+    assert {name: int(count) for name, count in steps} == {**known, "Constant": 0, "Product": 0}
+    assert set(known) <= set(" ".join([ELEMENTWISE, SHAPES, ROWS, UPDATE]).split())
 
 
 def numbers(*shape, dtype=tf.float32):
@@ -55,7 +56,8 @@ def program(op, inputs, text, types):
 
 ELEMENTWISE = """Constant Abs 0 Sqrt 4 Copy 1 Neg 0 Relu 0 Exp 0 Tanh 0 Sigmoid 0 Erf 0 Erfc 0 Add 0 1 Sub 0 3
     Mul 0 1 Div 0 1 Maximum 0 1 Minimum 0 1 Less 0 1 LessEqual 0 0 Equal 0 4 Select 2 0 1 Match 0 4 Bias 1 0
-    RoundHalf 0 RoundBfloat16 1"""
+    RoundHalf 0 RoundBfloat16 1 Log 4 MulAdd 0 1 4"""
+ROWS = "RowMax 0 Sub 0 2 RowSum 3 Squeeze 4 OneHot 0 1 Mul 6 4"
 SHAPES = """BroadcastTo 0 1 Tile 0 2 Reshape 4 1 Sum 4 3 Mean 4 3 SumKeepDims 5 3 MeanKeepDims 5 3
     BiasGradient 5 Less 0 4 Shape 5"""
 # Both handles are those of one variable.
@@ -64,12 +66,28 @@ UPDATE = "Read 0 Add 3 2 Write 0 4 Read 1 Mul 6 6 Write 1 7 Neg 3"
 
 def elementwise(op):
     inputs = [numbers(70, 1001), numbers(1001, dtype=tf.bfloat16), numbers(70, 1, dtype=tf.bool)]
-    return program(op, inputs, ELEMENTWISE, [tf.float32] * 25)
+    return program(op, inputs, ELEMENTWISE, [tf.float32] * 27)
 
 
 def shapes(op):
     inputs = [numbers(1, 300), np.int32([200, 300]), np.int64([3, 2]), np.int32([-2])]
     return program(op, inputs, SHAPES, [tf.float16, *[tf.float32] * 7, tf.bool, tf.int32])
+
+
+def rows(op):
+    return program(op, [numbers(70, 1001), np.arange(70) * 9], ROWS, [tf.float32] * 6)
+
+
+def matmul(a, b, sizes=(), **attributes):
+    """The shapes of the factors. A bias and an activation follow their product."""
+
+    def build(op):
+        inputs = [numbers(*a, dtype=tf.bfloat16), numbers(*b), *[np.int32(sizes)] * bool(sizes), numbers(1)]
+        bias = len(inputs) - 1
+        text = f"Product Add {bias} {bias + 1} Relu {bias + 2}"
+        return program(functools.partial(op, **attributes), inputs, text, [tf.float32] * 2)
+
+    return build
 
 
 def update(op):
@@ -122,7 +140,22 @@ CASES = [
     case("CastwiseRound", lambda op: op(numbers(1001), to=tf.bfloat16), "bfloat16", 2**-7 * TF1),
     case("CastwiseFused", elementwise, "elementwise"),
     case("CastwiseFused", shapes, "shapes"),
+    case("CastwiseFused", rows, "rows"),
     case("CastwiseFusedUpdate", update),
+    # 1.15 truncates to bfloat16, and gets no such op from the pass.
+    *(
+        case("CastwiseMatMul", build, name, 0.05 if TF1 else 1e-5)
+        for name, build in {
+            "matmul": matmul((33, 70), (90, 33), transposes=[True, True]),
+            "einsum": matmul((2, 5, 3, 4), (3, 4, 6, 7), ranks=[4, 4], axes=2),
+            "any rank": matmul((2, 5, 4), (4, 7), ranks=[-1, 2]),
+            "convolution": matmul((2, 9, 8, 3), (3, 2, 3, 5), form="convolution", strides=[2, 1]),
+            "input": matmul(
+                (3, 2, 3, 5), (2, 7, 7, 5), (2, 9, 8, 3), form="input_gradient", paddings=[0] * 4
+            ),
+            "filter": matmul((2, 9, 8, 3), (2, 9, 8, 5), (3, 2, 3, 5), form="filter_gradient"),
+        }.items()
+    ),
     *(
         case(op, attention(dtype, tokens_first, op.endswith("Grad")), dtype.name, tolerance)
         for op in ("CastwiseAttention", "CastwiseAttentionGrad")

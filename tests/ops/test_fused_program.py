@@ -40,6 +40,12 @@ def test_functions_are_accurate_relative_to_their_value(session, isa, step, func
     np.testing.assert_allclose(got, [function(float(value)) for value in x], rtol=6e-7)
 
 
+def test_the_logarithm(session, isa):
+    x = np.float32([*np.logspace(-37, 38, 20001), *np.linspace(0.5, 2, 20001), 0, -0.0, -1, np.inf, np.nan])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(session.run(fused([x], "Log 0", [1]))[0], np.log(np.float64(x)), rtol=6e-7)
+
+
 def test_functions_reach_their_limits(session, isa):
     x = np.float32([-np.inf, -1e30, -120, 120, 1e30, np.inf, np.nan])
     got = session.run(fused([x], "Exp 0 Sigmoid 0 Tanh 0 Erf 0 Erfc 0", [1, 2, 3, 4, 5]))
@@ -76,6 +82,8 @@ def test_result_does_not_overwrite_an_input_that_is_still_to_be_read(session):
     ("text", "results"),
     [
         ("Cosine 0", [2]),
+        ("Product", [2]),
+        ("OneHot 0 0", [2]),
         ("Add 0", [2]),
         ("Neg 2", [2]),
         ("Neg -1", [2]),

@@ -77,6 +77,9 @@ def matrix_types(nodes):
     matrix_ops = [node for node in nodes if any(op in node.op for op in _MATRIX_OPS)]
     types = []
     for node in matrix_ops:
+        if node.op == "CastwiseMatMul":
+            types.append("bfloat16")
+            continue
         inputs = [by_name[name.split(":")[0]] for name in node.input if name[0] != "^"]
         inputs = inputs[:3] if "Attention" in node.op else inputs
         rounded = {_rounded_to(source, by_name) for source in inputs} - {None}

@@ -54,7 +54,7 @@ class _Splice:
     def _build(self) -> None:
         edit = self._edit
         given = {
-            role: untransposed(self._graph.by_name[product].inputs[index], axes, self._must_stay)
+            role: self._projected(self._graph.by_name[product].inputs[index], axes)
             for role, product, index, axes in edit.operands
         }
         # Projections leave the heads after the tokens, and the CPU's op can read them there.
@@ -63,9 +63,7 @@ class _Splice:
         )
         wanted = {role: edit.batch + matrix for role, matrix in spec.MATRICES.items()}
         layout = {role: a[:-3] + a[-2] + a[-3] + a[-1] if tokens_first else a for role, a in wanted.items()}
-        operands = {
-            role: _arranged(self._operand(*given[role]), given[role][1], layout[role]) for role in given
-        }
+        operands = {role: _arranged(*given[role], layout[role]) for role in given}
         q, k = (tf.gather(tf.shape(operands[r]), list(map(layout[r].index, wanted[r]))) for r in "qk")
         self._shape = tf.concat([tf.broadcast_dynamic_shape(q[:-2], k[:-2]), q[-2:-1], k[-2:-1]], 0)
         steps = [step for step in self._steps if not self._cudnn or self._cudnn.mask == "bias"]
@@ -87,6 +85,20 @@ class _Splice:
                 self._graph.by_name[name], {i: axes for user, i, axes in edit.measures if user == name}
             )
 
+    def _projected(self, tensor: Tensor, axes: str) -> tuple[tf.Tensor, str]:
+        """The operand before its transpositions, and its axes there. A later scale moves before them."""
+        node, scale = tensor.node, None
+        if node.op == "Mul" and not (self._cudnn or node.controls or node in self._graph.fed):
+            for factor, other in (node.inputs, node.inputs[::-1]):
+                is_number = (
+                    factor.node.op == "Const" and not factor.node.attr("value").tensor.tensor_shape.dim
+                )
+                if is_number and other.node.op == "Transpose":
+                    tensor, scale = other, self._placeholder(factor, ())
+        tensor, axes = untransposed(tensor, axes, self._must_stay)
+        operand = self._operand(tensor, axes)
+        return tf.cast(operand if scale is None else operand * scale, self._edit.dtype), axes
+
     def _must_stay(self, node: Node) -> bool:
         return node.op != "Transpose" or bool(node.controls) or node in self._graph.fed
 
@@ -101,7 +113,7 @@ class _Splice:
         if self._cudnn:
             size_of = dict(zip(self._edit.batch + QUERY + KEY + spec.WIDTH, self._cudnn.sizes))
             size_of[spec.VALUE_WIDTH] = size_of[spec.WIDTH]
-        return tf.cast(self._placeholder(tensor, (size_of.get(axis, -1) for axis in axes)), self._edit.dtype)
+        return self._placeholder(tensor, (size_of.get(axis, -1) for axis in axes))
 
     def _step_operand(self, step: Step) -> tf.Tensor:
         name, port = view.split_name(step.operand)

@@ -52,7 +52,8 @@ class Fuse(Patch):
         program: list[steps.ProgramStep] = []
         for node in nodes:
             operands = [values[tensor] for tensor in node.inputs]
-            values.update(zip(node.outputs, steps.Emitter(node, program, len(inputs)).emit(operands)))
+            emitter = steps.Emitter(node, program, len(inputs), rounds=matmul is None)
+            values.update(zip(node.outputs, emitter.emit(operands)))
 
         def result(tensor: Tensor) -> int:
             value = values[tensor]

@@ -36,10 +36,14 @@ class ProgramStep(NamedTuple):
 
 
 class Emitter:
-    """Appends one node's steps to a program whose first `inputs` values are its inputs."""
+    """Appends one node's steps to a program whose first `inputs` values are its inputs.
 
-    def __init__(self, node: Node, steps: list[ProgramStep], inputs: int) -> None:
+    Unless it `rounds`, only casts do. That is for what follows a product, as in oneDNN's own fusions.
+    """
+
+    def __init__(self, node: Node, steps: list[ProgramStep], inputs: int, rounds: bool = True) -> None:
         self.node = node
+        self.rounds = rounds
         self._steps = steps
         self._inputs = inputs
 
@@ -55,7 +59,8 @@ class Emitter:
 
     def rounded(self, kind: str, *operands: int, constant: float = 0.0) -> int:
         """Emits a step and its rounding, since a 16-bit kernel computes in float32 and rounds each time."""
-        return self.round_to(self.node.outputs[0].slot.dtype, self.exact(kind, *operands, constant=constant))
+        value = self.exact(kind, *operands, constant=constant)
+        return self.round_to(self.node.outputs[0].slot.dtype, value) if self.rounds else value
 
     def round_to(self, dtype: int, x: int) -> int:
         return self.exact(ROUNDING[dtype], x) if dtype in ROUNDING else x
@@ -211,11 +216,14 @@ def _assign(e: Emitter, variable: int, value: int) -> int:
     return e.exact("Write", variable, value)
 
 
+def _cast(e: Emitter, x: int) -> int:
+    return e.round_to(e.node.outputs[0].slot.dtype, x if e.rounds else e.round_to(e.node.slots[0].dtype, x))
+
+
 def _batch_norm(e: Emitter, x: int, *vectors: int) -> int:
     scale, offset, mean, variance = (e.exact("Bias", vector, x) for vector in vectors)
     spread = e.exact("Sqrt", e.exact("Add", variance, e.number(e.node.attr("epsilon").f)))
-    scaled = e.exact("Mul", e.exact("Sub", x, mean), e.exact("Div", scale, spread))
-    return e.rounded("Add", scaled, offset)
+    return e.rounded("MulAdd", e.exact("Sub", x, mean), e.exact("Div", scale, spread), offset)
 
 
 def _softmaxes(e: Emitter, logits: int) -> tuple[int, int]:
@@ -278,7 +286,7 @@ _LOWERINGS: dict[str, Callable[..., int]] = {
     "Rsqrt": lambda e, x: e.exact("Div", e.number(1), e.exact("Sqrt", x)),
     "SquaredDifference": lambda e, a, b: _square(e, e.exact("Sub", a, b)),
     "_UnaryOpsComposition": _composition,
-    "Cast": lambda e, x: e.round_to(e.node.outputs[0].slot.dtype, x),
+    "Cast": _cast,
     "CastwiseRound": lambda e, x: e.round_to(e.node.attr("to").type, x),
     "ReadVariableOp": _exact("Read"),
     "AssignVariableOp": _assign,
@@ -291,6 +299,6 @@ _LOWERINGS: dict[str, Callable[..., int]] = {
     "Softmax": lambda e, x: _softmaxes(e, x)[0],
     "LogSoftmax": lambda e, x: _softmaxes(e, x)[1],
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),
-    own_matmul.OP: lambda e, *_: e.rounded("Product"),
+    own_matmul.OP: lambda e, *_: e.exact("Product"),
 }
 _LOSSES = dict.fromkeys(opinfo.CROSS_ENTROPIES, _cross_entropy)

@@ -46,9 +46,15 @@ class Matrix {
 
   float* operator[](int64_t row) const { return first_ + row * stride; }
 
+  Matrix Corner(int64_t height, int64_t width) const {
+    Matrix corner = *this;
+    corner.rows = height, corner.columns = width;
+    return corner;
+  }
+
   // A block at the end may use fewer rows than there is memory for.
-  int64_t rows;
-  const int64_t columns, stride;
+  int64_t rows, columns;
+  const int64_t stride;
 
  private:
   float* const first_;

@@ -77,10 +77,10 @@ class Binding {
   std::map<int, int> written;
   // What the step Product gives. It has `data` once all of it has been computed.
   struct {
-    const gemm::Product* matrix = nullptr;
+    const gemm::Product* matrix;
     Shape shape;
-    const float* data = nullptr;
-  } product;
+    const float* data;
+  } product{};
   const Allocate allocate;
 
  private:

@@ -47,7 +47,9 @@ CASTWISE_PROGRAM_OP("CastwiseMatMul", "float, half, bfloat16, bool, int32, int64
     .Attr("strides: list(int) = [1, 1]")
     .Attr("dilations: list(int) = [1, 1]")
     .Attr("paddings: list(int) = []")
-    .Attr("keeps_weights: bool = false");
+    .Attr("keeps_weights: bool = false")
+    // The stock op's. The product is rounded only where it is stored, but the decomposition rounds it at once.
+    .Attr("T: {float, bfloat16} = DT_FLOAT");
 
 Shape ShapeOf(const tf::Tensor& tensor) {
   Shape shape;
@@ -134,7 +136,7 @@ class FusedOp : public tf::OpKernel {
     gemm::Kernel::Prepared prepared;
     if (matmul_) {
       TF_RETURN_IF_ERROR(matmul_->Prepare(context, threads, binding.allocate, &prepared));
-      binding.product.matrix = prepared.product.get(), binding.product.shape = prepared.shape;
+      binding.product = {prepared.product.get(), prepared.shape, prepared.data};
     }
     const std::string error = binding.Resolve(program_, [&](const Value& value, float* memory) {
       fusion::Compute(&binding, {{&value, Format::kFloat32, memory}}, *loops_, threads, false);

@@ -32,6 +32,7 @@
   X(Less, 2, a < b ? 1.0f : 0.0f)                             \
   X(LessEqual, 2, a <= b ? 1.0f : 0.0f)                       \
   X(Equal, 2, a == b ? 1.0f : 0.0f)                           \
+  X(MulAdd, 3, a * b + c)                                     \
   X(Select, 3, a != 0 ? b : c)
 
 // The other steps, with their operand counts.

@@ -21,12 +21,12 @@ std::string Text(const Shape& shape) {
 }  // namespace
 
 std::string Form::Check() const {
-  if (kind == kMatMul) return axes >= 0 && axes <= std::min(ranks[0], ranks[1]) ? "" : "too many axes are summed";
+  if (kind == kMatMul) return axes >= 0 ? "" : "the number of axes that are summed is negative";
   if (std::min({strides[0], strides[1], dilations[0], dilations[1]}) < 1 ||
       *std::min_element(paddings, paddings + 4) < 0) {
     return "strides and dilations must be positive, and paddings not negative";
   }
-  return kind == kInputGradient && strides[0] * strides[1] > 1 ? "an input's gradient cannot have strides" : "";
+  return "";
 }
 
 std::string Form::Read(const Operand& a, const Operand& b, const Shape& sizes, Factors* factors) const {
@@ -37,7 +37,8 @@ std::string Form::Read(const Operand& a, const Operand& b, const Shape& sizes, F
 }
 
 bool Form::ReadMatMul(const Operand& a, const Operand& b, Factors* factors) const {
-  if (static_cast<int>(a.shape.size()) != ranks[0] || static_cast<int>(b.shape.size()) != ranks[1]) return false;
+  const int left = a.shape.size(), right = b.shape.size();
+  if ((ranks[0] >= 0 && left != ranks[0]) || right != ranks[1] || std::min(left, right) < axes) return false;
   const auto read = [&](const Operand& operand, bool sums_rows, Matrix* matrix) {
     const auto cut = sums_rows ? operand.shape.begin() + axes : operand.shape.end() - axes;
     const Shape rows(operand.shape.begin(), cut), columns(cut, operand.shape.end());
@@ -71,6 +72,10 @@ bool Form::ReadConvolution(const Operand& a, const Operand& b, const Shape& size
     *factors = {patches, Matrix::Plain(b.data, b.is_float32, taps * channels, filters, true), result};
   } else if (kind == kFilterGradient) {
     *factors = {patches, Matrix::Plain(b.data, b.is_float32, patches.rows(), filters, true), sizes};
+  } else if (strides[0] * strides[1] > 1) {
+    // A window that ran backwards would meet mostly the zeros between the strides.
+    *factors = {Matrix::Plain(b.data, b.is_float32, patches.rows(), filters, false),
+                Matrix::Plain(a.data, a.is_float32, taps * channels, filters, false), sizes, true, patches};
   } else {
     // The window runs backwards over the gradient. A row of the filter's matrix is one channel under every tap.
     for (Axis& axis : axes) axis = {axis.positions, axis.pixels, axis.taps, 1, -axis.dilation, -axis.padding};

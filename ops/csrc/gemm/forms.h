@@ -20,6 +20,9 @@ struct Operand {
 struct Factors {
   Matrix left, right;
   Shape result;
+  // If it folds, the product is the gradient of these patches, and the result that of their images.
+  bool folds;
+  Matrix patches;
 };
 
 struct Form {
@@ -28,6 +31,7 @@ struct Form {
 
   // A matmul sums over this many axes: the last of `a` and the first of `b`, unless it is transposed.
   int axes;
+  // With -1 for an `a` of any rank.
   int ranks[2];
   bool transposes[2];
 

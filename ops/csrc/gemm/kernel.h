@@ -16,6 +16,8 @@ class Kernel {
   struct Prepared {
     std::unique_ptr<Product> product;
     Shape shape;
+    // Null, unless the result has had to be computed at once.
+    const float* data = nullptr;
     PackedWeights::Panels held;
   };
 
@@ -72,7 +74,7 @@ class Kernel {
       for (int axis = 0; axis < input.dims(); ++axis) operands[i].shape.push_back(input.dim_size(axis));
     }
     const int32_t* sizes = inputs() > 2 ? Data<int32_t>(context->input(2)) : nullptr;
-    Factors factors;
+    Factors factors{};
     const std::string error = form_.Read(operands[0], operands[1],
                                          {sizes, sizes + (sizes ? context->input(2).NumElements() : 0)}, &factors);
     if (!error.empty()) return tf::errors::InvalidArgument(error);
@@ -90,10 +92,34 @@ class Kernel {
     }
     prepared->product.reset(new Product(factors.left, right.width(), panels, *engine_));
     prepared->shape = factors.result;
+    if (factors.folds) prepared->data = Folded(factors, panels, threads, allocate);
     return tf::Status();
   }
 
  private:
+  // The patches of a few images at a time, since they may be several times as large as those.
+  const float* Folded(const Factors& factors, const uint32_t* panels, const Threads& threads,
+                      const std::function<float*(int64_t)>& allocate) const {
+    constexpr int64_t kMostAtOnce = 1 << 21, kFoldedPerThread = 1 << 15;
+    const Matrix& all = factors.patches;
+    const int64_t line = all.x.pixels * all.channels, positions = all.y.positions * all.x.positions;
+    const int64_t each = std::max<int64_t>(1, positions * all.columns());
+    const int64_t step = std::max<int64_t>(1, std::min(all.images, kMostAtOnce / each));
+    float *result = allocate(all.images * all.y.pixels * line), *patches = allocate(step * each);
+    for (int64_t first = 0; first < all.images; first += step) {
+      const int64_t images = std::min(step, all.images - first);
+      const Matrix& whole = factors.left;
+      const int64_t skipped = first * positions * whole.channels * (whole.is_float32 ? 4 : 2);
+      const Matrix part = Matrix::Plain(static_cast<const char*>(whole.data) + skipped, whole.is_float32,
+                                        images * positions, whole.channels, false);
+      Product(part, all.columns(), panels, *engine_).Compute(patches, threads);
+      ParallelFor(threads, images * all.y.pixels, images * each / kFoldedPerThread, [&](int64_t index) {
+        all.Fold(patches, index / all.y.pixels, index % all.y.pixels, result + (first * all.y.pixels + index) * line);
+      });
+    }
+    return result;
+  }
+
   // Null for weights that are not worth keeping.
   PackedWeights::Panels Kept(const tf::Tensor& weights, const Matrix& right, const Threads& threads) {
     // While it is held, each write copies a buffer. So once weights are seen to change, they are seldom held.

@@ -39,5 +39,23 @@ void Matrix::Read(const Engine& engine, Range rows, Range columns, uint16_t* to,
   }
 }
 
+void Matrix::Fold(const float* patches, int64_t image, int64_t pixel_y, float* line) const {
+  std::fill_n(line, x.pixels * channels, 0.0f);
+  for (int64_t down = 0; down < y.taps; ++down) {
+    const int64_t at_y = (pixel_y - y.PixelAt(0, down)) / y.stride;
+    if (at_y < 0 || at_y >= y.positions || y.PixelAt(at_y, down) != pixel_y) continue;
+    for (int64_t at_x = 0; at_x < x.positions; ++at_x) {
+      const float* patch = patches + ((image * y.positions + at_y) * x.positions + at_x) * columns();
+      for (int64_t across = 0; across < x.taps; ++across) {
+        const int64_t pixel_x = x.PixelAt(at_x, across);
+        if (pixel_x < 0 || pixel_x >= x.pixels) continue;
+        const float* terms = patch + (down * x.taps + across) * channels;
+        float* __restrict sums = line + pixel_x * channels;
+        for (int64_t i = 0, size = channels; i < size; ++i) sums[i] += terms[i];
+      }
+    }
+  }
+}
+
 }  // namespace gemm
 }  // namespace castwise

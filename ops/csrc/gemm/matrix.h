@@ -47,6 +47,8 @@ struct Matrix {
 
   // Writes a rectangle of it in bfloat16.
   void Read(const Engine& engine, Range rows, Range columns, uint16_t* to, int64_t stride) const;
+  // Adds up, for one line of one image, what a matrix of this one's shape has for each of its pixels.
+  void Fold(const float* patches, int64_t image, int64_t pixel_y, float* line) const;
 };
 
 }  // namespace gemm

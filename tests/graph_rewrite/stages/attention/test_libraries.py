@@ -85,8 +85,7 @@ def test_fit_of_an_initialized_model(keras, dropout):
     castwise.initialize(model, precision_mode=MODE).compile("sgd", "mse")
     assert np.isfinite(model.fit(X, X, batch_size=3, verbose=0).history["loss"][0])
     plan = castwise.plans()[-1]
-    assert any(edit.kind == "attention" for edit in plan.edits) == (not dropout)
-    assert ("dropout is active" in str(plan)) == bool(dropout)
+    assert any(edit.kind == "attention" for edit in plan.edits)
 
 
 @pytest.mark.slow
