@@ -14,7 +14,7 @@ from castwise.base import notices
 from castwise.base.tf import eager_context, internals, traced_functions
 from castwise.entry import sources, trace_time
 from castwise.graph_rewrite import bridge
-from castwise.graph_rewrite.graph import functions, opinfo
+from castwise.graph_rewrite.graph import functions, opinfo, own_matmul
 from castwise.graph_rewrite.graph.marks import KEEP_DTYPE
 
 
@@ -81,7 +81,8 @@ def _reach_into(call: tf.Operation) -> None:
     """A concrete function, such as one from a SavedModel, cannot be traced again."""
     caller = traced_functions.function_being_traced()
     for callee in traced_functions.called_by(call):
-        if all(KEEP_DTYPE in node.attr for node in callee.node_def if node.op in opinfo.ALLOW):
+        matrix_ops = (node for node in callee.node_def if node.op in opinfo.ALLOW or node.op == own_matmul.OP)
+        if all(KEEP_DTYPE in node.attr for node in matrix_ops):
             continue
         internals.set_attribute(call, KEEP_DTYPE, AttrValue(i=1))
         if caller is not None:

@@ -91,6 +91,8 @@ def test_convolutions_and_their_gradients(cases):
         y = tf.nn.convolution(
             padded, exact_w, strides=strides, dilations=dilations, padding="VALID" if paddings else "SAME"
         )
+        # oneDNN gives an empty batch the wrong shape.
+        y = y if image[0] else tf.zeros(y.shape) + tf.reduce_sum(exact_x) * tf.reduce_sum(exact_w)
         dy, exact_dy = cases.operand(*y.shape.as_list())
         dx, dw = tf.gradients(y, [exact_x, exact_w], exact_dy)
         settings = {"strides": strides, "dilations": dilations, "paddings": paddings}

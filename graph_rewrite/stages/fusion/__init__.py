@@ -28,7 +28,8 @@ def decide(body: Body, context: Context) -> Iterator[Fuse]:
     must_run = map(graph.by_name.__getitem__, body.must_run())
     targets = {node for node in must_run if body.is_function or not node.outputs}
     setting = candidates.settings(body, context, fetched)
-    groups = updates.groups(graph, setting, fetched)
+    elementwise = {node: where for node, where in setting.items() if steps.is_elementwise(node)}
+    groups = updates.groups(graph, elementwise, fetched)
     taken = {node for group in groups for node in group.nodes}
     in_chains = candidates.for_chains(node for node in setting if node not in taken)
     grouping = Grouping(graph, in_chains, setting, fetched | targets, groups)

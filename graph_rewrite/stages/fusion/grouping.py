@@ -25,7 +25,7 @@ _MAX_REPEATED_COST = 8
 _MAX_INLINED_NODES = 24
 _MAX_CONTROLS = 32
 _MAX_ROOTS = 48
-# A matmul lies this much deeper than its operands, so that a bias or a norm's factors are there before it.
+# A matmul or a large input lies this much deeper than it must, so that small operands are there before it.
 _HEAD_START = 16
 
 
@@ -80,9 +80,8 @@ class Grouping:
     def groups(self) -> list[Group]:
         for node in self._graph:
             if node not in self._candidates:
-                self._depth[node] = 1 + max(
-                    (self._depth[producer] for producer in producers(node)), default=0
-                )
+                start = _HEAD_START * any(extents.is_large(t) for t in node.outputs if t.shape_hint)
+                self._depth[node] = 1 + max(map(self._depth.__getitem__, producers(node)), default=start)
                 self._depth.update(dict.fromkeys(self._ending_with.get(node, ()), self._depth[node]))
                 continue
             expression = self._expression(node)

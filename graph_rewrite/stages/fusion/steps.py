@@ -104,6 +104,11 @@ def can_lower(node: Node) -> bool:
     return not TF1 and types <= ROUNDING.keys() and node.op in _IN_16_BITS
 
 
+def is_elementwise(node: Node) -> bool:
+    """Of a node that has a lowering. A sum counts too, since it can end any program."""
+    return not (node.op == own_matmul.OP or node.op in opinfo.SOFTMAXES or len(node.outputs) > 1)
+
+
 def results(node: Node) -> list[Tensor]:
     """The outputs that a program computes."""
     return node.outputs[: 1 + (node.op in _LOSSES)]

@@ -45,7 +45,7 @@ def block():
     """Its function has been traced and called, so each caller finds our ops in that trace."""
     block = Block()
     block.y = block.lowered(block.x).numpy()
-    assert own_ops(block.lowered.get_concrete_function().name) == {"CastwiseAttention", "CastwiseFused"}
+    assert own_ops(block.lowered.get_concrete_function().name) == {"CastwiseAttention", "CastwiseMatMul"}
     return block
 
 

@@ -121,10 +121,10 @@ def test_what_is_timed_is_fused_as_keras_s_own_step_is(monkeypatch, trains):
         return 1 if "fusion" in runner.stages else 2
 
     def fused(nodes):
-        return sorted(list(node.attr["steps"].list.s) for node in nodes if node.op == "CastwiseFusedUpdate")
+        return sorted(list(node.attr["steps"].list.s) for node in nodes if node.op.startswith("Castwise"))
 
     monkeypatch.setattr(timing.Runner, "seconds", seconds)
-    model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(256, use_bias=False)])
+    model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(256, "tanh")])
     model.compile("adam", "mse")
     x = np.tile(X, (1, 32))
     result = castwise.tune(model, x, BF16, targets=x if trains else None, xla=False, quiet=True)

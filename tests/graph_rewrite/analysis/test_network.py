@@ -250,7 +250,8 @@ def test_a_tape_around_a_call_has_both_its_functions_planned_as_one(way):
     is_rounded = [not np.any(each.numpy().view(np.uint32) & 0xFFFF) for each in (y, *found)]
     assert is_rounded == [False, True, True, True]
     forward = next(plan for plan in castwise.plans()[::-1] if plan.graph.startswith("forward"))
-    assert [op.lowered for op in forward.matrix_ops] == [True, True, False]
+    assert [op.lowered for op in forward.matrix_ops] == [True] * 3
+    assert [op.results for op in forward.matrix_ops] == ["", "", "float32"]
 
 
 @pytest.mark.skipif(not internals.has_kernel("MatMul", "CPU", (("T", 19),)), reason="needs a float16 kernel")
@@ -288,10 +289,9 @@ def test_a_keras_classifiers_head_is_rounded_only_in_training(keras):
     assert "float32" not in graphs.matrix_types(
         graphs.ran_in(lambda: model.train_on_batch(x, np.arange(512)))
     )
-    assert sorted(graphs.matrix_types(graphs.ran_in(lambda: model.predict_on_batch(x)))) == [
-        "bfloat16",
-        "float32",
-    ]
+    assert not any(op.results for op in castwise.plans()[-1].matrix_ops)
+    served = graphs.ran_in(lambda: model.predict_on_batch(x))
+    assert sorted(graphs.type_of(node) for node in served if "MatMul" in node.op) == ["bfloat16", "float32"]
 
 
 @needs_tf2

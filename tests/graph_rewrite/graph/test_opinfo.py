@@ -16,7 +16,7 @@ NOT_FUSED = op_set("""
     BiasAddV1 MulNoNan DivNoNan Xdivy Inv Pow Select ClipByValue NotEqual Sign
     Elu Selu Softplus Softsign EluGrad SeluGrad SoftplusGrad SoftsignGrad
     ReciprocalGrad InvGrad SqrtGrad RsqrtGrad IsFinite IsInf IsNan CheckNumerics
-    Expm1 Log Log1p Xlogy Xlog1py Sin Cos Tan Sinh Cosh Asin Acos Atanh Lgamma Digamma
+    Expm1 Log1p Xlogy Xlog1py Sin Cos Tan Sinh Cosh Asin Acos Atanh Lgamma Digamma
     Floor Ceil Round Rint FloorDiv FloorMod
 """)
 

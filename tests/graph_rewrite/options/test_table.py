@@ -41,12 +41,16 @@ def test_a_stage_that_is_switched_off_does_not_run_and_the_plan_says_so(skipped)
         y = tf.exp(tf.tanh(x @ tf.eye(512)) * x + 1)
         feeds = {x: [[0.5] * 512] * 1024}
         with_all, ran = (graphs.run_mixed(y, feeds, "bfloat16", skip_stages=each) for each in ([], skipped))
-    assert "CastwiseFused" in {node.op for node in with_all.nodes}
+
+    def is_fused(nodes):
+        return any(b"Exp" in node.attr["steps"].list.s for node in nodes)
+
+    assert is_fused(with_all.nodes)
     if "precision" in skipped:
         assert graphs.matrix_types(ran.nodes) == ["float32"]
         assert "the precision stage is switched off" in castwise.plans()[-1].headline()
     else:
-        assert "CastwiseFused" not in {node.op for node in ran.nodes}
+        assert not is_fused(ran.nodes)
         assert graphs.matrix_types(ran.nodes) == ["bfloat16"]
     assert "Stages switched off: " in str(castwise.plans()[-1])
 

@@ -117,6 +117,48 @@ def test_in_a_loop_and_in_a_branch_with_an_assertion():
         graphs.run_mixed(out, {**feeds, k: data.k + 200}, "bfloat16")
 
 
+@pytest.mark.parametrize("open_axes", [(), (0, 2)])
+def test_dropout_keeps_the_mask_of_its_seed(open_axes):
+    def form(q, k, v, kept):
+        return tf.nn.dropout(tf.nn.softmax(scores(q, k) * SCALE), rate=0.2, seed=1) @ v
+
+    assert_fused(*build(form, attention.given(), open_axes))
+
+
+CAUSAL = {
+    "selected": lambda s, kept: where(kept, s, -1e9),
+    "added": lambda s, kept: s + (1 - tf.cast(kept, tf.float32)) * -1e9,
+    "multiplied": lambda s, kept: s * tf.cast(kept, tf.float32) - 1e4 * (1 - tf.cast(kept, tf.float32)),
+    "weak": lambda s, kept: where(kept, s, -1.0),
+}
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_keys_that_a_causal_mask_hides_are_skipped_without_a_trace(name):
+    """One row is masked as a whole, and so weighs every key."""
+    kept = np.tri(203, dtype=bool) & (np.arange(203) != 70)[:, None]
+    data = attention.given(queries=203, keys=203, batch=1)
+
+    def form(q, k, v, _):
+        return tf.nn.softmax(CAUSAL[name](scores(q, k) * SCALE, tf.constant(kept))) @ v
+
+    assert_fused(*build(form, data))
+    data.v[0, 0, -1, 0] = np.nan
+    fetches, feeds = build(form, data)
+    ours, theirs = graphs.run_mixed(fetches[0], feeds, "bfloat16"), graphs.run(fetches[0], feeds)
+    np.testing.assert_array_equal(np.isnan(ours.values), np.isnan(theirs.values))
+
+
+def test_queries_that_are_scaled_after_their_transposition_are_read_in_place():
+    inputs = [v1.placeholder(tf.float32, [3, 20, 2, 16]) for _ in range(3)]
+    q, k, v = (tf.transpose(tf.tanh(x @ tf.eye(16)), [0, 2, 1, 3]) for x in inputs)
+    out = tf.transpose(tf.nn.softmax(scores(q * 0.25, k)) @ v, [0, 2, 1, 3])
+    feeds = {x: np.random.RandomState(i).randn(*x.shape.as_list()) for i, x in enumerate(inputs)}
+    ran = graphs.run_mixed(tf.abs(out), feeds, "bfloat16", target="cpu-bf16")
+    assert_near([ran.values], [graphs.run(tf.abs(out), feeds).values])
+    assert TF1 or not any("Transpose" in node.op for node in ran.nodes)
+
+
 def second_reader(q, k, v, kept):
     weights = tf.nn.softmax(scores(q, k) * SCALE)
     return weights @ v + tf.reduce_sum(tf.square(weights), -1, keepdims=True)
@@ -132,10 +174,6 @@ def in_scope(q, k, v, kept):
     return tf.nn.softmax(logits * SCALE) @ v
 
 
-def with_dropout(q, k, v, kept):
-    return tf.nn.dropout(tf.nn.softmax(scores(q, k) * SCALE), rate=0.2, seed=1) @ v
-
-
 NEAR_MISSES = {
     "over the queries": (lambda q, k, v, _: tf.nn.softmax(scores(q, k) * SCALE, -2) @ v, "not over the keys"),
     "over the heads": (lambda q, k, v, _: tf.nn.softmax(scores(q, k) * SCALE, 1) @ v, "not over the keys"),
@@ -143,7 +181,6 @@ NEAR_MISSES = {
     "a second reader": (second_reader, "something else reads"),
     "a learned bias": (learned_bias, "needs a gradient"),
     "in a scope": (in_scope, "has decided the type"),
-    "dropout": (with_dropout, "dropout is active"),
 }
 
 

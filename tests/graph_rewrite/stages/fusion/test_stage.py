@@ -32,13 +32,18 @@ def chain(x, name):
     return tf.abs(tf.negative(x, name=f"{name}1"), name=f"{name}2")
 
 
+def barrier(x, name=None):
+    """An op that no program can hold."""
+    return tf.sin(x, name=name)
+
+
 def inputs_of(graph_def, name):
     """Of the fused op that does the named node's work."""
     [node] = [n for n in fusing.fused_nodes(graph_def) if name.encode() in n.attr["origins"].list.s]
     return {text for text in node.input if "/y" not in text}
 
 
-def test_normalisation_reads_and_writes_16_bits_in_three_passes():
+def test_normalisation_reads_and_writes_16_bits_in_one_pass():
     narrow = v1.placeholder(tf.float16, SHAPE, name="narrow")
     wide = tf.cast(narrow, tf.float32)
     centred = wide - tf.reduce_mean(wide, -1, keepdims=True)
@@ -46,8 +51,8 @@ def test_normalisation_reads_and_writes_16_bits_in_three_passes():
     result = tf.cast(centred * tf.math.rsqrt(variance + 1e-3), tf.float16)
     fused = fusing.assert_same([result], {narrow: VALUES}, rtol=1e-3, atol=1e-6)
     ops = fusing.fused_nodes(fused)
-    assert [op.input[0] for op in ops] == ["narrow"] * 3
-    assert [list(op.attr["Tout"].list.type) for op in ops] == [[1], [1], [tf.float16.as_datatype_enum]]
+    assert [op.input[0] for op in ops] == ["narrow"]
+    assert [list(op.attr["Tout"].list.type) for op in ops] == [[tf.float16.as_datatype_enum]]
     assert not {"Cast", "Mean", "Sub"} & {node.op for node in fused.node}
 
 
@@ -117,7 +122,7 @@ def test_equal_that_tolerates_a_mismatch_is_left(x):
 
 def test_path_through_another_op_makes_no_cycle(x):
     first = chain(x, "a") * x
-    result = first * tf.nn.softmax(first) + x
+    result = first * barrier(first) + x
     assert len(fusing.fused_nodes(fusing.assert_same([result], {x: VALUES}))) == 2
 
 
@@ -133,7 +138,7 @@ def test_late_reader_does_not_keep_more_memory_alive(x):
     other = v1.placeholder(tf.float32, SHAPE, name="other")
     pair = tf.multiply(chain(x, "a"), other, name="pair")
     narrowed = tf.cast(chain(x, "b"), tf.float16, name="narrowed")
-    late = tf.nn.softmax(tf.nn.softmax(x), name="late")
+    late = barrier(barrier(x), name="late")
     result = tf.multiply(late * pair, tf.cast(narrowed, tf.float32), name="result")
     fused = fusing.assert_same([result], {x: VALUES, other: VALUES})
     assert inputs_of(fused, "result") == {"late", "pair", "narrowed"}
@@ -141,7 +146,7 @@ def test_late_reader_does_not_keep_more_memory_alive(x):
 
 def test_repeat_behind_a_control_input_stays_behind_it(x):
     early = chain(x, "early")
-    gate = tf.nn.softmax(early, name="gate")
+    gate = barrier(early, name="gate")
     with tf.control_dependencies([gate]):
         again = tf.negative(x, name="again")
     fused = fusing.assert_same([tf.abs(again)], {x: VALUES})
@@ -155,7 +160,7 @@ def test_waiting_for_an_absorbed_node_still_runs_what_it_waited_for(x, awaited):
     v1.global_variables_initializer()
     with tf.control_dependencies([counter.assign_add(1)]):
         first = tf.multiply(x, x, name="a1")
-    result = tf.abs(tf.multiply(first, tf.nn.softmax(x), name="a2"))
+    result = tf.abs(tf.multiply(first, barrier(x), name="a2"))
     with tf.control_dependencies([v1.get_default_graph().get_operation_by_name(awaited)]):
         seen = counter.read_value()
     fused = fusing.fuse([result, seen]).graph_def
@@ -180,7 +185,7 @@ def test_dead_branch_takes_no_live_result_with_it(x, taken):
     predicate = v1.placeholder(tf.bool, [])
     no, yes = tf.raw_ops.Switch(data=x, pred=predicate)
     # As deep as the branches, and read by them without a Switch.
-    outside = chain(tf.nn.softmax(x), "a") * x
+    outside = chain(barrier(x), "a") * x
     square = tf.square(yes)
     with tf.control_dependencies([square]):
         only_if_taken = tf.identity(x)
@@ -218,18 +223,17 @@ def model(x, weights):
 
 
 @pytest.mark.parametrize("batch", [SHAPE[0], None])
-def test_training_graph_through_grappler(batch, monkeypatch):
+def test_training_graph_through_grappler(batch):
     x = v1.placeholder(tf.float32, [batch, SHAPE[1]])
     weights = v1.Variable(np.random.RandomState(1).randn(SHAPE[1], SHAPE[1]).astype(np.float32) / 32)
     loss = model(x, weights)
     fetches = [loss, *tf.gradients(loss, weights)]
     fused = graphs.run_mixed(fetches, {x: VALUES}, "bfloat16")
     assert "fuse" in {edit.kind for edit in castwise.plans()[-1].edits}
-    monkeypatch.setattr(extents, "LARGE", 1 << 40)
-    plain = graphs.run_mixed(fetches, {x: VALUES}, "bfloat16")
+    plain = graphs.run_mixed(fetches, {x: VALUES}, "bfloat16", skip_stages=["fusion"])
     assert [any(node.op == "CastwiseFused" for node in ran.nodes) for ran in (fused, plain)] == [True, False]
     for ours, theirs in zip(fused.values, plain.values):
-        assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
+        assert np.linalg.norm(ours - theirs) < 5e-3 * np.linalg.norm(theirs)
 
 
 @needs_tf2

@@ -126,7 +126,8 @@ def test_grappler_keeps_the_repeats(any_size):
     with v1.Session(graph=model.graph, config=castwise.session_config(MODE)) as session:
         session.run("init")
         session.run("out:0", {"x:0": DATA}, v1.RunOptions(output_partition_graphs=True), metadata)
-    softmaxes = [node for node in metadata.partition_graphs[0].node if node.op in ("Softmax", "_MklSoftmax")]
+    nodes = metadata.partition_graphs[0].node
+    softmaxes = [step for node in nodes for step in node.attr["steps"].list.s if step == b"RowMax"]
     assert len(softmaxes) > 3
 
 
@@ -231,7 +232,8 @@ def test_a_traced_step_with_updates(any_size):
 
         step(DATA)
         body = step.get_concrete_function(DATA).function_def.node_def
-        return np.concatenate([np.ravel(v) for v in variables]), sum(node.op == "Softmax" for node in body)
+        softmaxes = sum(list(node.attr["steps"].list.s).count(b"RowMax") for node in body)
+        return np.concatenate([np.ravel(v) for v in variables]), softmaxes
 
     frugal, softmaxes = train()
     assert softmaxes > 4
