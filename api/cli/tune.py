@@ -10,7 +10,7 @@ from castwise.measure import saved, tuning
 from castwise.measure.judges import Judge
 
 # A converted model holds only stock ops.
-_NOT_IN_FILES = ("attention", "fusion")
+_NOT_IN_FILES = ("attention", "matmuls", "fusion")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -25,7 +25,7 @@ from .timing import Runner
 _FLOAT32 = "must_keep_origin_dtype"
 _MODES = {FLOAT16: "allow_mix_precision", BFLOAT16: "allow_mix_precision_bf16"}
 # These trade one cost for another, so a model may be faster without them.
-_OPTIONAL_STAGES = ("fusion", "attention", "products", "memory", "norms")
+_OPTIONAL_STAGES = ("fusion", "matmuls", "attention", "products", "memory", "norms")
 # XLA cannot be stopped, and takes about this many times as long as Grappler.
 _COMPILING = 6
 # Below this many expected changes, a sample without any proves little.

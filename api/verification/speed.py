@@ -19,7 +19,6 @@ from castwise.graph_rewrite.graph import naming, opinfo, own_matmul, precision, 
 from castwise.graph_rewrite.graph.view import Node
 from castwise.graph_rewrite.options.findings import Kept
 from castwise.graph_rewrite.survey import Lowering
-from castwise.ops import loader
 
 # A candidate must be this much faster, so that noise does not choose.
 MARGIN = 1.02
@@ -130,9 +129,12 @@ def _measured(
         # The one input that is no operand is the shape of a gradient's result.
         inputs = [next(operands) if attribute else tf.constant(shapes[-1]) for attribute in lowerable[:-1]]
         if form and name == dtype:
-            attributes = own_matmul.attributes(form, node.op, enum, not form.sums_examples)
             ordered = [inputs[index] for index in form.order]
-            return timed(functools.partial(loader.fusion().castwise_mat_mul, ordered, **attributes))
+            attributes = own_matmul.attributes(form, node.op, enum, not form.sums_examples)
+            attributes["Tin"] = [*map(eager_ops.type_of, ordered)]
+            return timed(
+                functools.partial(eager_ops.run, own_matmul.OP, ordered, sum(attributes.items(), ()))
+            )
         return timed(functools.partial(eager_ops.run, node.op, inputs, eager_ops.attributes(node)))
 
     try:

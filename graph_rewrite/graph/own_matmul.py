@@ -68,6 +68,11 @@ def is_bare(node: Node) -> bool:
     return node.op == OP and len(node.attr("steps").list.s) == 1
 
 
+def is_view(node: Node) -> bool:
+    """Whether its result is its input's buffer, by which packed weights are known."""
+    return node.op in opinfo.VIEWS or node.op == "Enter" or (node.op == "Pack" and len(node.inputs) == 1)
+
+
 def _of_matmul(node: Node) -> Form | None:
     written = matmul.equation(node)
     if written is None or len(written.operands) != 2:
@@ -76,6 +81,9 @@ def _of_matmul(node: Node) -> Form | None:
         2 if node.op == "MatMul" else len(tensor.shape or ()) if "." in term else len(term)
         for tensor, term in zip(node.inputs, written.operands)
     ]
+    # The op overlooks leading axes of size 1 in a matrix that is broadcast.
+    batch = (node.inputs[1].shape or ())[:-2] if node.op in opinfo.MATMULS else ()
+    ranks[1] = 2 if set(batch) == {1} and ranks[0] >= ranks[1] else ranks[1]
     # Rows may have any number of axes.
     is_open = (
         node.op != "MatMul"

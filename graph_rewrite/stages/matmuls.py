@@ -15,13 +15,12 @@ from castwise.graph_rewrite.graph import constants, opinfo, own_matmul
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import origins
 from castwise.graph_rewrite.graph.view import Graph, Node, Tensor
-from castwise.graph_rewrite.graph.walk import reachable, skip
+from castwise.graph_rewrite.graph.walk import reachable
 from castwise.graph_rewrite.rewrite.builder import Builder
 from castwise.graph_rewrite.rewrite.matmuls import MatMul
 from castwise.graph_rewrite.rewrite.patch import Patch
 from castwise.graph_rewrite.stages import Context, Reach, Stage, each_body
 
-_FORWARDING = opinfo.VIEWS | {"Enter"}
 _OWN = "a matrix op runs on castwise's kernel"
 _UNCAST = "weights are rounded as they are packed, so they need no cast"
 _TIED = "a tied embedding is read whole, since after a sparse read TensorFlow copies it in every read"
@@ -96,11 +95,11 @@ def decide(body: Body, context: Context) -> Iterator[Patch]:
     trains, variables = bool(context.program.backward.gradients), Variables(graph)
     pinned = graph.fed | graph.fetched
     weights = {node: node.inputs[form.packed] for node, form in forms.items() if not form.sums_examples}
-    casts = (skip(tensor, _FORWARDING).node for tensor in weights.values())
+    casts = (_source(tensor) for tensor in weights.values())
     for cast in dict.fromkeys(cast for cast in casts if _casts_a_variable(cast)):
         yield from _uncast(cast, forms, pinned, trains)
     for node, tensor in weights.items():
-        source = skip(tensor, _FORWARDING).node
+        source = _source(tensor)
         is_read = source.op == "ReadVariableOp" or _casts_a_variable(source)
         is_lasting = source.op == "Const" or node.runs > 1 or (is_read and not trains)
         if is_lasting and not variables.shares_buffer(tensor):
@@ -137,16 +136,22 @@ def _as_analysed(node: Node, body: Body) -> Node | None:
     return node if node.op == "Einsum" and b"." not in node.attr("equation").s else None
 
 
+def _source(tensor: Tensor) -> Node:
+    while own_matmul.is_view(tensor.node):
+        tensor = tensor.node.inputs[0]
+    return tensor.node
+
+
 def _casts_a_variable(node: Node) -> bool:
     is_cast = node.op == "Cast" and node.slots[0].dtype == DT_FLOAT and not node.attr("Truncate").b
-    return is_cast and skip(node.inputs[0], _FORWARDING).node.op == "ReadVariableOp"
+    return is_cast and _source(node.inputs[0]).op == "ReadVariableOp"
 
 
 def _uncast(
     cast: Node, forms: Mapping[Node, own_matmul.Form], pinned: set[Node], trains: bool
 ) -> Iterator[Uncast]:
     def forwarded(tensor: Tensor) -> list[Tensor]:
-        return [user.outputs[0] for user, _ in tensor.uses if user.op in _FORWARDING]
+        return [user.outputs[0] for user, _ in tensor.uses if own_matmul.is_view(user)]
 
     uses = [use for tensor in reachable(cast.outputs, forwarded) for use in tensor.uses]
     between = [user for user, _ in uses if user not in forms]
@@ -156,7 +161,7 @@ def _uncast(
     # A loop keeps what it has packed. If that held the variable's own buffer, its update would have to copy.
     if trains and any(user.runs > 1 for user, _ in matmuls):
         return
-    if all(user.op in _FORWARDING or user.op in ("Shape", "Size") for user in between):
+    if all(own_matmul.is_view(user) or user.op in ("Shape", "Size") for user in between):
         places = tuple((user.name, forms[user].order.index(index)) for user, index in matmuls)
         yield Uncast(cast.name, _UNCAST, tuple(user.name for user in between), places)
 

@@ -18,8 +18,9 @@ def run(attr: Any, *inputs: tf.Tensor) -> list[tf.Tensor]:
 
 def _matmul(attr: Any, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     (left, right), (flips_a, flips_b), axes = attr["ranks"].list.i, attr["transposes"].list.b, attr["axes"].i
+    b = tf.reshape(b, tf.shape(b)[-right:]) if left != 2 else b
     if (left, right, axes) == (2, 2, 1):
-        return tf.matmul(a, b, flips_a, flips_b)
+        return tf.raw_ops.MatMul(a=a, b=b, transpose_a=flips_a, transpose_b=flips_b)
     letters = string.ascii_letters
     summed, columns = letters[:axes], letters[axes:right]
     rows = "..." if left < 0 else letters[right : right + left - axes]

@@ -17,6 +17,10 @@ def _write(variable: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
         return tf.identity(value)
 
 
+def _part(x: tf.Tensor, index: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    return tf.split(x, int(tf.get_static_value(count)), -1)[int(tf.get_static_value(index))]
+
+
 def _one_hot(like: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     """A label that is out of range gives NaN, as TensorFlow's cross-entropy does on a GPU and under XLA."""
     hot = tf.one_hot(labels, tf.shape(like)[1])
@@ -70,6 +74,7 @@ _STEPS: dict[int, dict[str, Any]] = {
         "MeanKeepDims": lambda x, axes: tf.reduce_mean(x, axes, keepdims=True),
     },
     3: {
+        "Part": _part,
         "MulAdd": lambda a, b, c: a * b + c,
         "Select": lambda condition, a, b: tf.compat.v2.where(tf.cast(condition, tf.bool), a, b),
     },

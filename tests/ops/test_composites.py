@@ -45,19 +45,19 @@ def mixed():
     return [numbers(size, dtype=dtype) for dtype in (*NARROW, tf.float32, tf.float64) for size in SIZES]
 
 
-def program(op, inputs, text, types):
+def program(op, inputs, text, types, constants=None):
     """The text has each step's name, followed by its operands. The last values are the results."""
     steps = [word for word in text.split() if word.isalnum() and not word.isdigit()]
     operands = [int(word) for word in text.split() if word.isdigit()]
     results = list(range(len(inputs) + len(steps)))[-len(types) :]
-    constants = [0.25 * i for i in range(1, 1 + steps.count("Constant"))]
+    constants = constants or [0.25 * i for i in range(1, 1 + steps.count("Constant"))]
     return op(inputs, types, steps, steps, operands, constants, results)
 
 
 ELEMENTWISE = """Constant Abs 0 Sqrt 4 Copy 1 Neg 0 Relu 0 Exp 0 Tanh 0 Sigmoid 0 Erf 0 Erfc 0 Add 0 1 Sub 0 3
     Mul 0 1 Div 0 1 Maximum 0 1 Minimum 0 1 Less 0 1 LessEqual 0 0 Equal 0 4 Select 2 0 1 Match 0 4 Bias 1 0
     RoundHalf 0 RoundBfloat16 1 Log 4 MulAdd 0 1 4"""
-ROWS = "RowMax 0 Sub 0 2 RowSum 3 Squeeze 4 OneHot 0 1 Mul 6 4"
+ROWS = "RowMax 0 Sub 0 2 RowSum 3 Squeeze 4 OneHot 0 1 Mul 6 4 Constant Constant Part 0 8 9"
 SHAPES = """BroadcastTo 0 1 Tile 0 2 Reshape 4 1 Sum 4 3 Mean 4 3 SumKeepDims 5 3 MeanKeepDims 5 3
     BiasGradient 5 Less 0 4 Shape 5"""
 # Both handles are those of one variable.
@@ -75,7 +75,7 @@ def shapes(op):
 
 
 def rows(op):
-    return program(op, [numbers(70, 1001), np.arange(70) * 9], ROWS, [tf.float32] * 6)
+    return program(op, [numbers(70, 1001), np.arange(70) * 9], ROWS, [tf.float32] * 9, [2, 7])
 
 
 def matmul(a, b, sizes=(), **attributes):

@@ -7,7 +7,7 @@ from typing import Iterator
 from castwise.graph_rewrite.graph import opinfo, own_matmul
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.view import Graph, Names, Node
-from castwise.graph_rewrite.graph.walk import reachable
+from castwise.graph_rewrite.graph.walk import consumers, reachable
 from castwise.graph_rewrite.stages import Context, Reach, Stage, each_body
 
 from . import candidates, extents, steps, updates
@@ -55,7 +55,7 @@ def _patches(
     for group in groups:
         read |= {tensor.node for node in group.nodes for tensor in node.inputs}.difference(group.nodes)
     roots = {root for group in groups for root in group.roots}
-    stored = {root for root in roots if root.outputs and (root in read or not root.outputs[0].uses)}
+    stored = {root for root in roots if root.outputs and (root in read or not consumers(root))}
 
     def replacements(node: Node) -> list[Node]:
         return grouping.control_replacements(node) if node in gone and node not in roots else []

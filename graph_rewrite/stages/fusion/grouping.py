@@ -131,9 +131,9 @@ class Grouping:
 
     def _can_inline(self, node: Node, expression: _Expression) -> bool:
         result, users = node.outputs[0], set(consumers(node))
-        if steps.is_final(node) or node in self._fetched or node in self._rows:
+        if steps.is_final(node) or node in self._fetched or node in self._rows or node.op == "Split":
             return False
-        if any(user.op == own_matmul.OP for user in users):
+        if any(user.op in (own_matmul.OP, "Split") for user in users):
             return False
         if len(expression.nodes) > _MAX_INLINED_NODES or len(expression.controls) > _MAX_CONTROLS:
             return False

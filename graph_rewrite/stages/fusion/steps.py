@@ -19,6 +19,7 @@ BROADCASTS = frozenset(("Tile", "BroadcastTo"))
 _BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 # As in ops/csrc/fusion/binding.cc.
 _LONGEST_ROW = 1 << 16
+_MOST_PARTS = 8
 
 # The time of a step, where a multiplication takes 1.
 _COSTS = {
@@ -51,6 +52,11 @@ class Emitter:
         """Emits the node's steps, and returns the numbers of its `results`."""
         if self.node.op in _LOSSES:
             return _LOSSES[self.node.op](self, *operands)
+        if self.node.op == "Split":
+            count = len(self.node.outputs)
+            return tuple(
+                self.exact("Part", operands[1], self.number(i), self.number(count)) for i in range(count)
+            )
         return (_LOWERINGS[self.node.op](self, *operands),)
 
     def exact(self, kind: str, *operands: int, constant: float = 0.0) -> int:
@@ -80,6 +86,10 @@ def can_lower(node: Node) -> bool:
         logits, labels = (tensor.shape or () for tensor in node.inputs)
         is_whole = len(logits) == len(labels) == 2 and logits[1] == labels[1] > 0
         return node.slots[0].dtype == DT_FLOAT and (is_whole or node.slots[1].dtype != DT_FLOAT)
+    if node.op == "Split":
+        axis, whole = constants.numbers_of(node.inputs[0]), node.inputs[1]
+        is_last = axis is not None and tuple(axis) in ((-1,), (len(whole.shape or ()) - 1,))
+        return is_last and len(node.outputs) <= _MOST_PARTS and whole.slot.dtype in (DT_FLOAT, *ROUNDING)
     if node.op in _BATCH_NORMS:
         is_plain = node.attr("data_format").s == b"NHWC" and not node.attr("is_training").b
         return is_plain and not TF1 and not any(tensor.uses for tensor in node.outputs[1:])
@@ -111,7 +121,7 @@ def is_elementwise(node: Node) -> bool:
 
 def results(node: Node) -> list[Tensor]:
     """The outputs that a program computes."""
-    return node.outputs[: 1 + (node.op in _LOSSES)]
+    return node.outputs[:1] if node.op in _BATCH_NORMS else node.outputs
 
 
 def reduces_rows(node: Node) -> bool:
@@ -262,10 +272,10 @@ def _composition(e: Emitter, x: int) -> int:
     return x
 
 
-# The ops whose 16-bit kernels round where these lowerings do.
+# The ops whose 16-bit kernels round where these lowerings do. Sigmoid's also rounds on the way.
 _IN_16_BITS: dict[str, Callable[..., int]] = {
     **{op: _exact(op) for op in ("Neg", "Abs", "Relu", "Less", "LessEqual", "Equal")},
-    **{op: _rounded(op) for op in ("Add", "Sub", "Mul", "Tanh", "Erf", "Erfc")},
+    **{op: _rounded(op) for op in ("Add", "Sub", "Mul", "Sigmoid", "Tanh", "Erf", "Erfc")},
     "AddV2": _rounded("Add"),
     "AddN": _add_n,
     "BiasAdd": lambda e, x, bias: e.rounded("Add", x, e.exact("Bias", bias, x)),
@@ -285,7 +295,7 @@ _IN_16_BITS: dict[str, Callable[..., int]] = {
 }
 _LOWERINGS: dict[str, Callable[..., int]] = {
     **_IN_16_BITS,
-    **{op: _exact(op) for op in ("Exp", "Log", "Sigmoid", "Sqrt", "Div", "Shape", "Reshape", *BROADCASTS)},
+    **{op: _exact(op) for op in ("Exp", "Log", "Sqrt", "Div", "Shape", "Reshape", *BROADCASTS)},
     "RealDiv": _exact("Div"),
     "Reciprocal": lambda e, x: e.exact("Div", e.number(1), x),
     "Rsqrt": lambda e, x: e.exact("Div", e.number(1), e.exact("Sqrt", x)),

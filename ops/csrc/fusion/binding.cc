@@ -136,7 +136,7 @@ std::string Binding::Resolve(const Program& program, const Evaluate& evaluate) {
 int Binding::CopiedInput(const Value& value, Format format) const {
   const Term& term = terms[value.term];
   const bool is_whole = !value.is_sum() && Elements(term.shape) == Elements(value.shape);
-  return term.data && is_whole && term.format == format ? term.input : -1;
+  return term.data && !term.pitch && is_whole && term.format == format ? term.input : -1;
 }
 
 std::string Binding::ResolveStep(const Step& step, Value* result) {
@@ -183,6 +183,8 @@ std::string Binding::ResolveStep(const Step& step, Value* result) {
       *result = a;
       result->shape.pop_back();
       return "";
+    case Op::kPart:
+      return ResolvePart(step, result);
     case Op::kOneHot:
       return ResolveOneHot(a, b, result);
     case Op::kMatch:
@@ -290,6 +292,27 @@ void Binding::Widen(Value* value, const Shape& shape) {
   if (rows && shape != rows->whole && shape != rows->kept) Store(value);
 }
 
+std::string Binding::ResolvePart(const Step& step, Value* result) {
+  Value* whole = &values[step.operands[0]];
+  const auto number = [&](int operand) { return *static_cast<const float*>(terms[values[operand].term].data); };
+  const float index = number(step.operands[1]), count = number(step.operands[2]);
+  if (!(index >= 0 && index + 1 <= count && count <= INT16_MAX)) return "There is no such part";
+  const int64_t parts = count;
+  if (whole->shape.empty() || whole->shape.back() % parts) {
+    return "Number of ways to split should evenly divide the split dimension, but got " + Text(whole->shape) +
+           " and " + std::to_string(parts);
+  }
+  if (!terms[whole->term].data || terms[whole->term].shape != whole->shape) Store(whole);
+  Term part = terms[whole->term];
+  part.pitch = std::max(part.pitch, part.shape.back());
+  part.shape.back() /= parts;
+  const int64_t skipped = Elements(part.shape) ? static_cast<int64_t>(index) * part.shape.back() : 0;
+  part.data = static_cast<const char*>(part.data) + skipped * BytesOf(part.format);
+  *result = {part.shape, static_cast<int>(terms.size()), part.shape};
+  terms.push_back(part);
+  return "";
+}
+
 std::string Binding::ResolveOneHot(const Value& like, const Value& labels, Value* result) {
   if (like.shape.size() != 2) return "logits must be 2-D, but got shape " + Text(like.shape);
   if (labels.shape != Shape{like.shape[0]}) {
@@ -390,6 +413,7 @@ int Binding::Reshaped(int index, const Shape& from, const Shape& to, std::map<in
     last.insert(last.begin(), shared - last.size(), 1);
     Shape first(to.begin(), to.end() - shared);
     const int64_t leading = Elements(term.shape) / Elements(last);
+    if (term.pitch && !shared) return -1;
     if (leading == 1) return index;
     if (leading != Elements(first)) return -1;
     first.insert(first.end(), last.begin(), last.end());

@@ -33,6 +33,8 @@ struct Term {
   int input;
   // If it is made from a reduction, it can be computed only in a sweep over that one's whole rows.
   const Reduction* rows = nullptr;
+  // For an array that is a part of longer rows, their length.
+  int64_t pitch = 0;
 
   bool is_array() const { return op == Op::kProduct || data; }
 };
@@ -87,6 +89,7 @@ class Binding {
   std::string ResolveStep(const Step& step, Value* result);
   std::string ResolveTile(Value* input, const Value& given, Value* result);
   std::string ResolveOneHot(const Value& like, const Value& labels, Value* result);
+  std::string ResolvePart(const Step& step, Value* result);
   std::string ResolveMap(const Step& step, Value* result);
   Value Map(Op op, const Value& a, const Value& b, const Shape& shape);
   Value Reduce(Op op, Value input, const Shape& kept);

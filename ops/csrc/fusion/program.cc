@@ -58,6 +58,10 @@ std::string Program::Parse(const Listing& listing) {
       if (!is(value, Wanted(next.op, i))) return name + " cannot read value " + std::to_string(value);
       next.operands.push_back(value);
     }
+    for (int i = 1; next.op == Op::kPart && i < 3; ++i) {
+      const int step = next.operands[i] - inputs;
+      if (step < 0 || steps[step].op != Op::kConstant) return "a Part needs two constants";
+    }
     if (next.op == Op::kProduct && !listing.factors) return "this op has no Product";
     if (next.op == Op::kConstant) {
       if (constants == listing.constants.size()) return "a Constant has no value";

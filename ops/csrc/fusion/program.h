@@ -42,6 +42,7 @@
   X(RowMax, 1)      /* over the last axis, which stays with size 1 */                   \
   X(RowSum, 1)                                                                          \
   X(Squeeze, 1)     /* a, without a last axis of size 1 */                              \
+  X(Part, 3)        /* the b-th of c equal parts of a's last axis, for two constants */  \
   X(OneHot, 2)      /* in the shape of a, for an input that holds a label for each row */ \
   X(Match, 2)       /* a, which must have the shape of b */                             \
   X(Bias, 2)        /* a, which must be a bias for b */                                 \

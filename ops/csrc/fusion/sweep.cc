@@ -123,8 +123,9 @@ class Sweep {
   }
 
  private:
-  int AddArray(const Shape& shape, const void* data, Format format, const Value* sum = nullptr) {
-    shapes_.push_back(&shape);
+  int AddArray(const Shape& shape, const void* data, Format format, const Value* sum = nullptr,
+               int64_t pitch = 0) {
+    layouts_.push_back({&shape, pitch});
     arrays_.push_back({static_cast<char*>(const_cast<void*>(data)), format, sum, -1});
     return arrays_.size() - 1;
   }
@@ -137,7 +138,7 @@ class Sweep {
       const Term& term = terms_[index];
       if (!term.is_array() || loaded[index]) return;
       loaded[index] = true;
-      const int array = AddArray(term.shape, term.data ? term.data : product, term.format);
+      const int array = AddArray(term.shape, term.data ? term.data : product, term.format, nullptr, term.pitch);
       if (!term.data) product_array_ = array;
       body_.push_back({Instruction::kLoad, index, array});
     };
@@ -165,11 +166,11 @@ class Sweep {
 
   // The grid keeps the blocks' shares of the largest sum apart. Each block may need all of any other.
   void ChooseBlocks() {
-    const auto size_of = [&](int array) { return Elements(*shapes_[array]); };
+    const auto size_of = [&](int array) { return Elements(*layouts_[array].shape); };
     int largest = -1;
     for (int array : sums_) largest = largest < 0 || size_of(array) > size_of(largest) ? array : largest;
     // A product's blocks are whole rows, so there the tiles stay in order.
-    tiling_.reset(new Tiling(shape_, shapes_, product_ ? -1 : largest, capacity_));
+    tiling_.reset(new Tiling(shape_, layouts_, product_ ? -1 : largest, capacity_));
     int64_t block_size = kBlockSize;
     for (int array : sums_) block_size = array == largest ? block_size : std::max(block_size, size_of(array));
     blocks_ = std::max<int64_t>(1, std::min({Elements(shape_) / block_size, kMaxBlocks, tiling_->tiles()}));
@@ -249,7 +250,7 @@ class Sweep {
 
   void Combine(int array) {
     float* total = reinterpret_cast<float*>(arrays_[array].data);
-    const int64_t size = Elements(*shapes_[array]);
+    const int64_t size = Elements(*layouts_[array].shape);
     const bool is_mean = arrays_[array].sum->is_mean;
     const float terms = Elements(shape_) / size;
     ParallelFor(threads_, (size + kBlockSize - 1) / kBlockSize, size / kElementsPerThread, [&](int64_t piece) {
@@ -427,7 +428,7 @@ class Sweep {
   const int row_length_, capacity_;
   int product_array_ = -1;
   std::vector<Array> arrays_;
-  std::vector<const Shape*> shapes_;
+  std::vector<Layout> layouts_;
   std::vector<int> sums_;
   std::unique_ptr<Tiling> tiling_;
   int64_t blocks_;

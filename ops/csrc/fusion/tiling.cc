@@ -6,33 +6,35 @@ namespace {
 
 // Drops axes of size 1, and joins neighbours that each array treats alike. A stride is 0 where an array is
 // broadcast.
-Shape Collapse(const Shape& shape, const std::vector<const Shape*>& arrays, std::vector<Shape>* strides) {
-  Shape sizes;
+Shape Collapse(const Shape& shape, const std::vector<Layout>& arrays, std::vector<Shape>* strides) {
+  Shape sizes, extents(arrays.size(), 1), along(arrays.size());
   strides->resize(arrays.size());
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] == 1) continue;
-    const size_t from_end = shape.size() - axis;
-    const auto spans = [&](size_t i) {
-      return from_end <= arrays[i]->size() && arrays[i]->end()[-from_end] != 1;
-    };
-    bool joins = !sizes.empty();
-    for (size_t i = 0; joins && i < arrays.size(); ++i) joins = spans(i) == (*strides)[i].back();
+  for (size_t from_end = 1; from_end <= shape.size(); ++from_end) {
+    const int64_t size = shape.end()[-from_end];
+    bool joins = !sizes.empty(), is_apart = false;
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      const Shape& own = *arrays[i].shape;
+      const bool spans = from_end <= own.size() && own.end()[-from_end] != 1;
+      along[i] = spans ? extents[i] : 0;
+      extents[i] *= from_end == 1 && arrays[i].pitch ? arrays[i].pitch : spans ? size : 1;
+      joins = joins && along[i] == (*strides)[i].back() * sizes.back();
+      is_apart |= from_end == 1 && arrays[i].pitch;
+    }
+    // Along the last axis that is left, the elements of each array lie side by side.
+    if (size == 1 && !is_apart) continue;
     if (joins) {
-      sizes.back() *= shape[axis];
+      sizes.back() *= size;
     } else {
-      sizes.push_back(shape[axis]);
-      for (size_t i = 0; i < arrays.size(); ++i) (*strides)[i].push_back(spans(i));
+      sizes.push_back(size);
+      for (size_t i = 0; i < arrays.size(); ++i) (*strides)[i].push_back(size == 1 ? 1 : along[i]);
     }
   }
   if (sizes.empty()) {
     strides->assign(arrays.size(), {1});
     return {1};
   }
-  for (Shape& of_array : *strides) {
-    for (int64_t axis = sizes.size() - 1, stride = 1; axis >= 0; --axis) {
-      if (of_array[axis]) of_array[axis] = stride, stride *= sizes[axis];
-    }
-  }
+  std::reverse(sizes.begin(), sizes.end());
+  for (Shape& of_array : *strides) std::reverse(of_array.begin(), of_array.end());
   return sizes;
 }
 
@@ -40,9 +42,10 @@ Shape Collapse(const Shape& shape, const std::vector<const Shape*>& arrays, std:
 Access WithinTile(const Shape& tile, const int64_t* strides) {
   Access access;
   access.spans_all = access.spans_none = true;
-  for (size_t axis = 0; axis < tile.size(); ++axis) {
-    if (tile[axis] > 1 || axis + 1 == tile.size())
-      (strides[axis] ? access.spans_none : access.spans_all) = false;
+  for (int64_t axis = tile.size() - 1, dense = 1; axis >= 0; dense *= tile[axis--]) {
+    if (tile[axis] == 1 && axis + 1 < static_cast<int64_t>(tile.size())) continue;
+    access.spans_none &= strides[axis] == 0;
+    access.spans_all &= strides[axis] == dense;
   }
   access.spans_rows = strides[tile.size() - 1] != 0;
   access.offsets = {0};
@@ -62,7 +65,7 @@ Access WithinTile(const Shape& tile, const int64_t* strides) {
 
 }  // namespace
 
-Tiling::Tiling(const Shape& shape, const std::vector<const Shape*>& arrays, int outer, int capacity) {
+Tiling::Tiling(const Shape& shape, const std::vector<Layout>& arrays, int outer, int capacity) {
   std::vector<Shape> strides;
   const Shape sizes = Collapse(shape, arrays, &strides);
 

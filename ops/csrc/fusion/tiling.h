@@ -14,7 +14,13 @@ namespace fusion {
 
 constexpr int kTileSize = 1024;
 
-// An array whose shape broadcasts to the tiled one.
+// An array whose shape broadcasts to the tiled one. Unless `pitch` is 0, its rows are that many elements apart.
+struct Layout {
+  const Shape* shape;
+  int64_t pitch;
+};
+
+// How tiles lie in an array.
 struct Access {
   // Elements from one tile to the next, for each axis of the grid.
   Shape strides;
@@ -51,7 +57,7 @@ class Tiling {
   // The grid's outer axes are those that `arrays[outer]` spans, if it is given, so that the tiles which
   // share a part of that array follow each other. A tile has at most `capacity` elements. It has the
   // whole of as many of the last axes as fit.
-  Tiling(const Shape& shape, const std::vector<const Shape*>& arrays, int outer, int capacity);
+  Tiling(const Shape& shape, const std::vector<Layout>& arrays, int outer, int capacity);
 
   const Access& access(int array) const { return accesses_[array]; }
   int64_t tiles() const { return Elements(grid_); }

@@ -36,7 +36,9 @@ std::string Form::Read(const Operand& a, const Operand& b, const Shape& sizes, F
   return "The shapes of a convolution do not fit: " + shapes + (sizes.empty() ? "" : ", result: " + Text(sizes));
 }
 
-bool Form::ReadMatMul(const Operand& a, const Operand& b, Factors* factors) const {
+bool Form::ReadMatMul(const Operand& a, Operand b, Factors* factors) const {
+  while (ranks[1] >= 0 && b.shape.size() > static_cast<size_t>(ranks[1]) && b.shape[0] == 1)
+    b.shape.erase(b.shape.begin());
   const int left = a.shape.size(), right = b.shape.size();
   if ((ranks[0] >= 0 && left != ranks[0]) || right != ranks[1] || std::min(left, right) < axes) return false;
   const auto read = [&](const Operand& operand, bool sums_rows, Matrix* matrix) {

@@ -31,7 +31,7 @@ struct Form {
 
   // A matmul sums over this many axes: the last of `a` and the first of `b`, unless it is transposed.
   int axes;
-  // With -1 for an `a` of any rank.
+  // With -1 for an `a` of any rank. A `b` may have further leading axes of size 1, which do not count.
   int ranks[2];
   bool transposes[2];
 
@@ -44,7 +44,7 @@ struct Form {
   std::string Read(const Operand& a, const Operand& b, const Shape& sizes, Factors* factors) const;
 
  private:
-  bool ReadMatMul(const Operand& a, const Operand& b, Factors* factors) const;
+  bool ReadMatMul(const Operand& a, Operand b, Factors* factors) const;
   bool ReadConvolution(const Operand& a, const Operand& b, const Shape& sizes, Factors* factors) const;
 };
 

@@ -120,7 +120,7 @@ def test_a_loop_and_a_tied_embedding_take_the_variable_itself():
 
     def model(ids):
         x = tf.while_loop(lambda i, _: i < 3, lambda i, x: (i + 1, x @ w), (0, tf.gather(table, ids)))[1]
-        return tf.matmul(x, table, transpose_b=True)
+        return tf.matmul(x[None], [table], transpose_b=True)
 
     castwise.enable(**BF16)
     nodes = graphs.ran_in(lambda: tf.function(model)(tf.range(5)))

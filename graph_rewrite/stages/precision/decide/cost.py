@@ -28,12 +28,13 @@ def drop_unprofitable(
     origins: Mapping[Tensor, Tensor],
     fuses: bool,
     packed: Container[Tensor],
+    widened: Container[Tensor],
 ) -> None:
     """Puts back in float32 each connected group of lowered ops that would not pay.
 
     `origins` has, for a tensor that is taken from a TensorList, the one that is cast in its place.
     `fuses` says whether a CPU will run a cast as part of the elementwise op beside it.
-    The `packed` weights need no cast, and are read from memory in half the time.
+    The `packed` weights need no cast, and are read from memory in half the time. Nor do `widened` results.
     """
     regions = _regions(body, choices)
     boundaries = [{origins.get(tensor, tensor) for tensor in _boundary(region)} for region in regions]
@@ -49,7 +50,7 @@ def drop_unprofitable(
         spent = sum(
             _cast_time(tensor, choices, device, fuses and device.kind == "CPU") / sharers[tensor]
             for tensor in boundary
-            if tensor not in packed
+            if tensor not in packed and tensor not in widened
         )
         for node in matrix_ops:
             weights = sum(

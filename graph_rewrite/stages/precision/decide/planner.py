@@ -13,7 +13,7 @@ from castwise.graph_rewrite.analysis.numerics.scaling import Unscaled
 from castwise.graph_rewrite.analysis.numerics.sensitivity import Sensitivity
 from castwise.graph_rewrite.analysis.variables import Variables
 from castwise.graph_rewrite.devices.device import Device
-from castwise.graph_rewrite.graph import mixed, naming, opinfo, precision, sizes
+from castwise.graph_rewrite.graph import mixed, naming, opinfo, own_matmul, precision, sizes
 from castwise.graph_rewrite.graph.body import Body
 from castwise.graph_rewrite.graph.marks import PINNED, REWRITTEN
 from castwise.graph_rewrite.graph.opinfo import Precision
@@ -99,7 +99,7 @@ class Planner:
             fuses = not TF1 and self._context.runs_here(body) and "fusion" not in self._options.skip_stages
             fuses |= self._context.is_compiled(body)
             cost.drop_unprofitable(
-                body, choices, self._device, self._insisted, origins, fuses, self._packed_weights()
+                body, choices, self._device, self._insisted, origins, fuses, *self._own_casts()
             )
         for tensor_list in saved:
             loops.narrow(tensor_list, choices, self._device)
@@ -296,16 +296,17 @@ class Planner:
             return mixed.has_form(node)
         return dtype == BFLOAT16 and self._context.own_form(self._body, node) is not None
 
-    def _packed_weights(self) -> set[Tensor]:
-        """The variables that castwise's own op will round by itself."""
+    def _own_casts(self) -> tuple[set[Tensor], set[Tensor]]:
+        """The variables that castwise's own op will round by itself, and the results that it will widen."""
         forms = {
             node: self._context.own_form(self._body, node)
             for node, choice in self._choices.of.items()
             if choice.dtype == BFLOAT16 and node.op in opinfo.ALLOW
         }
         packed = (node.inputs[form.packed] for node, form in forms.items() if form)
-        views = (reachable([t], lambda t: t.node.inputs[:1] * (t.node.op in opinfo.VIEWS)) for t in packed)
-        return {t for chain in map(list, views) if chain[-1].node.op == "ReadVariableOp" for t in chain}
+        views = (reachable([t], lambda t: t.node.inputs[:1] * own_matmul.is_view(t.node)) for t in packed)
+        weights = {t for chain in map(list, views) if chain[-1].node.op == "ReadVariableOp" for t in chain}
+        return weights, {node.outputs[0] for node, form in forms.items() if form}
 
     def _no_type(self, device: Device) -> Choice:
         if self._options.mode.automatic:

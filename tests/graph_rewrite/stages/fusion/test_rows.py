@@ -62,3 +62,13 @@ def test_a_batch_norm_joins_a_chain_only_in_inference(trains):
     vectors = np.random.RandomState(1).rand(4, 17).astype("f")
     y = tf.nn.relu(v1.nn.fused_batch_norm(x, *vectors, is_training=trains)[0])
     assert bool(fusing.fused_nodes(fusing.assert_same([y], feeds, 1e-5, 1e-5))) != trains
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (1, 4), (0, 8), (3, 1, 132), (70, 2, 400), (3, 8200)])
+def test_gates_are_read_where_they_lie(shape):
+    (x, feeds), (state, more) = given(shape), given((*shape[:-1], shape[-1] // 4), 1)
+    first, second, third, last = tf.split(x, 4, -1)
+    new = tf.abs(first) * state + second * tf.reshape(tf.reshape(third, [-1]), tf.shape(state))
+    halves = tf.split(-x * 2, 2, len(shape) - 1)
+    fused = fusing.assert_same([-new, tf.identity(last), halves[0] * halves[1]], {**feeds, **more})
+    assert not any(node.op == "Split" for node in fused.node)

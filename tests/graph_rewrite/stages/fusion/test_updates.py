@@ -135,20 +135,20 @@ def test_mistakes_raise_and_leave_the_variable_alone():
         ("RMSprop", {"centered": True}),
     ],
 )
-def test_keras_trains_as_it_does_unfused(keras, entry, name, options, monkeypatch):
+def test_keras_trains_as_it_does_unfused(keras, entry, name, options):
     from tensorflow.python.eager import context
 
     ids = np.random.RandomState(0).randint(300, size=(96, 4))
 
-    def train():
+    def train(*skipped):
         keras.utils.set_random_seed(0)
         layers = [keras.layers.Embedding(300, 256), keras.layers.Flatten(), keras.layers.Dense(64)]
         model = keras.Sequential([keras.Input((4,)), *layers])
         model.compile(getattr(keras.optimizers, name)(**options), "mse", jit_compile=False)
         if entry == "enable":
-            castwise.enable(probes.MODE)
+            castwise.enable(probes.MODE, skip_stages=skipped)
         else:
-            castwise.initialize(model, precision_mode=probes.MODE)
+            castwise.initialize(model, precision_mode=probes.MODE, skip_stages=skipped)
         start = model.get_weights()
         context.enable_run_metadata()
         try:
@@ -162,8 +162,7 @@ def test_keras_trains_as_it_does_unfused(keras, entry, name, options, monkeypatc
 
     with context.eager_mode():
         fused, ops = train()
-        monkeypatch.setattr(extents, "LARGE", 1 << 40)
-        plain, plain_ops = train()
+        plain, plain_ops = train("fusion")
     assert "CastwiseFusedUpdate" in ops - plain_ops
     for ours, theirs in zip(fused, plain):
         assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)
