@@ -83,14 +83,14 @@ def _in_tensorflow(name: str, variant: Variant, keras: Any) -> Tasks:
     model, optimizer = _model(name, "TF"), keras.optimizers.Adam(1e-5)
     model.build_in_name_scope()
     optimizer.build(model.trainable_variables)
-    infer = tf.function(lambda x: model(x).logits, jit_compile=variant.compiles)
+    infer = tf.function(lambda x: tf.cast(model(x).logits, tf.float32), jit_compile=variant.compiles)
 
     @tf.function(jit_compile=variant.compiles)
     def train(x: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(model(x, labels=labels, training=True).loss)
         optimizer.minimize(loss, model.trainable_variables, tape)
-        return loss
+        return tf.cast(loss, tf.float32)
 
     def task(examples: int, trains: bool) -> Callable[[], Any]:
         x, labels = map(tf.constant, _data(name, examples))

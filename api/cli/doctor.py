@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     }
     checks.update({"a tf.function": _check_function, "a Keras step with loss scaling": _check_keras})
     results = [_outcome(title, check) for title, check in checks.items()]
+    results += [_outcome("bfloat16 matmuls", _check_matmul)] if device.local_cpu().fast else []
     results += [*([_check_xla()] if gpu and gpu.fast else []), *selfcheck.report(), *_check_attention(gpu)]
     for line, passed in results:
         print(f"{'ok  ' if passed else 'FAIL'} {line}")
@@ -114,6 +115,20 @@ def _check_keras() -> Check:
     weight = model.get_weights()[0].item()
     version = getattr(keras, "__version__", tf.__version__)
     return f"in Keras {version}, a weight went from 1 to {weight:.6g}, and 0.5 is right", weight == 0.5
+
+
+def _check_matmul() -> Check:
+    loops = loader.matmul_loops()
+    if not loops:
+        why = (
+            "this TensorFlow exports no oneDNN for AMX" if device.local_cpu().has_amx else "ours lack AVX-512"
+        )
+        return f"on TensorFlow's kernels, which pack the weights in every call, since {why}", True
+    with tf.Graph().as_default(), tf.device("CPU:0"), tf.compat.v1.Session() as session:
+        factors = [np.full((64, 64), _ALMOST_ONE), np.eye(64, dtype="f")]
+        product = loader.fusion().castwise_mat_mul(factors, [tf.float32], ["Product"], [""], [], [], [2])
+        line, passed = _rounded(session.run(product[0]))
+    return f"on {loops} loops, with weights packed once: {line}", passed
 
 
 def _check_xla() -> Check:

@@ -13,10 +13,10 @@
 
 using namespace castwise;
 
-#define REQUIRE(condition)                                \
-  if (!(condition)) {                                     \
-    std::printf("line %d: %s\n", __LINE__, #condition);   \
-    std::exit(1);                                         \
+#define REQUIRE(condition)                              \
+  if (!(condition)) {                                   \
+    std::printf("line %d: %s\n", __LINE__, #condition); \
+    std::exit(1);                                       \
   }
 
 enum Runner { kPortable, kBest, kGpuThreads };

@@ -1,4 +1,4 @@
-"""Builds and runs host_checks.cc."""
+"""Builds and runs host_checks.cc and matmul_checks.cc."""
 
 import subprocess
 from pathlib import Path
@@ -52,3 +52,16 @@ def test_under_sanitizers(sanitized, check):
 @pytest.mark.parametrize("check", ["BadValuesAreFound", "SizesPast32Bits"])
 def test_with_fast_math(fast_math, check):
     assert outcome(fast_math, check) == "passed\n"
+
+
+@pytest.mark.slow
+def test_products_and_their_programs_under_the_address_sanitizer(tmp_path):
+    parts = ["gemm/engine", "gemm/forms", "gemm/matrix", "gemm/product"]
+    parts += [f"fusion/{name}" for name in ("binding", "loops", "program", "sweep", "tiling")]
+    # One translation unit reads the standard headers only once.
+    includes = [word for part in parts for word in ("-include", f"{loader.SOURCES}/{part}.cc")]
+    options = ["-O1", "-w", "-fsanitize=address", f"-I{loader.SOURCES}", "-o", str(tmp_path / "checks")]
+    compiler.run(
+        [*compiler.find_cxx(), *includes, str(Path(__file__).with_name("matmul_checks.cc")), *options]
+    )
+    assert outcome(tmp_path / "checks", "") == "passed\n"

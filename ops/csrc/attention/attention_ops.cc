@@ -253,7 +253,9 @@ class AttentionOp : public tf::OpKernel {
                      const Sizes& sizes) const {
     tf::Tensor* out;
     TF_RETURN_IF_ERROR(context->allocate_output(0, sizes.OfResult(tokens_first_), &out));
-    const auto results = [&](int64_t head, Queries* own) { own->out = View{*out, tokens_first_}.Matrix(head); };
+    const auto results = [&](int64_t head, Queries* own) {
+      own->out = View{*out, tokens_first_}.Matrix(head);
+    };
     return OnThreads(context, sizes.tasks.size(), [&](int64_t task, Scratch* scratch) {
       kernels_->forward(HeadOf(inputs, sizes, task, results), scratch);
     });

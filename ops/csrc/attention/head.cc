@@ -78,8 +78,7 @@ CASTWISE_INLINE void RunSteps(const Head& head, const Queries& own, Phase phase,
     } else if (step.op == Op::kSub) {
       Map<float>(data, spans, keys, row, [](float x, float y) { return x - y; });
     } else {
-      Map<uint8_t>(data, spans, keys, row,
-                   [=](float x, uint8_t y) { return (y != 0) == kept ? x : fill; });
+      Map<uint8_t>(data, spans, keys, row, [=](float x, uint8_t y) { return (y != 0) == kept ? x : fill; });
     }
   }
 }
@@ -156,7 +155,8 @@ CASTWISE_INLINE int64_t Softmax(int64_t keys, float* row) {
 // A NaN in a row spreads to its padding, where no mask takes it out again, and products sum over padding.
 CASTWISE_INLINE void ClearPadding(int64_t count, int64_t keys, const Matrix& block) {
   for (int64_t row = 0; row < block.rows; ++row)
-    std::fill(block[row] + (row < count ? std::min(keys, block.columns) : 0), block[row] + block.columns, 0.0f);
+    std::fill(block[row] + (row < count ? std::min(keys, block.columns) : 0), block[row] + block.columns,
+              0.0f);
 }
 
 CASTWISE_INLINE bool IsFinite(const Matrix& block) {
@@ -185,7 +185,9 @@ struct Packed {
     }
   }
 
-  CASTWISE_INLINE Matrix First(int64_t keys) const { return by_key.Corner(keys / Engine::kPerWord, by_key.columns); }
+  CASTWISE_INLINE Matrix First(int64_t keys) const {
+    return by_key.Corner(keys / Engine::kPerWord, by_key.columns);
+  }
 
   Matrix by_width, by_key;
   bool is_finite = true;
@@ -222,8 +224,9 @@ CASTWISE_INLINE void Product(Left left, const Matrix& right, int64_t count, Matr
   Multiply<Engine>(left, right, false, *result);
 }
 
-// Gives `p` the probabilities of a block of queries. If it `skips`, it leaves out the last keys where they get
-// none, as under a causal mask, and narrows `p` to the others. A product with 0 is 0 only for finite numbers.
+// Gives `p` the probabilities of a block of queries. If it `skips`, it leaves out the last keys where they
+// get none, as under a causal mask, and narrows `p` to the others. A product with 0 is 0 only for finite
+// numbers.
 template <class Engine>
 CASTWISE_INLINE void Probabilities(const Head& head, const Queries& own, int64_t first, int64_t count,
                                    Rows<Engine>* q, const Packed<Engine>& k, bool skips, Matrix* p) {
@@ -255,7 +258,8 @@ CASTWISE_INLINE void Forward(const Head& head, Arena arena) {
       const int64_t count = std::min(int64_t{kBlock}, own.end - first);
       Probabilities(head, own, first, count, &q, k, skips, &p.wide);
       const int64_t keys = std::min(head.keys, p.wide.columns);
-      for (int64_t row = 0; row < count; ++row) RunSteps(head, own, kProbabilities, first + row, keys, p.wide[row]);
+      for (int64_t row = 0; row < count; ++row)
+        RunSteps(head, own, kProbabilities, first + row, keys, p.wide[row]);
       ClearPadding(count, head.keys, p.wide);
       Product<Engine>(p.Along(), v.First(p.wide.columns), count, &out);
       Store(out, head.type, first, count, head.value_width, own.out);

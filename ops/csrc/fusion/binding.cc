@@ -10,7 +10,8 @@ namespace {
 
 // TensorFlow's own limit on a shape.
 constexpr size_t kMaxRank = 254;
-// A thread holds a whole row for each term. A longer row is summed in a sweep of its own, and cannot be a softmax's.
+// A thread holds a whole row for each term. A longer row is summed in a sweep of its own, and cannot be a
+// softmax's.
 constexpr int64_t kLongestSummedRow = 1 << 16, kLongestRow = 1 << 30;
 constexpr float kZero = 0;
 
@@ -46,7 +47,8 @@ bool Broadcast(const Shape& other, Shape* shape) {
 // Whether a sum is over the last axes, and so short that a tile can hold them.
 bool SumsRows(const Value& sum) {
   const auto first = std::mismatch(sum.kept.begin(), sum.kept.end(), sum.swept.begin()).first;
-  return Elements(sum.swept) > 0 && std::all_of(first, sum.kept.end(), [](int64_t size) { return size == 1; }) &&
+  return Elements(sum.swept) > 0 &&
+         std::all_of(first, sum.kept.end(), [](int64_t size) { return size == 1; }) &&
          Elements(sum.swept) / Elements(sum.kept) <= kLongestSummedRow;
 }
 
@@ -149,7 +151,8 @@ std::string Binding::ResolveStep(const Step& step, Value* result) {
     terms.back().op = Op::kProduct;
     return "";
   }
-  // A function of one value is the same whatever its shape, so the terms before a reshape can stay as they are.
+  // A function of one value is the same whatever its shape, so the terms before a reshape can stay as they
+  // are.
   if (step.op < Op::kConstant && step.operands.size() == 1 && !values[step.operands[0]].is_sum()) {
     const Value& only = values[step.operands[0]];
     *result = Map(step.op, only, only, only.swept);
@@ -294,7 +297,9 @@ void Binding::Widen(Value* value, const Shape& shape) {
 
 std::string Binding::ResolvePart(const Step& step, Value* result) {
   Value* whole = &values[step.operands[0]];
-  const auto number = [&](int operand) { return *static_cast<const float*>(terms[values[operand].term].data); };
+  const auto number = [&](int operand) {
+    return *static_cast<const float*>(terms[values[operand].term].data);
+  };
   const float index = number(step.operands[1]), count = number(step.operands[2]);
   if (!(index >= 0 && index + 1 <= count && count <= INT16_MAX)) return "There is no such part";
   const int64_t parts = count;
@@ -326,8 +331,8 @@ std::string Binding::ResolveOneHot(const Value& like, const Value& labels, Value
   float *chosen = allocate(rows), *all = allocate(classes), *next = chosen;
   for (int64_t label : Integers(labels)) {
     if (label < 0 || label >= classes) {
-      return "Received a label value of " + std::to_string(label) + " which is outside the valid range of [0, " +
-             std::to_string(classes) + ")";
+      return "Received a label value of " + std::to_string(label) +
+             " which is outside the valid range of [0, " + std::to_string(classes) + ")";
     }
     *next++ = coded(label);
   }

@@ -48,7 +48,8 @@ CASTWISE_PROGRAM_OP("CastwiseMatMul", "float, half, bfloat16, bool, int32, int64
     .Attr("dilations: list(int) = [1, 1]")
     .Attr("paddings: list(int) = []")
     .Attr("keeps_weights: bool = false")
-    // The stock op's. The product is rounded only where it is stored, but the decomposition rounds it at once.
+    // The stock op's. The product is rounded only where it is stored, but the decomposition rounds it at
+    // once.
     .Attr("T: {float, bfloat16} = DT_FLOAT");
 
 Shape ShapeOf(const tf::Tensor& tensor) {
@@ -127,7 +128,8 @@ class FusedOp : public tf::OpKernel {
     // TensorFlow's allocator keeps its pages, where new ones would each cost a fault.
     std::vector<tf::Tensor> temporaries;
     Binding binding([&](int64_t size) {
-      temporaries.emplace_back(context->device()->GetAllocator({}), tf::DT_FLOAT, tf::TensorShape({size + !size}));
+      temporaries.emplace_back(context->device()->GetAllocator({}), tf::DT_FLOAT,
+                               tf::TensorShape({size + !size}));
       if (!temporaries.back().IsInitialized()) throw std::bad_alloc();
       return Data<float>(temporaries.back());
     });

@@ -9,53 +9,53 @@
 #include <vector>
 
 // Each elementwise step, with its operand count and its result in terms of the operands a, b and c.
-#define CASTWISE_MAPS(X)                                      \
-  X(Copy, 1, a)                                               \
-  X(Neg, 1, -a)                                               \
-  X(Abs, 1, fabsf(a))                                         \
-  X(Relu, 1, a < 0 ? 0.0f : a)                                \
-  X(Sqrt, 1, sqrtf(a))                                        \
-  X(Exp, 1, Exp(a))                                           \
-  X(Log, 1, Log(a))                                           \
-  X(Tanh, 1, Tanh(a))                                         \
-  X(Sigmoid, 1, Sigmoid(a))                                   \
-  X(Erf, 1, Erf(a))                                           \
-  X(Erfc, 1, Erfc(a))                                         \
-  X(RoundHalf, 1, Half::Widen(Half::Narrow(a)))               \
-  X(RoundBfloat16, 1, RoundBfloat16(a))                       \
-  X(Add, 2, a + b)                                            \
-  X(Sub, 2, a - b)                                            \
-  X(Mul, 2, a * b)                                            \
-  X(Div, 2, a / b)                                            \
-  X(Maximum, 2, a < b || IsNan(b) ? b : a)                    \
-  X(Minimum, 2, b < a || IsNan(b) ? b : a)                    \
-  X(Less, 2, a < b ? 1.0f : 0.0f)                             \
-  X(LessEqual, 2, a <= b ? 1.0f : 0.0f)                       \
-  X(Equal, 2, a == b ? 1.0f : 0.0f)                           \
-  X(MulAdd, 3, a * b + c)                                     \
+#define CASTWISE_MAPS(X)                        \
+  X(Copy, 1, a)                                 \
+  X(Neg, 1, -a)                                 \
+  X(Abs, 1, fabsf(a))                           \
+  X(Relu, 1, a < 0 ? 0.0f : a)                  \
+  X(Sqrt, 1, sqrtf(a))                          \
+  X(Exp, 1, Exp(a))                             \
+  X(Log, 1, Log(a))                             \
+  X(Tanh, 1, Tanh(a))                           \
+  X(Sigmoid, 1, Sigmoid(a))                     \
+  X(Erf, 1, Erf(a))                             \
+  X(Erfc, 1, Erfc(a))                           \
+  X(RoundHalf, 1, Half::Widen(Half::Narrow(a))) \
+  X(RoundBfloat16, 1, RoundBfloat16(a))         \
+  X(Add, 2, a + b)                              \
+  X(Sub, 2, a - b)                              \
+  X(Mul, 2, a* b)                               \
+  X(Div, 2, a / b)                              \
+  X(Maximum, 2, a < b || IsNan(b) ? b : a)      \
+  X(Minimum, 2, b < a || IsNan(b) ? b : a)      \
+  X(Less, 2, a < b ? 1.0f : 0.0f)               \
+  X(LessEqual, 2, a <= b ? 1.0f : 0.0f)         \
+  X(Equal, 2, a == b ? 1.0f : 0.0f)             \
+  X(MulAdd, 3, a* b + c)                        \
   X(Select, 3, a != 0 ? b : c)
 
 // The other steps, with their operand counts.
-#define CASTWISE_OTHER_STEPS(X)                                                         \
-  X(Constant, 0)    /* a scalar */                                                      \
-  X(Product, 0)     /* what a CastwiseMatMul makes of its first inputs */               \
-  X(RowMax, 1)      /* over the last axis, which stays with size 1 */                   \
-  X(RowSum, 1)                                                                          \
-  X(Squeeze, 1)     /* a, without a last axis of size 1 */                              \
-  X(Part, 3)        /* the b-th of c equal parts of a's last axis, for two constants */  \
+#define CASTWISE_OTHER_STEPS(X)                                                           \
+  X(Constant, 0) /* a scalar */                                                           \
+  X(Product, 0)  /* what a CastwiseMatMul makes of its first inputs */                    \
+  X(RowMax, 1)   /* over the last axis, which stays with size 1 */                        \
+  X(RowSum, 1)                                                                            \
+  X(Squeeze, 1)     /* a, without a last axis of size 1 */                                \
+  X(Part, 3)        /* the b-th of c equal parts of a's last axis, for two constants */   \
   X(OneHot, 2)      /* in the shape of a, for an input that holds a label for each row */ \
-  X(Match, 2)       /* a, which must have the shape of b */                             \
-  X(Bias, 2)        /* a, which must be a bias for b */                                 \
-  X(BroadcastTo, 2) /* a, and an input that holds a shape */                            \
-  X(Tile, 2)        /* a, and an input that holds the multiples */                      \
-  X(Reshape, 2)     /* a, and an input that holds a shape */                            \
-  X(Read, 1)        /* what a variable holds at this step */                            \
-  X(Write, 2)       /* b, which the variable a holds from this step on */               \
-  X(Shape, 1)       /* a result that no other step may read */                          \
-  X(Sum, 2)         /* a, and an input that holds the axes */                           \
-  X(Mean, 2)                                                                            \
-  X(SumKeepDims, 2)                                                                     \
-  X(MeanKeepDims, 2)                                                                    \
+  X(Match, 2)       /* a, which must have the shape of b */                               \
+  X(Bias, 2)        /* a, which must be a bias for b */                                   \
+  X(BroadcastTo, 2) /* a, and an input that holds a shape */                              \
+  X(Tile, 2)        /* a, and an input that holds the multiples */                        \
+  X(Reshape, 2)     /* a, and an input that holds a shape */                              \
+  X(Read, 1)        /* what a variable holds at this step */                              \
+  X(Write, 2)       /* b, which the variable a holds from this step on */                 \
+  X(Shape, 1)       /* a result that no other step may read */                            \
+  X(Sum, 2)         /* a, and an input that holds the axes */                             \
+  X(Mean, 2)                                                                              \
+  X(SumKeepDims, 2)                                                                       \
+  X(MeanKeepDims, 2)                                                                      \
   X(BiasGradient, 1) /* the sum over all axes but the last */
 
 namespace castwise {

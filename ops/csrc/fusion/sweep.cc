@@ -114,7 +114,8 @@ class Sweep {
 
   void Execute() {
     partials_.resize(sums_.empty() ? 0 : blocks_ * arrays_.size());
-    const int64_t workers = std::max(Elements(shape_) / kElementsPerThread, product_ ? product_->Workers() : 0);
+    const int64_t workers =
+        std::max(Elements(shape_) / kElementsPerThread, product_ ? product_->Workers() : 0);
     Share(threads_, blocks_, workers, [&](auto take) {
       Worker worker(*this);
       for (int64_t block; (block = take()) >= 0;) worker.RunBlock(block);
@@ -138,7 +139,8 @@ class Sweep {
       const Term& term = terms_[index];
       if (!term.is_array() || loaded[index]) return;
       loaded[index] = true;
-      const int array = AddArray(term.shape, term.data ? term.data : product, term.format, nullptr, term.pitch);
+      const int array =
+          AddArray(term.shape, term.data ? term.data : product, term.format, nullptr, term.pitch);
       if (!term.data) product_array_ = array;
       body_.push_back({Instruction::kLoad, index, array});
     };
@@ -253,17 +255,18 @@ class Sweep {
     const int64_t size = Elements(*layouts_[array].shape);
     const bool is_mean = arrays_[array].sum->is_mean;
     const float terms = Elements(shape_) / size;
-    ParallelFor(threads_, (size + kBlockSize - 1) / kBlockSize, size / kElementsPerThread, [&](int64_t piece) {
-      const int64_t begin = piece * kBlockSize, end = std::min(begin + kBlockSize, size);
-      std::fill(total + begin, total + end, 0.0f);
-      for (int64_t block = 0; block < blocks_; ++block) {
-        const Partial& partial = PartialOf(block, array);
-        const int64_t from = std::max(begin, partial.begin);
-        const int64_t to = std::min<int64_t>(end, partial.begin + partial.sums.size());
-        if (from < to) Add(&partial.sums[from - partial.begin], total + from, to - from);
-      }
-      for (int64_t i = begin; is_mean && i < end; ++i) total[i] /= terms;
-    });
+    ParallelFor(threads_, (size + kBlockSize - 1) / kBlockSize, size / kElementsPerThread,
+                [&](int64_t piece) {
+                  const int64_t begin = piece * kBlockSize, end = std::min(begin + kBlockSize, size);
+                  std::fill(total + begin, total + end, 0.0f);
+                  for (int64_t block = 0; block < blocks_; ++block) {
+                    const Partial& partial = PartialOf(block, array);
+                    const int64_t from = std::max(begin, partial.begin);
+                    const int64_t to = std::min<int64_t>(end, partial.begin + partial.sums.size());
+                    if (from < to) Add(&partial.sums[from - partial.begin], total + from, to - from);
+                  }
+                  for (int64_t i = begin; is_mean && i < end; ++i) total[i] /= terms;
+                });
   }
 
   void Add(const float* terms, float* sums, int size) const {
@@ -299,8 +302,9 @@ class Sweep {
    private:
     int64_t FirstElement(int64_t tile) const {
       int64_t offset = Elements(sweep_.shape_);
-      tiling_.ForEachRun(tile, std::min(tile + 1, tiling_.tiles()),
-                         [&](const Run& run) { offset = run.OffsetIn(tiling_.access(sweep_.product_array_)); });
+      tiling_.ForEachRun(tile, std::min(tile + 1, tiling_.tiles()), [&](const Run& run) {
+        offset = run.OffsetIn(tiling_.access(sweep_.product_array_));
+      });
       return offset;
     }
 
@@ -371,8 +375,8 @@ class Sweep {
           sweep_.loops_.reduce(instruction.op, tiles_[operands[0]].data, size / row_length, row_length, own,
                                slot.uniform ? kLanes : row_length);
         } else {
-          sweep_.loops_.map(instruction.op, tiles_[operands[0]], tiles_[operands[1]], tiles_[operands[2]], own,
-                            length);
+          sweep_.loops_.map(instruction.op, tiles_[operands[0]], tiles_[operands[1]], tiles_[operands[2]],
+                            own, length);
         }
         tile = {own, slot.uniform ? 0 : kLanes};
         return;
@@ -380,8 +384,9 @@ class Sweep {
       const Array& array = sweep_.arrays_[instruction.array];
       const Access& access = tiling_.access(instruction.array);
       const int64_t offset = offsets_[instruction.array] + index * access.strides.back();
-      char* data = array.data ? array.data + offset * BytesOf(array.format)
-                              : reinterpret_cast<char*>(const_cast<float*>(product_ + (offset - product_begin_)));
+      char* data = array.data
+                       ? array.data + offset * BytesOf(array.format)
+                       : reinterpret_cast<char*>(const_cast<float*>(product_ + (offset - product_begin_)));
       if (instruction.kind == Instruction::kStore) {
         sweep_.loops_.store(array.format, tile.data, data, size);
       } else if (instruction.kind == Instruction::kStoreRows) {
@@ -485,7 +490,8 @@ void Compute(Binding* binding, const std::vector<Output>& outputs, const Loops& 
   for (const Output& output : outputs) {
     const Value& value = *output.value;
     const bool is_product = terms[value.term].op == Op::kProduct && !value.is_sum() &&
-                            output.format == Format::kFloat32 && Elements(value.shape) == Elements(product.shape);
+                            output.format == Format::kFloat32 &&
+                            Elements(value.shape) == Elements(product.shape);
     if (output.format == Format::kInt32) {
       const auto* sizes = static_cast<const int32_t*>(terms[value.term].data);
       std::copy_n(sizes, Elements(value.shape), static_cast<int32_t*>(output.memory));

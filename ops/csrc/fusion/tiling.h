@@ -14,7 +14,8 @@ namespace fusion {
 
 constexpr int kTileSize = 1024;
 
-// An array whose shape broadcasts to the tiled one. Unless `pitch` is 0, its rows are that many elements apart.
+// An array whose shape broadcasts to the tiled one. Unless `pitch` is 0, its rows are that many elements
+// apart.
 struct Layout {
   const Shape* shape;
   int64_t pitch;

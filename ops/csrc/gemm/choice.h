@@ -23,6 +23,7 @@ inline Choice Choose(Isa limit) {
   if (wish != "onednn" && wish != "own") return {nullptr, "unknown"};
   if (wish == "onednn" && limit == Isa::kAvx512 && OnednnEngine()) return {OnednnEngine(), "oneDNN's"};
   const Engine& own = OwnEngine(limit);
+  // Such a CPU gets bfloat16 products only if it is planned for as another.
   if (!HasBfloat16()) return {&own, "castwise's portable"};
   return {&own, wish == "own" && &own != &OwnEngine(Isa::kAvx2) ? "castwise's AVX-512" : ""};
 }

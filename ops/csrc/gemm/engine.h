@@ -44,7 +44,8 @@ struct Engine {
 // The best of our own loops, up to a limit, for the CPU that is running.
 const Engine& OwnEngine(Isa limit);
 
-// The same with oneDNN's product, which can use AMX. Null unless TensorFlow exports a oneDNN that has a fast one.
+// The same with oneDNN's product, which can use AMX. Null unless TensorFlow exports a oneDNN that has a fast
+// one.
 const Engine* OnednnEngine();
 
 }  // namespace gemm

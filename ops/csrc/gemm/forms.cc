@@ -33,7 +33,8 @@ std::string Form::Read(const Operand& a, const Operand& b, const Shape& sizes, F
   if (kind == kMatMul ? ReadMatMul(a, b, factors) : ReadConvolution(a, b, sizes, factors)) return "";
   const std::string shapes = "In[0]: " + Text(a.shape) + ", In[1]: " + Text(b.shape);
   if (kind == kMatMul) return "Matrix size-incompatible: " + shapes;
-  return "The shapes of a convolution do not fit: " + shapes + (sizes.empty() ? "" : ", result: " + Text(sizes));
+  return "The shapes of a convolution do not fit: " + shapes +
+         (sizes.empty() ? "" : ", result: " + Text(sizes));
 }
 
 bool Form::ReadMatMul(const Operand& a, Operand b, Factors* factors) const {
@@ -56,7 +57,8 @@ bool Form::ReadConvolution(const Operand& a, const Operand& b, const Shape& size
   const Shape& image = kind == kInputGradient ? sizes : a.shape;
   const Shape& filter = kind == kConvolution ? b.shape : kind == kInputGradient ? a.shape : sizes;
   if (image.size() != 4 || filter.size() != 4 || image[3] != filter[2]) return false;
-  if (std::min(filter[0], filter[1]) < 1 || std::any_of(sizes.begin(), sizes.end(), [](int64_t n) { return n < 0; }))
+  if (std::min(filter[0], filter[1]) < 1 ||
+      std::any_of(sizes.begin(), sizes.end(), [](int64_t n) { return n < 0; }))
     return false;
   Axis axes[2];
   for (int i = 0; i < 2; ++i) {
@@ -79,7 +81,8 @@ bool Form::ReadConvolution(const Operand& a, const Operand& b, const Shape& size
     *factors = {Matrix::Plain(b.data, b.is_float32, patches.rows(), filters, false),
                 Matrix::Plain(a.data, a.is_float32, taps * channels, filters, false), sizes, true, patches};
   } else {
-    // The window runs backwards over the gradient. A row of the filter's matrix is one channel under every tap.
+    // The window runs backwards over the gradient. A row of the filter's matrix is one channel under every
+    // tap.
     for (Axis& axis : axes) axis = {axis.positions, axis.pixels, axis.taps, 1, -axis.dilation, -axis.padding};
     *factors = {{b.data, b.is_float32, image[0], axes[0], axes[1], filters, false},
                 {a.data, a.is_float32, 1, {taps, 1, taps}, {channels, channels}, filters, false},

@@ -48,7 +48,8 @@ class Kernel {
       const tf::DataType type = context->input_type(i);
       fits = i < 2 ? type == tf::DT_FLOAT || type == tf::DT_BFLOAT16 : type == tf::DT_INT32;
     }
-    if (!fits) return tf::errors::InvalidArgument("not a valid matmul: its inputs or attributes do not fit its form");
+    if (!fits)
+      return tf::errors::InvalidArgument("not a valid matmul: its inputs or attributes do not fit its form");
     std::copy(ranks.begin(), ranks.end(), form_.ranks);
     std::copy(transposes.begin(), transposes.end(), form_.transposes);
     std::copy(strides.begin(), strides.end(), form_.strides);
@@ -75,8 +76,8 @@ class Kernel {
     }
     const int32_t* sizes = inputs() > 2 ? Data<int32_t>(context->input(2)) : nullptr;
     Factors factors{};
-    const std::string error = form_.Read(operands[0], operands[1],
-                                         {sizes, sizes + (sizes ? context->input(2).NumElements() : 0)}, &factors);
+    const std::string error = form_.Read(
+        operands[0], operands[1], {sizes, sizes + (sizes ? context->input(2).NumElements() : 0)}, &factors);
     if (!error.empty()) return tf::errors::InvalidArgument(error);
     tf::TensorShape valid;
     const std::vector<tf::int64> result(factors.result.begin(), factors.result.end());
@@ -114,7 +115,8 @@ class Kernel {
                                         images * positions, whole.channels, false);
       Product(part, all.columns(), panels, *engine_).Compute(patches, threads);
       ParallelFor(threads, images * all.y.pixels, images * each / kFoldedPerThread, [&](int64_t index) {
-        all.Fold(patches, index / all.y.pixels, index % all.y.pixels, result + (first * all.y.pixels + index) * line);
+        all.Fold(patches, index / all.y.pixels, index % all.y.pixels,
+                 result + (first * all.y.pixels + index) * line);
       });
     }
     return result;

@@ -30,7 +30,8 @@ void Matrix::Read(const Engine& engine, Range rows, Range columns, uint16_t* to,
       const int64_t begin = std::max<int64_t>(start, 0), end = std::min(start + size, line);
       const bool meets_image = pixel_y >= 0 && pixel_y < y.pixels && begin < end;
       if (!meets_image || end - begin < size) std::memset(to + done, 0, size * sizeof(uint16_t));
-      if (meets_image) copy((image * y.pixels + pixel_y) * line + begin, to + done + begin - start, end - begin);
+      if (meets_image)
+        copy((image * y.pixels + pixel_y) * line + begin, to + done + begin - start, end - begin);
       done += size;
       if ((across += joined) == x.taps) across = 0, ++down;
     }

@@ -13,7 +13,9 @@ namespace gemm {
 struct Axis {
   int64_t pixels = 1, positions = 1, taps = 1, stride = 1, dilation = 1, padding = 0;
 
-  int64_t PixelAt(int64_t position, int64_t tap) const { return position * stride + tap * dilation - padding; }
+  int64_t PixelAt(int64_t position, int64_t tap) const {
+    return position * stride + tap * dilation - padding;
+  }
   bool is_plain() const { return taps == 1 && stride == 1 && padding == 0 && positions == pixels; }
 };
 

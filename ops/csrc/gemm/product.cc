@@ -24,8 +24,8 @@ Range Piece(int64_t index, int64_t pieces, int64_t size) {
   return {size * index / pieces, size * (index + 1) / pieces};
 }
 
-// Writes a part of an operand as words, in the order in which it is stored. `stride` leaves room to pad the words
-// of each line to a multiple of kTermUnit. Both they and the lines are padded with zeros.
+// Writes a part of an operand as words, in the order in which it is stored. `stride` leaves room to pad the
+// words of each line to a multiple of kTermUnit. Both they and the lines are padded with zeros.
 void ReadWords(const Matrix& matrix, const Engine& engine, Range along, Range summed, uint32_t* words,
                int64_t stride, bool pads_lines) {
   const int64_t terms = Pieces(summed.size(), 2), lines = matrix.sums_rows ? terms : along.size();
@@ -33,7 +33,8 @@ void ReadWords(const Matrix& matrix, const Engine& engine, Range along, Range su
   for (int64_t line = 0; used < stride && line < lines; ++line)
     std::fill(words + line * stride + used, words + (line + 1) * stride, 0);
   if (pads_lines) std::fill(words + lines * stride, words + Padded(lines) * stride, 0);
-  if (!matrix.sums_rows) return matrix.Read(engine, along, summed, reinterpret_cast<uint16_t*>(words), 2 * stride);
+  if (!matrix.sums_rows)
+    return matrix.Read(engine, along, summed, reinterpret_cast<uint16_t*>(words), 2 * stride);
 
   static thread_local Buffer buffer;
   const int64_t width = along.size(), rows = 2 * kTermUnit;
@@ -69,7 +70,9 @@ void ReadTransposed(const Matrix& matrix, const Engine& engine, Range along, Ran
 
 }  // namespace
 
-int64_t PackedSize(const Matrix& right) { return Pieces(right.width(), kPanel) * PanelTerms(right.depth()) * kPanel; }
+int64_t PackedSize(const Matrix& right) {
+  return Pieces(right.width(), kPanel) * PanelTerms(right.depth()) * kPanel;
+}
 
 void Pack(const Matrix& right, const Engine& engine, const Threads& threads, uint32_t* panels) {
   const int64_t depth = right.depth(), count = Pieces(right.width(), kPanel), terms = PanelTerms(depth);
@@ -111,7 +114,8 @@ const float* Product::Rows(Range rows) const {
 void Product::Compute(float* result, const Threads& threads) const {
   const int64_t panels = Pieces(columns_, kPanel), enough = 4 * threads.size();
   if (panels == 0 || rows() == 0) return;
-  const int64_t blocks = std::max(Pieces(rows(), kMostRows), std::min(enough / panels, rows() / (kFewestRows / 2)));
+  const int64_t blocks =
+      std::max(Pieces(rows(), kMostRows), std::min(enough / panels, rows() / (kFewestRows / 2)));
   // Each group of panels has to copy the left operand, unless that is read in place.
   const int64_t groups = std::min(panels, Pieces(ReadsInPlace() ? 4 * enough : enough / 2, blocks));
   ParallelFor(threads, blocks * groups, Workers(), [&](int64_t task) {
@@ -155,7 +159,7 @@ void Product::Multiply(Range rows, Range panels, float* result) const {
       tile.panel = panels_ + panel * panel_size + first * kPanel;
       tile.sums = result + panel * kPanel;
       const bool turns = panel + 1 == panels.end && first + piece < terms;
-      tile.next = turns ? panels_ + panels.begin * panel_size + (first + piece) * kPanel
+      tile.next = turns                    ? panels_ + panels.begin * panel_size + (first + piece) * kPanel
                   : panel + 1 < panels.end ? tile.panel + panel_size
                                            : panels_ + panels.end * panel_size;
       engine_.multiply(tile);

@@ -1,4 +1,5 @@
-// A product of two matrices, rounded to bfloat16, with a float32 result. Its bits do not depend on the threads.
+// A product of two matrices, rounded to bfloat16, with a float32 result. Its bits do not depend on the
+// threads.
 #pragma once
 
 #include "../runtime/threads.h"
@@ -22,7 +23,8 @@ class Product {
   void Compute(float* result, const Threads& threads) const;
   // Some of its rows, on this thread. They hold until the thread asks for others.
   const float* Rows(Range rows) const;
-  // Into how many blocks to cut the rows, so that each is used while it is in the cache. 0 if that would not pay.
+  // Into how many blocks to cut the rows, so that each is used while it is in the cache. 0 if that would not
+  // pay.
   int64_t Blocks(const Threads& threads) const;
   // How many threads are worth waking.
   int64_t Workers() const;

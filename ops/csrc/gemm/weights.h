@@ -1,8 +1,9 @@
 // Keeps the packed form of weights for as long as they do not change.
 //
-// TensorFlow writes to a buffer only while a single tensor refers to it, and otherwise to a copy. So a buffer that
-// is held here keeps its values, and its address stands for them. That is not so for a reference variable, which
-// the pass leaves out, or for memory that another library has lent to TensorFlow.
+// TensorFlow writes to a buffer only while a single tensor refers to it, and otherwise to a copy. So a buffer
+// that is held here keeps its values, and its address stands for them. That is not so for a reference
+// variable, which the pass leaves out, or for memory that another library has lent to TensorFlow. Against a
+// write through a pointer that TensorFlow has lent, a sample of the values is compared too.
 #pragma once
 
 #include <array>
@@ -39,7 +40,9 @@ class PackedWeights {
   Panels Find(const tf::Tensor& weights, const Layout& layout, const void* user) {
     const std::lock_guard<std::mutex> lock(mutex_);
     const auto entry = entries_.find(Data(weights));
-    if (entry == entries_.end() || !entry->second.layouts.count(layout)) return nullptr;
+    if (entry == entries_.end()) return nullptr;
+    if (entry->second.sample != SampleOf(entry->second.source)) entry->second.layouts.clear();
+    if (!entry->second.layouts.count(layout)) return nullptr;
     entry->second.users.insert(user);
     return entry->second.layouts[layout];
   }
@@ -48,6 +51,7 @@ class PackedWeights {
     const std::lock_guard<std::mutex> lock(mutex_);
     Entry& entry = entries_[Data(weights)];
     entry.source = weights;
+    entry.sample = SampleOf(weights);
     entry.users.insert(user);
     if (entry.layouts.size() < kMostLayouts) entry.layouts.emplace(layout, std::move(panels));
   }
@@ -66,8 +70,21 @@ class PackedWeights {
   // As written and transposed.
   static constexpr size_t kMostLayouts = 2;
 
+  using Sample = std::array<char, 256>;
+
+  static Sample SampleOf(const tf::Tensor& weights) {
+    constexpr size_t kPiece = 16;
+    const auto bytes = weights.tensor_data();
+    const size_t size = std::min(size_t{kPiece}, bytes.size());
+    Sample sample{};
+    for (size_t i = 0; i < sample.size(); i += kPiece)
+      std::copy_n(bytes.data() + (bytes.size() - size) * i / (sample.size() - kPiece), size, &sample[i]);
+    return sample;
+  }
+
   struct Entry {
     tf::Tensor source;
+    Sample sample;
     std::map<Layout, Panels> layouts;
     std::set<const void*> users;
   };

@@ -14,10 +14,12 @@
 
 namespace castwise {
 
-// Unlike TensorFlow's Shard, it neither sleeps nor waits for a thread to wake. Either can take as long as an op.
+// Unlike TensorFlow's Shard, it neither sleeps nor waits for a thread to wake. Either can take as long as an
+// op.
 class Pool : public Threads {
  public:
-  explicit Pool(tensorflow::OpKernelContext* context) : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
+  explicit Pool(tensorflow::OpKernelContext* context)
+      : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
 
   int size() const override {
     return std::max(1, std::min(pool_.num_threads, tensorflow::GetPerThreadMaxParallelism()));
@@ -35,13 +37,14 @@ class Pool : public Threads {
     // A helper that has been woken on this core can then move.
     if (workers > 1) std::this_thread::yield();
     job->Do(0);
-    for (int none = 0; !job->helpers.compare_exchange_weak(none, INT32_MIN); none = 0) std::this_thread::yield();
+    for (int none = 0; !job->helpers.compare_exchange_weak(none, INT32_MIN); none = 0)
+      std::this_thread::yield();
     if (job->failure) std::rethrow_exception(job->failure);
   }
 
  private:
-  // Linux may wake a thread on the core that woke it, above all in a virtual machine, and take milliseconds to
-  // move it to an idle one. Barring the core for a moment moves it at once.
+  // Linux may wake a thread on the core that woke it, above all in a virtual machine, and take milliseconds
+  // to move it to an idle one. Barring the core for a moment moves it at once.
   static void Leave(int cpu) {
 #ifdef __linux__
     cpu_set_t allowed;

@@ -65,6 +65,14 @@ def test_a_version_2_plan_is_applied_to_its_graph():
     assert graphs.matrix_types(mixed.node) == ["float16"]
 
 
+def test_a_version_3_plan_is_applied_to_its_graph():
+    graph_def = text_format.Parse(VERSION_2.with_suffix(".pbtxt").read_text(), v1.GraphDef())
+    plan = Plan.load(VERSION_1.with_name("plan_v3.json"))
+    mixed = castwise.apply_plan(graph_def, plan)
+    assert graphs.matrix_types(mixed.node) == ["float16"] and plan.measured.startswith("It is unchecked")
+    assert any(node.op == "CheckNumerics" for node in mixed.node)
+
+
 def test_only_what_the_plan_holds_is_done():
     plan = castwise.rewrite(product(), ["out"], "allow_mix_precision").plan
     undone = tuple(each._replace(lowered=False, settled=False) for each in plan.decisions)

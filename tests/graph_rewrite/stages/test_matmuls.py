@@ -153,6 +153,7 @@ WRITES = {
     "function": lambda w, value, _: tf.function(lambda: w.assign_sub(w - value))(),
     "xla": lambda w, value, _: tf.function(lambda: w.assign_sub(w - value), jit_compile=True)(),
     "checkpoint": restore,
+    "in place": lambda w, value, _: tf.raw_ops.InplaceUpdate(x=w.value(), i=tf.range(w.shape[0]), v=value),
 }
 
 
