@@ -11,8 +11,8 @@ from castwise.ops.composites import programs
 
 
 def run(attr: Any, *inputs: tf.Tensor) -> list[tf.Tensor]:
-    factors = [tf.cast(tf.cast(x, tf.bfloat16), attr["T"].type) for x in inputs[:2]]
-    product = _matmul(attr, *factors) if attr["form"].s == b"matmul" else _convolution(attr, *factors, inputs)
+    a, b = (tf.cast(tf.cast(x, tf.bfloat16), attr["T"].type) for x in inputs[:2])
+    product = _matmul(attr, a, b) if attr["form"].s == b"matmul" else _convolution(attr, a, b, inputs)
     return programs.run(attr, *inputs, product=product)
 
 
