@@ -30,6 +30,9 @@ def _matmul(attr: Any, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
 def _convolution(attr: Any, a: tf.Tensor, b: tf.Tensor, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
     paddings = list(attr["paddings"].list.i)
+    if attr["form"].s == b"convolution" and any(paddings):
+        # An explicit padding has no gradient in bfloat16.
+        a, paddings = tf.pad(a, [[0, 0], paddings[:2], paddings[2:], [0, 0]]), [0] * 4
     window = {
         "strides": [1, *attr["strides"].list.i, 1],
         "dilations": [1, *attr["dilations"].list.i, 1],
