@@ -63,6 +63,7 @@ example-packages: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/frameworks.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/eager.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/checking.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/memory.py precision --models conv)
 

@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
     from castwise import ops, scale
+    from castwise.entry.eager import autocast
     from castwise.entry.graphs import apply_plan, rewrite
     from castwise.entry.keep_dtype import keep_dtype_scope
     from castwise.entry.one_function import function
@@ -39,6 +40,7 @@ _HOMES = {
     "tune": "measure.tuning",
     "apply_plan": "entry.graphs",
     "rewrite": "entry.graphs",
+    "autocast": "entry.eager",
     "keep_dtype_scope": "entry.keep_dtype",
     "function": "entry.one_function",
     "disable": "entry.process",

@@ -17,6 +17,8 @@ from typing import IO, Any, NoReturn, Sequence
 
 from castwise.base import network, notices
 
+# In the arguments of the script, which follow its name or its module's.
+_RANK = "{rank}"
 _GRACE = 3.0
 _STRAGGLING = 60.0
 _LONGEST_LINE = 1 << 16
@@ -62,7 +64,8 @@ def launch(command: list[str], variables: Sequence[dict[str, str]], shares_netwo
                 signal.signal(signum, _raise)
         for rank, own in enumerate(variables):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
-            ranks.append(_start(command, {**os.environ, **own, "TF_CONFIG": config}, rank))
+            words = [*command[:3], *(word.replace(_RANK, str(rank)) for word in command[3:])]
+            ranks.append(_start(words, {**os.environ, **own, "TF_CONFIG": config}, rank))
         for rank, process in enumerate(ranks):
             for pipes in ((process.stdout, sys.stdout.buffer), (process.stderr, sys.stderr.buffer)):
                 copiers.append(threading.Thread(target=_copy, args=(rank, *pipes), daemon=True))
@@ -130,6 +133,10 @@ def _wait(ranks: list[subprocess.Popen]) -> tuple[int, str]:
     while running:
         ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
         assert ended is not None
+        # It may be a job of the shell that became this process, or an orphan if this is a container's first.
+        if ended.si_pid not in running:
+            os.waitpid(ended.si_pid, 0)
+            continue
         rank = running.pop(ended.si_pid)
         status = ranks[rank].wait()
         if status:

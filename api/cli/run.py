@@ -45,6 +45,7 @@ def python_command(arguments: argparse.Namespace) -> tuple[list[str], dict[str, 
         "tf_api": _tf_api(arguments.tf_api, evidence),
         "uses_npu_device": bool(evidence and evidence.certain and evidence.api == 2),
         "has_tf_keras": importlib.util.find_spec("tf_keras") is not None,
+        "has_ranks": arguments.ranks is not None,
         "prefix": sys.prefix,
     }
     path = filter(None, (os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")))

@@ -32,7 +32,7 @@ def keep_dtype_scope() -> Iterator[None]:
     """Ops built inside stay in the types that they are written in, as do their matrix gradients.
 
     Use it where the ops are built: in a graph, a tf.function or a layer's `call`. It also holds
-    for a tf.function that is called inside it.
+    for a tf.function that is called inside it, and for eager ops under `autocast`.
     """
     seen_ops, calls = False, _thread.calls
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -68,13 +68,15 @@ def keep_dtype_scope() -> Iterator[None]:
         )
 
 
+def is_open() -> bool:
+    """Whether this thread is in a `keep_dtype_scope`."""
+    _thread.calls += bool(_thread.depth)
+    return bool(_thread.depth)
+
+
 @functools.lru_cache(maxsize=None)
 def _trace_apart() -> None:
-    def key() -> str | None:
-        _thread.calls += bool(_thread.depth)
-        return KEEP_DTYPE if _thread.depth else None
-
-    traced_functions.trace_by(key)
+    traced_functions.trace_by(lambda: KEEP_DTYPE if is_open() else None)
 
 
 def _reach_into(call: tf.Operation) -> None:

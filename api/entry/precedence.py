@@ -1,14 +1,15 @@
 """Which setting holds where several do.
 
-The innermost wins: `keep_dtype_scope`, then a function or model, then the process. One that names a mode
-stands alone, and one that does not builds on the next. A flag of `castwise run` beats the same option in
-any of them.
+The innermost wins: `keep_dtype_scope`, then a function or model, then `autocast`, then the process. One that
+names a mode stands alone, and one that does not builds on the next. A flag of `castwise run` beats the same
+option in any of them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 from typing import Any, Iterator, NamedTuple
 
 import tensorflow as tf
@@ -30,9 +31,16 @@ class Setting(NamedTuple):
 
     owner: Any
     options: Options
-    graph: tf.Graph
+    # None for an `autocast` around the outermost function.
+    graph: tf.Graph | None
 
 
+class _Thread(threading.local):
+    # That of the innermost `autocast`, as it is stated.
+    autocast: Options | None = None
+
+
+_thread = _Thread()
 _open: dict[tf.Graph, list[Setting]] = {}
 
 
@@ -43,7 +51,7 @@ def in_force(own: Options) -> Options:
 
 def stated(own: Options) -> Options:
     """The options with those of the functions and models around them, and without the process's."""
-    outer = next((setting.options for setting in around()), None)
+    outer = next((setting.options for setting in around()), autocast())
     return own if own.names_mode or outer is None else _over(own, outer)
 
 
@@ -59,7 +67,23 @@ def flagged(own: Options) -> Options:
 def around() -> list[Setting]:
     """Innermost first."""
     graphs = tracing.enclosing_graphs() if _open and not tf.executing_eagerly() else ()
-    return [setting for graph in graphs for setting in reversed(_open.get(graph, ()))]
+    settings = [setting for graph in graphs for setting in reversed(_open.get(graph, ()))]
+    scope = None if tf.executing_eagerly() else autocast()
+    return [*settings, Setting(None, scope, None)] if scope else settings
+
+
+def autocast() -> Options | None:
+    """The setting of the `autocast` that this thread is in. An export gets nothing of it."""
+    return None if _thread.autocast is None or tracing.is_exporting() else _thread.autocast
+
+
+@contextlib.contextmanager
+def autocasting(own: Options) -> Iterator[Options]:
+    outer, _thread.autocast = _thread.autocast, stated(own)
+    try:
+        yield _thread.autocast
+    finally:
+        _thread.autocast = outer
 
 
 @contextlib.contextmanager

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import atexit
 import functools
+import traceback
+import weakref
 from typing import Any, Callable
 
 from castwise.base import notices
 from castwise.base.keras import backends
-from castwise.base.tf import eager_context
-from castwise.entry import keras_session, precedence, session, trace_time
+from castwise.base.tf import eager_calls, eager_context
+from castwise.entry import eager_products, keras_session, precedence, session, trace_time
 from castwise.graph_rewrite import bridge, history
 from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.options import table
@@ -17,6 +19,8 @@ from castwise.graph_rewrite.options.checked import Options, from_keywords
 
 # Set while castwise is enabled.
 _stop_watching: Callable[[], None] | None = None
+# The models that have been called eagerly, by their ids.
+_called: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @table.entry_point
@@ -90,12 +94,28 @@ def _switch(options: Options | None) -> None:
 
 
 def _warn_if_eager(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
-    if is_eager and op_type in opinfo.ALLOW and outputs[0].dtype.name == "float32":
+    is_float32 = is_eager and op_type in opinfo.ALLOW and outputs[0].dtype.name == "float32"
+    if is_float32 and not (
+        eager_products.is_open() or eager_calls.in_backward_pass() or _is_first_call_of_model()
+    ):
         notices.warn_once(
-            f"a {op_type} ran eagerly, so in float32: castwise rewrites graphs. Put the step in a "
-            "tf.function, and turn off run_eagerly and run_functions_eagerly.",
+            f"a {op_type} ran eagerly, so in float32: enable() rewrites graphs. Put the step in "
+            "`with castwise.autocast():`, or for more speed in a tf.function, with run_eagerly off.",
             key="eager op",
         )
+
+
+def _is_first_call_of_model() -> bool:
+    """Programs call a model once to create its weights."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__call__")
+    calls = [frame for frame in frames if hasattr(type(frame.f_locals.get("self")), "trainable_variables")]
+    if not calls:
+        return False
+    # The mark lasts as long as the outermost call.
+    state, model = calls[-1].f_locals, calls[-1].f_locals["self"]
+    if id(model) not in _called:
+        _called[id(model)] = state["castwise_first_call"] = model
+    return "castwise_first_call" in state
 
 
 def _warn_if_unused() -> None:

@@ -36,6 +36,8 @@ def listen() -> None:
 
 
 def _trace_key() -> str | None:
+    if tf.executing_eagerly() and precedence.autocast():
+        return repr(precedence.autocast())
     if _stands_in_for_grappler():
         return repr(precedence.process)
     return next((repr(setting.options) for setting in precedence.around()), None)
@@ -52,10 +54,10 @@ def requested(caller: Caller, own: Options, owner: Any, what: str, scope: str = 
     """Marks the function being traced, or one of its name scopes, for rewriting. `what` names the owner."""
     graph = traced_functions.function_being_traced()
     if graph is None:
-        if tf.executing_eagerly():
+        if tf.executing_eagerly() and not precedence.autocast():
             notices.warn_once(
                 f"{what} is running eagerly, so in float32: castwise rewrites graphs. Call it inside a "
-                "tf.function, and turn off run_eagerly and run_functions_eagerly."
+                "tf.function, and turn off run_eagerly and run_functions_eagerly. Or use castwise.autocast."
             )
         yield
         return
@@ -88,8 +90,13 @@ def _rewrite(traced: Traced) -> None:
     tapes.remember(traced.name, graph)
     is_covered = any(request.covers_function for request in requests.of(graph))
     untagged = []
+    scope = precedence.autocast() if tf.executing_eagerly() and traced.is_from_python else None
+    if scope and not (traced.is_for_dataset or is_covered):
+        requests.add(
+            graph, -1, Request(Caller.FUNCTION, scope, claims=True, may_cluster=not traced.must_compile)
+        )
     # Grappler will not see a compiled function, so what no inner setting covers is rewritten here.
-    if traced.must_compile and not is_covered and precedence.around():
+    elif traced.must_compile and not is_covered and precedence.around():
         stated = precedence.stated(precedence.NO_SETTING)
         requests.add(graph, -1, Request(Caller.ENABLE, stated, claims=True))
     elif traced.must_compile and not is_covered:

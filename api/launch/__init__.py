@@ -10,6 +10,7 @@ from typing import Any, Mapping
 import tensorflow
 
 from castwise.base import notices
+from castwise.base.tf import gpus
 from castwise.launch import old_api, overrides, summary
 
 
@@ -18,6 +19,9 @@ def start(settings: Mapping[str, Any]) -> None:
     # All ranks have the same plans.
     if os.environ.get("RANK_SIZE", "1") == "1" or os.environ.get("RANK_ID", "0") == "0":
         atexit.register(summary.give, settings["report"], settings["pid"])
+    # A script picks its GPU by its local rank, but the launcher shows each rank only its own.
+    if settings["has_ranks"]:
+        gpus.answer_to(int(os.environ.get("RANK_ID", "0")))
     if settings["tf_api"] == 1:
         old_api.install()
     elif settings["uses_npu_device"]:

@@ -111,7 +111,9 @@ def npu_broadcast_scope_wrapper(strategy: Any) -> Any:
 
 def _with(given: Any, make: Any) -> list[Any]:
     items = given if isinstance(given, list) else list(given or ())
-    return [*items, make(0)] if cluster.size() > 1 else items
+    if cluster.size() > 1:
+        items.append(make(0))
+    return items
 
 
 def _weights(model: Any) -> list[Any]:

@@ -95,6 +95,10 @@ def open(device_id: int | None = None) -> NpuDeviceHandle:
     return _opened[0]
 
 
+def global_npu_ctx() -> NpuDeviceHandle | None:
+    return _opened[0] if _opened else None
+
+
 def _warn_of_keras_3() -> None:
     """Warns if `tf.keras` is Keras 3, as it is by default from 2.16 on, which has no Estimator."""
     if not hasattr(tf.compat.v1, "estimator") and "TF_USE_LEGACY_KERAS" not in os.environ:

@@ -7,7 +7,7 @@ import importlib.abc
 import importlib.machinery
 import os
 import types
-from typing import Any, NoReturn
+from typing import Any, Iterator, NoReturn
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
@@ -15,7 +15,18 @@ from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
 from castwise.base.spelling import suggestion
 from castwise.base.tf import TF1, sessions
 from castwise.entry.keep_dtype import keep_dtype_scope
-from castwise.npu import broadcasting, cluster, config, device, loops, operations, optimizers, ranks
+from castwise.npu import (
+    broadcasting,
+    cluster,
+    config,
+    device,
+    hardware,
+    loops,
+    operations,
+    optimizers,
+    other_names,
+    ranks,
+)
 from castwise.npu.hardware import HardwareConfig
 from castwise.npu.lacking import lacking
 from castwise.scale import managers
@@ -175,6 +186,78 @@ def _npu_device() -> dict[str, dict[str, Any]]:
     }
 
 
+def _raw_ops() -> Any:
+    """The adapter's module of generated ops. Any other than these raises when it is called."""
+    raw = types.ModuleType("gen_npu_ops")
+    vars(raw).update(_take(operations, "drop_out_gen_mask drop_out_do_mask gelu fast_gelu"))
+
+    def other(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lacking(name, "it is a kernel of the NPU's; write it in TensorFlow's ops")
+
+    vars(raw)["__getattr__"] = other
+    return raw
+
+
+def _rarely_used(known: dict[str, dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rest of the adapter's names. None of them takes the place of one that is `known`."""
+    raw, hccl = _raw_ops(), known["npu_bridge.hccl.hccl_ops"]
+    yield from ((path, {name: raw}) for name, paths in other_names.RAW_OPS.items() for path in paths)
+    for make, table in ((hardware.setting, other_names.SETTINGS), (hardware.scope, other_names.SCOPES)):
+        yield from ((path, {name: make(name) for name in names.split()}) for path, names in table.items())
+    yield from (
+        (path, dict.fromkeys(names.split(), HardwareConfig)) for path, names in other_names.CONFIGS.items()
+    )
+    sat_mode = {"is_inf_nan_enabled": lambda: True}
+    opening = _take(
+        device, "open global_options global_npu_ctx set_npu_loop_size npu_run_context NpuDeviceHandle"
+    )
+    size = {"get_ranksize": cluster.size}
+    yield from {
+        NPU_INIT: {"npu_plugin": _Link(f"{_NPU}.npu_plugin"), "npu_embedding": _Link("npu_bridge.embedding")},
+        "npu_bridge": {
+            "npu_estimator": _Link(f"{_NPU}.npu_estimator"),
+            "hccl_ops": _Link("npu_bridge.hccl.hccl_ops"),
+        },
+        "npu_bridge.helper.helper": {"get_gen_ops": lambda: raw},
+        "npu_bridge.estimator.npu_ops": {
+            "NPUInit": operations.initialize_system,
+            "NPUShutdown": operations.shutdown_system,
+        },
+        "npu_bridge.estimator.npu_aicore_ops": {
+            **_take(operations, "prelu centralization"),
+            **dict.fromkeys(("dropout_v3", "dropout_v4"), operations.dropout),
+        },
+        f"{_NPU}.npu_config": _take(hardware, "NpuExecutePlacement"),
+        f"{_NPU}.npu_loss_scale_optimizer": _take(managers, "FixedLossScaleManager"),
+        f"{_NPU}.npu_optimizer": _take(ranks, "reduce"),
+        f"{_NPU}.npu_hook": {"NPUShutDownHook": broadcasting.NpuEmptyHook},
+        f"{_NPU}.npu_saver": {"NPUSaver": tf.compat.v1.train.Saver},
+        f"{_NPU}.npu_plugin": sat_mode,
+        f"{_NPU}.util": size,
+        "npu_bridge.experimental.hccl": {
+            **dict.fromkeys(("get_actual_rank_size", "get_user_rank_size"), ranks.get_rank_size),
+            "get_user_rank_id": ranks.get_rank_id,
+        },
+        "npu_device": {**sat_mode, "npu_compat_function": tf.function},
+        "npu_device.npu_device": {
+            **opening,
+            **sat_mode,
+            **size,
+            **known["npu_device.compat"],
+            "npu_compat_function": tf.function,
+        },
+        "npu_device.distribute.hccl_ops": hccl,
+        "npu_device.distribute.npu_callbacks": size,
+        "npu_device.ops.train_ops": _take(operations, "gelu"),
+        "npu_device.train.convert_dropout": {"npu_dropout_v2": tf.compat.v2.nn.dropout},
+        "npu_device.utils.scope": {"keep_dtype_scope": keep_dtype_scope},
+    }.items()
+    for advice, table in other_names.LACKING.items():
+        yield from ((path, _lack(names, advice)) for path, names in table.items())
+
+
 class _Link(str):
     """Stands for the module at this path."""
 
@@ -183,7 +266,12 @@ class _Link(str):
 def _modules() -> dict[str, types.ModuleType]:
     cluster.prepare()
     contents = {**_npu_bridge(), **_npu_device()}
-    contents["npu_device.compat.v1.npu_init"] = contents[NPU_INIT]
+    contents = {path: dict(names) for path, names in contents.items()}
+    for path, names in list(_rarely_used(contents)):
+        contents[path] = {**names, **contents.get(path, {})}
+    # On TensorFlow 2, the adapter ships the one for 1.x under another name.
+    for path in [path for path in contents if path.startswith("npu_bridge.")]:
+        contents[path.replace("npu_bridge", "npu_device.compat.v1", 1)] = contents[path]
     paths = {path.rsplit(".", up)[0] for path in contents for up in range(path.count(".") + 1)}
     modules = {path: _empty_module(path) for path in paths}
     for path, module in modules.items():

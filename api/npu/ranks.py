@@ -9,8 +9,8 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from castwise.base import notices
-from castwise.base.tf import gpus, tf_compat
+from castwise.base.spelling import suggestion
+from castwise.base.tf import gpus, internals, tf_compat
 from castwise.npu import cluster, collectives
 from castwise.npu.collectives import WORLD, members, place
 
@@ -115,7 +115,9 @@ def allgather(tensor: Any, rank_size: int, *args: Any, **kwargs: Any) -> tf.Tens
 def group_of(rank_size: int | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     """Finds the group among the arguments, where its position differs between the adapter's versions."""
     for keyword in (key for key in kwargs if key not in _TRAILING_KEYWORDS):
-        notices.warn_once(f"a collective op was given the unknown argument {keyword!r}, which has no effect")
+        known = ("reduction", "root_rank", *_TRAILING_KEYWORDS)
+        hint = "; the kind of sum is `reduction`" if keyword == "op" else suggestion(keyword, known)
+        raise TypeError(f"a collective op has no argument {keyword!r}{hint}")
     group = str(kwargs.get("group") or next((arg for arg in args if isinstance(arg, str)), WORLD))
     if rank_size not in (None, get_rank_size(group)):
         raise ValueError(f"rank_size is {rank_size}, but the group {group!r} has {get_rank_size(group)}")
@@ -160,6 +162,7 @@ class NPUStrategy(tf.compat.v1.distribute.OneDeviceStrategy):
     def __init__(self, device: str = "/cpu:0") -> None:
         # Ascend's default stands for its NPU.
         super().__init__("/gpu:0" if device == "/cpu:0" and gpus.visible() else device)
+        internals.count_replicas(self, cluster.size)
 
     def experimental_distribute_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return super().experimental_distribute_dataset(_shard(dataset), *args, **kwargs)

@@ -28,7 +28,7 @@ from .runs import DIFFERENCES, Reference, Rounded
 from .slicing import Dependencies, Slice
 
 # Healthy layers stay below 0.03, and one that reads latitudes has 0.4.
-_OP_TOLERANCE = 0.1
+OP_TOLERANCE = 0.1
 _RESULT_TOLERANCE = 0.05
 # Noise of this size in a residual adds 6% to a squared loss.
 _DIFFERENCE_TOLERANCE = 0.25
@@ -127,7 +127,7 @@ class Inspection:
         watched = sites.differences | sites.results | sites.loop_results
         reference = Reference(self._slice, self._effects(), lowered, watched, self._program.roles)
         reference.run(self._program.roots[-1], self._given)
-        lossy = [n for n, error in reference.errors.items() if error > _OP_TOLERANCE and lowered[n].is_open]
+        lossy = [n for n, error in reference.errors.items() if error > OP_TOLERANCE and lowered[n].is_open]
         is_phase = sites.is_training and not is_first and sites.reading_raw_inputs.isdisjoint(lossy)
         doubted = lossy if is_phase else []
         self._judge_alone(reference, lowered, [] if is_phase else lossy)
@@ -196,7 +196,7 @@ class Inspection:
         suspects = [
             node for node in reversed(list(reference.errors)) if node in before and lowered[node].is_open
         ]
-        suspects.sort(key=lambda node: (reference.errors[node] <= _OP_TOLERANCE, -reference.counts[node]))
+        suspects.sort(key=lambda node: (reference.errors[node] <= OP_TOLERANCE, -reference.counts[node]))
         count = 0
         while count < len(suspects) and failing(errors):
             count = min(2 * count or 1, len(suspects))

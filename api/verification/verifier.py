@@ -37,7 +37,7 @@ from .slicing import Slice
 # The calls 1, 5, 25 and so on are checked, until they are this far apart.
 _GROWTH, _LONGEST_INTERVAL = 5, 10_000
 # While all examples are alike, so many calls in a row are checked.
-_PATIENCE = 8
+PATIENCE = 8
 # Inputs that are this many times larger or smaller count as much different.
 _OTHER_SIZE = 4
 # A larger program is analysed again for each check, so that its constants are not held twice.
@@ -49,6 +49,10 @@ _MOST_REHEARSED = 16 << 20
 _FEWEST_IN_DOUBT, _SECONDS_IN_DOUBT = 5, 0.2
 
 _holders: collections.deque[weakref.ref[Verifier]] = collections.deque()
+
+
+def next_check(calls: int) -> int:
+    return min(calls * _GROWTH, calls + _LONGEST_INTERVAL)
 
 
 class _Survey(NamedTuple):
@@ -147,10 +151,10 @@ class Verifier:
         if findings is None:
             self._due, self._smallest, self._largest = math.inf, -math.inf, math.inf
             findings = self.findings if self._has_run else None
-        elif self._outcome and not self._outcome.is_conclusive and self._checks < _PATIENCE:
+        elif self._outcome and not self._outcome.is_conclusive and self._checks < PATIENCE:
             self._due = self._calls + 1
         elif self._calls >= self._due:
-            self._due = min(self._calls * _GROWTH, self._calls + _LONGEST_INTERVAL)
+            self._due = next_check(self._calls)
         self._adopt(call, findings)
 
     def _is_open(self) -> bool:

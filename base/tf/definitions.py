@@ -64,6 +64,11 @@ class Traced:
         return tracing.asks_for_xla(self._attributes)
 
     @property
+    def is_from_python(self) -> bool:
+        """Whether it has just been traced, and is neither loaded nor derived for a gradient."""
+        return self.name.startswith("__inference_") and self.graph.structured_input_signature is not None
+
+    @property
     def is_for_dataset(self) -> bool:
         # Early releases have no such attribute.
         return "_tf_data_function" in self._attributes or self.graph.name.startswith("Dataset_")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import threading
 import types
@@ -159,11 +160,44 @@ class _Hold:
 
     def __init__(self) -> None:
         self.callbacks: set[_Callback] = set()
-        weakref.finalize(self, patches.install(patches.EAGER_FAST_PATH, _reading_first)).atexit = False
+        weakref.finalize(self, wrap_fast_path(_reading_first)).atexit = False
 
 
-def _reading_first(fast_path: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arguments: fast_path(*map(_read, arguments))
+class _FastPath:
+    """Its wrappers come and go in any order, and from finalizers. Without any, it is TensorFlow's own."""
+
+    lock = threading.RLock()
+    wrappers: ClassVar[list[Callable[..., Any]]] = []
+    distinct: tuple[Callable[..., Any], ...] = ()
+    undo: ClassVar[list[Callable[[], None]]] = []
+
+    @classmethod
+    def change(cls, change: Callable[[Any], None], wrapper: Callable[..., Any]) -> None:
+        with cls.lock:
+            change(wrapper)
+            cls.distinct = tuple(dict.fromkeys(cls.wrappers))
+            if cls.wrappers and not cls.undo:
+                cls.undo.append(patches.install(patches.EAGER_FAST_PATH, _wrapped))
+            elif cls.undo and not cls.wrappers:
+                cls.undo.pop()()
+
+
+def wrap_fast_path(wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Has `wrapper(fast_path, *arguments)` run every eager op, in all threads. Returns what ends that."""
+    _FastPath.change(_FastPath.wrappers.append, wrapper)
+    return lambda: _FastPath.change(_FastPath.wrappers.remove, wrapper)
+
+
+def _wrapped(fast_path: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.lru_cache(maxsize=None)
+    def chained(wrappers: tuple[Callable[..., Any], ...]) -> Callable[..., Any]:
+        return functools.reduce(lambda inner, wrapper: functools.partial(wrapper, inner), wrappers, fast_path)
+
+    return lambda *arguments: chained(_FastPath.distinct)(*arguments)
+
+
+def _reading_first(fast_path: Callable[..., Any], *arguments: Any) -> Any:
+    return fast_path(*map(_read, arguments))
 
 
 def _read(argument: Any) -> Any:

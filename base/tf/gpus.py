@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
 from castwise.base import cuda_driver
+from castwise.base.tf import patches
 
 _config = tf.config.experimental
 
@@ -16,6 +17,23 @@ _config = tf.config.experimental
 def visible() -> list[Any]:
     """The GPUs that TensorFlow may use. Asking does not initialise them."""
     return list(_config.get_visible_devices("GPU"))
+
+
+def answer_to(number: int) -> None:
+    """Where a process is shown only one GPU, lets that be found at this index of the physical ones too."""
+    patches.install(patches.PHYSICAL_DEVICES, _indexed_by, number)
+
+
+def _indexed_by(list_devices: Callable[..., Any], number: int) -> Callable[..., Any]:
+    class OwnGpu(list):
+        def __getitem__(self, index: Any) -> Any:
+            return super().__getitem__(0 if index == number else index)
+
+    def listed(*args: Any, **kwargs: Any) -> Any:
+        found = list_devices(*args, **kwargs)
+        return OwnGpu(found) if [device.device_type for device in found] == ["GPU"] else found
+
+    return listed
 
 
 def capabilities() -> list[tuple[int, int]]:

@@ -153,3 +153,11 @@ def as_loss_scale(read: Callable[[], tf.Tensor]) -> tf.Tensor:
         return read()
     with tf.compat.v1.get_default_graph()._attr_scope({LOSS_SCALE: attr_value_pb2.AttrValue(b=True)}):
         return read()
+
+
+def count_replicas(strategy: Any, count: Callable[[], int]) -> None:
+    """Has a strategy say that so many replicas are in sync."""
+    kind = type(strategy.extended)
+    strategy.extended.__class__ = type(
+        kind.__name__, (kind,), {"_num_replicas_in_sync": property(lambda _: count())}
+    )

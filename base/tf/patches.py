@@ -76,6 +76,9 @@ SESSION_NATIVE_CALLABLE = MonkeyPatch(
 RUNTIME_START = MonkeyPatch(
     "change the config of the whole process", (f"{_TF}.eager.context:Context.ensure_initialized",)
 )
+PHYSICAL_DEVICES = MonkeyPatch(
+    "let a rank find its GPU by its number", (f"{_TF}.eager.context:Context.list_physical_devices",)
+)
 KERAS_STEPS = MonkeyPatch(
     "refuse a model on another backend of Keras",
     (":Model.make_(train|test|predict)_function",),
@@ -87,13 +90,13 @@ TAPE_GRADIENT = MonkeyPatch(
     "check that a step can be split", (f"{_TF}.eager.backprop:GradientTape.gradient",)
 )
 TAPE_BACKWARD_PASS = MonkeyPatch(
-    "follow the loss scale through a tape", (f"{_TF}.eager.imperative_grad:imperative_grad",)
+    "follow a tape's backward pass", (f"{_TF}.eager.imperative_grad:imperative_grad",)
 )
 GRAPH_BACKWARD_PASS = MonkeyPatch(
     "follow the loss scale through tf.gradients", (f"{_TF}.ops.gradients_util:_GradientsHelper",)
 )
 EAGER_FAST_PATH = MonkeyPatch(
-    "see eager ops read variables",
+    "see eager ops before they run",
     (
         f"{_TF}.ops.gen_math_ops:pywrap_tfe.TFE_Py_FastPathExecute",
         f"{_TF}.ops.gen_math_ops:_pywrap_tensorflow.TFE_Py_FastPathExecute",

@@ -23,6 +23,7 @@ def test_two_logical_devices_and_eager_mode():
     files = [
         "mirrored_cases.py",
         *(["test_loops.py", "test_units.py", "test_transparency.py", "eager_fit_cases.py"] if TF1 else []),
+        *(["../api/entry/test_autocast.py"] if TF1 else []),
     ]
     source = """
         import sys

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -64,3 +66,11 @@ def test_a_converted_script_gets_keras_2_and_trains(launcher, monkeypatch):
     assert (
         first == second == {"keras": [True, False], **weights, "sparse": [-2, -2, -1.5], "mean": [1.5, 1.5]}
     )
+
+
+def test_ranks_get_their_number_as_an_argument_and_outlive_another_child(launcher, tmp_path):
+    (tmp_path / "train.py").write_text("import sys, time\ntime.sleep(1)\nprint(*sys.argv[1:])")
+    command = [sys.executable, *map(str, launcher), tmp_path / "train.py", "--device_id={rank}"]
+    done = subprocess.run(["sh", "-c", 'true & exec "$@"', "sh", *command], capture_output=True, text=True)
+    assert sorted(done.stdout.splitlines()) == [f"[rank {n}] --device_id={n}" for n in (0, 1)], done.stderr
+    assert done.returncode == 0
