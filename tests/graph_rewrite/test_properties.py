@@ -185,7 +185,9 @@ def test_random_graphs(reached):
             check(graph, **case)
 
     fuzz()
-    assert set(reached) == set(table.STAGES) - ({"norms", "products"} if _ONLY_EMULATES else set()), reached
+    assert set(reached) == set(table.STAGES) - (
+        {"norms", "products", "matmuls"} if _ONLY_EMULATES else set()
+    ), reached
 
 
 def run_with_hand_written_entry(names, feeds, mode, target):
