@@ -1,4 +1,4 @@
-"""Times an eager training step of a transformer in float32, under Keras's policy and under `castwise.autocast`.
+"""Times an eager training step of a transformer: in float32, under Keras's policy and under autocast.
 
     python benchmarks/eager.py [--rounds 11]
 
@@ -59,9 +59,8 @@ def main() -> None:
     print(
         f"Keras's policy is {ratio(plain, policy):.2f} times as fast, and autocast {ratio(plain, ours):.2f}."
     )
-    print(
-        f"autocast over the policy: {ratio(policy, ours):.2f} (at least {TARGET}): {verdict(ratio(policy, ours) >= TARGET)}"
-    )
+    lead = ratio(policy, ours)
+    print(f"autocast over the policy: {lead:.2f} (at least {TARGET}): {verdict(lead >= TARGET)}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from castwise.base.tf import TF1, eager_calls, eager_ops
 from castwise.base.tf.eager_calls import Call
 from castwise.graph_rewrite import bridge
 from castwise.graph_rewrite.devices.device import Device
-from castwise.graph_rewrite.graph import opinfo, own_matmul, precision
+from castwise.graph_rewrite.graph import own_matmul, precision
 from castwise.graph_rewrite.graph.view import Node, Slot, Tensor
 
 # TensorFlow keeps a kernel for each name, and a kernel learns whether its weights change.
@@ -56,8 +56,8 @@ class Kernel(NamedTuple):
     def run(self, call: Call) -> tf.Tensor:
         enum = precision.ENUM[self.dtype]
         if self.form:
-            inputs = [tf.nest.flatten(call.inputs)[index] for index in self.form.order]
-            packed = Weight.of(tf.nest.flatten(call.inputs)[self.form.packed])
+            inputs = [call.flat_inputs()[index] for index in self.form.order]
+            packed = Weight.of(call.flat_inputs()[self.form.packed])
             keeps = bool(packed) and not self.form.sums_examples
             attributes = own_matmul.attributes(self.form, str(id(packed) % _MOST_NAMES), DT_FLOAT, keeps)
             attributes["Tin"] = [*map(eager_ops.type_of, inputs)]
@@ -78,14 +78,14 @@ class Kernel(NamedTuple):
 
 def operands(call: Call) -> list[tf.Tensor]:
     """Its inputs, but for the shape of a gradient's result."""
-    return [x for x in tf.nest.flatten(call.inputs) if not x.dtype.is_integer]
+    return [x for x in call.flat_inputs() if not x.dtype.is_integer]
 
 
 def choose(
     call: Call, dtype: str, device: Device, is_automatic: bool, is_exact: bool, is_stock: bool
 ) -> Kernel | None:
     """None where `auto` would gain nothing. With `is_exact`, the result is not to be rounded."""
-    inputs = tf.nest.flatten(call.inputs)
+    inputs = call.flat_inputs()
     shapes = tuple(tuple(x.numpy().tolist() if x.dtype.is_integer else x.shape.as_list()) for x in inputs)
     may_be_own = not (TF1 or is_stock or "GPU" in call.device)
     return _chosen(call.op, call.settings, shapes, dtype, device, is_automatic, is_exact, may_be_own)
@@ -114,7 +114,4 @@ def _chosen(
     if form and bridge.loads(own_matmul.OP):
         return Kernel(dtype, form)
     is_emulated = is_exact or device.emulates(node, dtype, compiled=False)
-    # A stock kernel rounds its result, which may be a head's. Only a GPU has no other.
-    if is_automatic and (is_emulated or (device.kind == "CPU" and op not in opinfo.CONVOLUTIONS)):
-        return None
-    return Kernel(dtype, None, is_emulated, not is_exact)
+    return None if is_automatic and is_emulated else Kernel(dtype, None, is_emulated, not is_exact)

@@ -84,8 +84,10 @@ def _intercept(call: Call) -> Any:
         return call.run()
     if call.op in _PRODUCTS:
         return setting.run(call)
-    result, source = call.run(), tf.nest.flatten(call.inputs)[call.op == "Split"]
+    source = next(iter(call.flat_inputs()[call.op == "Split" :]), None)
     weight = Weight.of_handle(source) if call.op == "ReadVariableOp" else Weight.of(source)
+    # Given a shape of NumPy's numbers, TensorFlow would take another path.
+    result = (call.converted() if weight and call.op != "ReadVariableOp" else call).run()
     for tensor in tf.nest.flatten(result) if weight else ():
         tensor.castwise_weight = weight
     return result
@@ -128,6 +130,8 @@ class _Setting:
         if dtype is None or (is_automatic and not (weight or _thread.backward)):
             return None
         is_exact = options.mode.float32_results or bool(rule and rule.results == FLOAT32)
+        # A stock kernel rounds its result, and any product may be a head. Only a GPU has no other kernel.
+        is_exact |= is_automatic and device.kind == "CPU" and not _thread.backward
         return eager_kernels.choose(
             call, dtype, device, is_automatic, is_exact, "matmuls" in options.skip_stages
         )

@@ -64,18 +64,28 @@ class Call(NamedTuple):
         """The attributes in a form that can be hashed."""
         return tuple(tuple(value) if isinstance(value, list) else value for value in self.attributes)
 
+    def flat_inputs(self) -> list[Any]:
+        """It does not look into a list that stands for one tensor."""
+        pairs = zip(self.inputs, _inputs(self.op))
+        return [item for value, arg in pairs for item in (value if arg.number_attr else [value])]
+
     def run(self, inputs: Sequence[Any] | None = None) -> Any:
         return self.fast_path(*self.head, *(self.inputs if inputs is None else inputs), *self.attributes)
 
     def converted(self) -> Call:
         """With its variables read, and its arrays as tensors of the type that the op would give them."""
-        inputs = self.inputs[0] if self.op == "Einsum" else self.inputs
-        hint = next((x.dtype for x in inputs if tf.is_tensor(x) and x.dtype.is_floating), None)
-        types = (
-            [hint] * len(inputs) if self.op == "Einsum" else [arg.type or hint for arg in _inputs(self.op)]
-        )
-        tensors = [tf.compat.v2.convert_to_tensor(x, dtype_hint=dtype) for x, dtype in zip(inputs, types)]
-        return self._replace(inputs=[tensors] if self.op == "Einsum" else tensors)
+        tensors = (x for x in self.flat_inputs() if tf.is_tensor(x) and x.dtype.is_floating)
+        floats = next((x.dtype for x in tensors), None)
+
+        def convert(value: Any, arg: Any) -> Any:
+            hint = floats if arg.type_attr == "T" else arg.type or None
+            return tf.compat.v2.convert_to_tensor(value, dtype_hint=hint)
+
+        inputs = [
+            [convert(item, arg) for item in value] if arg.number_attr else convert(value, arg)
+            for value, arg in zip(self.inputs, _inputs(self.op))
+        ]
+        return self._replace(inputs=inputs)
 
 
 @functools.lru_cache(maxsize=None)
@@ -122,12 +132,12 @@ def in_backward_pass() -> bool:
 
 def record(call: Call, result: tf.Tensor, backward: Callable[[Any], Any]) -> None:
     """Tells the tapes that `result` came from the call's inputs, whose gradients `backward` gives."""
-    recording.record_operation(call.op, [result], tf.nest.flatten(call.inputs), backward)
+    recording.record_operation(call.op, [result], call.flat_inputs(), backward)
 
 
 def gradients(call: Call, gradient: tf.Tensor) -> list[Any]:
     """Those that TensorFlow defines for the op, which must not need its result."""
-    inputs = tf.nest.flatten(call.inputs)
+    inputs = call.flat_inputs()
     attributes = (*call.attributes, "T", tf.float32.as_datatype_enum)
     arguments = (call.op, attributes, len(inputs), inputs, None, [gradient], None, *[""] * _TAKES_SCOPE)
     return list(backprop._gradient_function(*arguments))

@@ -30,8 +30,8 @@ def error(got, wanted):
     return np.linalg.norm(np.array(got) - np.array(wanted)) / np.linalg.norm(wanted)
 
 
-def product(weights=None, name=None):
-    return tf.matmul(normal(9, 32), tf.Variable(normal(32, 24)) if weights is None else weights, name=name)
+def product(weights=None):
+    return tf.matmul(normal(9, 32), tf.Variable(normal(32, 24)) if weights is None else weights)
 
 
 def is_lowered(compute=product):
@@ -86,8 +86,10 @@ def test_it_nests_is_local_to_its_thread_and_leaves_nothing_behind():
             assert not is_lowered()
         with castwise.keep_dtype_scope():
             assert not is_lowered()
-        with castwise.autocast(policy={"nodes": {"head": "float32"}}):
-            assert is_lowered() and not is_lowered(lambda: product(name="head"))
+        with castwise.autocast(policy={"nodes": {"head/*": "float32"}}):
+            assert is_lowered()
+            with tf.compat.v2.name_scope("head"):
+                assert not is_lowered()
         with pytest.raises(tf.errors.InvalidArgumentError):
             product(tf.Variable(normal(5, 5)))
         assert is_lowered()
@@ -216,10 +218,16 @@ def test_wrappers_of_eager_ops_may_end_in_any_order():
 def test_the_hazard_graphs_stay_near_float32(settings, monkeypatch):
     monkeypatch.syspath_prepend(str(ROOT / "benchmarks"))
     hazard_graphs = importlib.import_module("hazard_graphs")
-    monkeypatch.setattr(hazard_graphs.Parts, "feed", lambda _, value, dtype=tf.float32: tf.cast(value, dtype))
 
     def run(hazard, scope):
         with tf.GradientTape(persistent=True) as tape, scope:
+
+            def feed(_, value, dtype=tf.float32):
+                tensor = tf.cast(value, dtype)
+                tape.watch([tensor] * dtype.is_floating)
+                return tensor
+
+            monkeypatch.setattr(hazard_graphs.Parts, "feed", feed)
 
             def gradients(y, variables):
                 return [tape.gradient(y, x) for x in tf.nest.flatten(variables)]
@@ -228,7 +236,7 @@ def test_the_hazard_graphs_stay_near_float32(settings, monkeypatch):
             return tf.nest.map_structure(np.array, hazard.build(hazard_graphs.Parts()))
 
     errors = {}
-    for name, hazard in hazard_graphs.HAZARDS.items():
+    for name, hazard in hazard_graphs.ALL.items():
         try:
             wanted = run(hazard, contextlib.nullcontext())
         except Exception as e:
