@@ -110,7 +110,7 @@ class Scaler:
         if update.apply_fused and self._accumulation_steps == 1 and not tf.distribute.has_strategy():
             fused = update.apply_fused
             inverse = tf.constant(1.0) if scale is None else 1 / scale
-            # The inverse of 2**127 is flushed to zero, here or in the kernel, which would zero every update in silence.
+            # The kernel flushes the inverse of 2**127 to zero, which would zero every update in silence.
             finite = update.agreed(ops.updates.scaled_finite(grads, inverse) & (inverse >= 2.0**-126))
             verdict = self._verdict(finite)
             applied = self._on_masters(update, lambda: fused(grads, inverse, verdict))

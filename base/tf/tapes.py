@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from castwise.base.tf import Shape, internals, private_api
+from castwise.base.tf import Shape, internals, private_api, tracing
 
 _FORWARD, _BACKWARD = "__forward_", "__backward_"
 
@@ -43,6 +43,9 @@ UNTAPED = Taped()
 def remember(name: str, graph: tf.Graph) -> None:
     if name.startswith(_FORWARD) or graph.name.startswith(_BACKWARD):
         _graphs[name] = graph
+    # A tape may outlive the tf.function, and the backward function is planned from this graph.
+    if name.startswith(_FORWARD):
+        tracing.keep(graph)
 
 
 def of(name: str) -> Taped:

@@ -50,6 +50,7 @@ SMOOTH = {
     "transposed matmul": lambda a, b: tf.matmul(tf.transpose(a), b, transpose_b=True) * 0.5,
     "einsum": lambda a, b: tf.einsum("ij,kj->ik", a, b) * 0.5,
     "convolution": lambda a, b: tf.nn.conv2d(a[None, None], b[None, None] * 0.5, 1, "SAME")[0, 0],
+    "shared weights": lambda a, b: tf.reduce_mean(tf.matmul(tf.stack([a, -b]), b), 0) * 0.5,
     "dense": lambda a, b: tf.tanh(tf.nn.bias_add(tf.matmul(a, b), b[0])),
     "dense with constants": lambda a, b: tf.tanh(tf.nn.bias_add(tf.matmul(a, KERNEL), KERNEL[0])),
     "batch norm": batch_normed,
@@ -177,7 +178,13 @@ def test_random_graphs(reached):
     )
     @given(cases())
     # Hypothesis draws other cases in each of its releases, so these go through all the stages.
-    @example(fixed_case(["dense with constants", "offset norm", "convolution"] * 2, "cpu-bf16", xla=False))
+    @example(
+        fixed_case(
+            ["dense with constants", "offset norm", "convolution", "shared weights"] * 2,
+            "cpu-bf16",
+            xla=False,
+        )
+    )
     @example(fixed_case(["attention", "add"] * 2, "cpu", xla=False))
     @example(fixed_case(["noise", "batch norm"], "gpu-8.0", xla=True))
     def fuzz(case):

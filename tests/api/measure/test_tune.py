@@ -121,8 +121,8 @@ def test_what_is_timed_is_fused_as_keras_s_own_step_is(monkeypatch, trains):
         return 1 if "fusion" in runner.stages else 2
 
     def fused(nodes):
-        op = "CastwiseFusedUpdate" if trains else "CastwiseMatMul"
-        return sorted(list(node.attr["steps"].list.s) for node in nodes if node.op == op)
+        op = "CastwiseFusedUpdate" if trains else "Castwise"
+        return sorted(list(node.attr["steps"].list.s) for node in nodes if node.op.startswith(op))
 
     monkeypatch.setattr(timing.Runner, "seconds", seconds)
     model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(256, "tanh")])
