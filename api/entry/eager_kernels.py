@@ -70,7 +70,7 @@ class Kernel(NamedTuple):
             narrow = owner.cast(x, enum) if owner else eager_ops.cast(x, enum)
             return eager_ops.cast(narrow, DT_FLOAT) if self.is_emulated else narrow
 
-        result = call.run(tf.nest.map_structure(narrowed, call.inputs))
+        result = call.mapped(narrowed).run()
         if self.is_emulated and self.rounds_result:
             result = eager_ops.cast(result, enum)
         return result if result.dtype == tf.float32 else eager_ops.cast(result, DT_FLOAT)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import math
@@ -13,12 +12,12 @@ from typing import Any, Iterator
 import numpy as np
 import tensorflow as tf
 
-from castwise.base import notices
 from castwise.base.amounts import percent
 from castwise.base.tf import eager_calls
 from castwise.base.tf.eager_calls import Call
-from castwise.entry import eager_kernels, keep_dtype, precedence
+from castwise.entry import eager_kernels, eager_shadows, keep_dtype, precedence
 from castwise.entry.eager_kernels import Kernel, Weight
+from castwise.entry.eager_shadows import Site
 from castwise.graph_rewrite import policy
 from castwise.graph_rewrite.devices.device import Machine
 from castwise.graph_rewrite.graph import opinfo, precision
@@ -36,15 +35,6 @@ _SAMPLED_ROWS, _MOST_SITES = 256, 4096
 _LARGEST = 2.0**15
 
 
-@dataclasses.dataclass
-class _Site:
-    """The runs of one product: of the same weights, or else from the same line of code."""
-
-    calls: int = 0
-    due: int = 1
-    is_kept: bool = False
-
-
 class _Thread(threading.local):
     setting: _Setting | None = None
     # Within the gradient of a lowered op, the type that it was lowered to.
@@ -53,7 +43,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_sites: dict[tuple, _Site] = {}
+_sites: dict[tuple, Site] = {}
 
 
 def is_open() -> bool:
@@ -72,53 +62,76 @@ def _within(setting: _Setting, backward: str) -> Iterator[None]:
     outer = _thread.setting, _thread.backward
     _thread.setting, _thread.backward = setting, backward
     try:
-        with eager_calls.intercepted(_WATCHED, _intercept):
+        with eager_calls.intercepted(_wants, _intercept):
             yield
     finally:
         _thread.setting, _thread.backward = outer
 
 
+def _wants(op: str) -> bool:
+    return (
+        _thread.setting is not None
+        and not _thread.is_busy
+        and (op in _WATCHED or _thread.setting.has_checked)
+    )
+
+
 def _intercept(call: Call) -> Any:
-    setting = _thread.setting
-    if setting is None or _thread.is_busy:
-        return call.run()
-    if call.op in _PRODUCTS:
-        return setting.run(call)
-    source = next(iter(call.flat_inputs()[call.op == "Split" :]), None)
-    weight = Weight.of_handle(source) if call.op == "ReadVariableOp" else Weight.of(source)
-    # Given a shape of NumPy's numbers, TensorFlow would take another path.
-    result = (call.converted() if weight and call.op != "ReadVariableOp" else call).run()
+    assert _thread.setting
+    with _busy():
+        if call.op in _PRODUCTS:
+            return _thread.setting.run(call)
+        source = next(iter(call.flat_inputs()[call.op == "Split" :]), None)
+        weight = Weight.of(source) if call.op in _REARRANGING else None
+        if weight or eager_shadows.has_any(call):
+            # Given NumPy's numbers, TensorFlow would take another path.
+            call = _converted(call)
+        result = _as_written(call)
+    weight = Weight.of_handle(source) if call.op == "ReadVariableOp" else weight
     for tensor in tf.nest.flatten(result) if weight else ():
         tensor.castwise_weight = weight
     return result
 
 
+def _converted(call: Call) -> Call:
+    converted = call.converted()
+    for given, tensor in zip(call.flat_inputs(), converted.flat_inputs()):
+        if given is not tensor:
+            tensor.castwise_weight = Weight.of(given)
+    return converted
+
+
+def _as_written(call: Call) -> Any:
+    is_followed = eager_shadows.has_any(call) and not eager_calls.in_backward_pass()
+    return eager_shadows.run(call) if is_followed else call.run()
+
+
 class _Setting:
     def __init__(self, options: Options) -> None:
         self._options, self._rules, self._machine = options, Matcher(options.policy), Machine(options.target)
+        # Whether any tensor may have a shadow.
+        self.has_checked = False
 
     def run(self, call: Call) -> Any:
         # A lowered op's own gradient runs within `_backward`, so any other is that of a float32 op.
         if not _thread.backward and (keep_dtype.is_open() or eager_calls.in_backward_pass()):
-            return call.run()
-        call = call.converted()
+            return _as_written(call)
+        call = _converted(call)
         if {x.dtype for x in eager_kernels.operands(call)} != {tf.float32}:
-            return call.run()
+            return _as_written(call)
         weight = next(filter(None, map(Weight.of, eager_kernels.operands(call)[::-1])), None)
         rule = self._rules.for_node(call.path) or self._rules.for_op(call.op)
         kernel = self._kernel(call, weight, rule)
-        if kernel is None:
-            return call.run()
-        is_checked = self._options.verifies and not (rule or _thread.backward)
-        site = _site_of(call, weight, kernel) if is_checked else None
-        if site and site.is_kept:
-            return call.run()
-        with _busy():
+        is_checked = kernel and self._options.verifies and not (rule or _thread.backward)
+        site = _site_of(call, weight, kernel) if kernel and is_checked else None
+        if kernel is None or (site and site.is_kept):
+            return _as_written(call)
+        with eager_calls.unrecorded():
             result = kernel.run(call)
             passes = self._passes(call, kernel, site, result)
         if not passes:
-            return call.run()
-        eager_calls.record(call, result, functools.partial(self._backward, call, kernel.dtype))
+            return _as_written(call)
+        eager_calls.record(call, result, functools.partial(self._backward, call, kernel.dtype, site))
         return result
 
     def _kernel(self, call: Call, weight: Weight | None, rule: policy.Rule | None) -> Kernel | None:
@@ -136,7 +149,7 @@ class _Setting:
             call, dtype, device, is_automatic, is_exact, "matmuls" in options.skip_stages
         )
 
-    def _passes(self, call: Call, kernel: Kernel, site: _Site | None, result: tf.Tensor) -> bool:
+    def _passes(self, call: Call, kernel: Kernel, site: Site | None, result: tf.Tensor) -> bool:
         options, fault = self._options, ""
         is_tested = options.check_finite or (options.verifies and kernel.dtype == FLOAT16)
         if is_tested and not _thread.backward and not _is_finite(result) and _is_finite(call.run()):
@@ -148,17 +161,26 @@ class _Setting:
         if site is None:
             return True
         site.calls += 1
-        if site.calls >= site.due and not fault:
-            fault, is_conclusive = _fault(call.run(), result, kernel.dtype)
-            is_patient = not is_conclusive and site.calls < verifier.PATIENCE
-            site.due = site.calls + 1 if is_patient else verifier.next_check(site.calls)
+        if (site.calls >= site.due or eager_shadows.has_any(call)) and not fault:
+            exact = call.run()
+            fault, is_conclusive = _fault(exact, result, kernel.dtype)
+            # A line of code may be a loop's body, or serve other data in each call.
+            has_weight = any(map(Weight.of, eager_kernels.operands(call)))
+            is_patient = not (is_conclusive and has_weight) and site.calls < verifier.PATIENCE
+            if site.calls >= site.due:
+                site.due = site.calls + 1 if is_patient else verifier.next_check(site.calls)
+            if not fault:
+                self.has_checked = True
+                exact = eager_shadows.exact_result(call) if eager_shadows.has_any(call) else exact
+                eager_shadows.begin(result, exact, site)
         if fault:
-            site.is_kept = True
-            notices.info_once(f"{call.path} stays in float32 under autocast: on your data, {fault}")
+            site.keep(fault)
         return not fault
 
-    def _backward(self, call: Call, dtype: str, gradient: Any) -> list[Any]:
+    def _backward(self, call: Call, dtype: str, site: Site | None, gradient: Any) -> list[Any]:
         gradient = tf.convert_to_tensor(gradient)
+        if site and site.is_kept:
+            return eager_calls.gradients(call, gradient)
         scale = _scale(gradient, eager_kernels.operands(call)) if dtype == FLOAT16 else None
         with _within(self, dtype):
             found = eager_calls.gradients(call, gradient if scale is None else gradient * scale)
@@ -169,20 +191,19 @@ class _Setting:
 def _busy() -> Iterator[None]:
     _thread.is_busy = True
     try:
-        with eager_calls.unrecorded():
-            yield
+        yield
     finally:
         _thread.is_busy = False
 
 
-def _site_of(call: Call, weight: Weight | None, kernel: Kernel) -> _Site:
+def _site_of(call: Call, weight: Weight | None, kernel: Kernel) -> Site:
     key: tuple = (
         call.op,
         kernel.dtype,
         *(tuple(x.shape[-1:].as_list()) for x in eager_kernels.operands(call)),
     )
     if weight:
-        return weight.sites.setdefault(key, _Site())
+        return weight.sites.setdefault(key, Site(call.path))
     frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
         ("castwise.", "tensorflow.", "contextlib")
@@ -190,7 +211,9 @@ def _site_of(call: Call, weight: Weight | None, kernel: Kernel) -> _Site:
         frame = frame.f_back
     if len(_sites) > _MOST_SITES:
         _sites.clear()
-    return _sites.setdefault((*key, frame.f_code, frame.f_lasti), _Site())
+    return _sites.setdefault(
+        (*key, *((f.f_code, f.f_lasti) for f in (frame, frame.f_back or frame))), Site(call.path)
+    )
 
 
 def _is_finite(tensor: tf.Tensor) -> bool:

@@ -14,7 +14,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.eager import backprop, context, tape
 
-from castwise.base.tf import TF1, eager_context, internals, patches
+from castwise.base.tf import TF1, eager_context, eager_ops, internals, patches
 
 try:
     from tensorflow.python.eager import record as recording
@@ -67,10 +67,10 @@ class Call(NamedTuple):
     def flat_inputs(self) -> list[Any]:
         """It does not look into a list that stands for one tensor."""
         pairs = zip(self.inputs, _inputs(self.op))
-        return [item for value, arg in pairs for item in (value if arg.number_attr else [value])]
+        return [item for value, arg in pairs for item in (value if _is_list(arg) else [value])]
 
-    def run(self, inputs: Sequence[Any] | None = None) -> Any:
-        return self.fast_path(*self.head, *(self.inputs if inputs is None else inputs), *self.attributes)
+    def run(self) -> Any:
+        return self.fast_path(*self.head, *self.inputs, *self.attributes)
 
     def converted(self) -> Call:
         """With its variables read, and its arrays as tensors of the type that the op would give them."""
@@ -81,11 +81,21 @@ class Call(NamedTuple):
             hint = floats if arg.type_attr == "T" else arg.type or None
             return tf.compat.v2.convert_to_tensor(value, dtype_hint=hint)
 
+        return self._with(convert)
+
+    def mapped(self, change: Callable[[Any], Any]) -> Call:
+        return self._with(lambda value, _: change(value))
+
+    def _with(self, change: Callable[[Any, Any], Any]) -> Call:
         inputs = [
-            [convert(item, arg) for item in value] if arg.number_attr else convert(value, arg)
+            [change(item, arg) for item in value] if _is_list(arg) else change(value, arg)
             for value, arg in zip(self.inputs, _inputs(self.op))
         ]
         return self._replace(inputs=inputs)
+
+
+def _is_list(argument: Any) -> bool:
+    return bool(argument.number_attr or argument.type_list_attr)
 
 
 @functools.lru_cache(maxsize=None)
@@ -94,10 +104,10 @@ def _inputs(op: str) -> list[Any]:
 
 
 @contextlib.contextmanager
-def intercepted(ops: frozenset[str], handler: Callable[[Call], Any]) -> Iterator[None]:
-    """Meanwhile `handler` runs these ops, in any thread."""
+def intercepted(wants: Callable[[str], bool], handler: Callable[[Call], Any]) -> Iterator[None]:
+    """Meanwhile `handler` runs the ops of any thread whose type it `wants`."""
     patches.install(patches.TAPE_BACKWARD_PASS, _counted)
-    stop = eager_context.wrap_fast_path(_interceptor(ops, handler))
+    stop = eager_context.wrap_fast_path(_interceptor(wants, handler))
     try:
         yield
     finally:
@@ -105,9 +115,9 @@ def intercepted(ops: frozenset[str], handler: Callable[[Call], Any]) -> Iterator
 
 
 @functools.lru_cache(maxsize=None)
-def _interceptor(ops: frozenset[str], handler: Callable[[Call], Any]) -> Callable[..., Any]:
+def _interceptor(wants: Callable[[str], bool], handler: Callable[[Call], Any]) -> Callable[..., Any]:
     def intercept(fast_path: Callable[..., Any], *arguments: Any) -> Any:
-        if arguments[_OP] not in ops:
+        if not wants(arguments[_OP]):
             return fast_path(*arguments)
         end = _INPUTS + len(_inputs(arguments[_OP]))
         return handler(Call(fast_path, arguments[:_INPUTS], arguments[_INPUTS:end], arguments[end:]))
@@ -133,6 +143,14 @@ def in_backward_pass() -> bool:
 def record(call: Call, result: tf.Tensor, backward: Callable[[Any], Any]) -> None:
     """Tells the tapes that `result` came from the call's inputs, whose gradients `backward` gives."""
     recording.record_operation(call.op, [result], call.flat_inputs(), backward)
+
+
+def standing_for(value: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    """A tensor with the elements of `other`, whose gradient goes to `value`."""
+    with unrecorded():
+        result = eager_ops.call("Identity", other, T=eager_ops.type_of(other))
+    recording.record_operation("Identity", [result], [value], lambda gradient: [gradient])
+    return result
 
 
 def gradients(call: Call, gradient: tf.Tensor) -> list[Any]:

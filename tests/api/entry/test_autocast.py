@@ -137,6 +137,13 @@ def test_data_that_loses_too_much_keeps_its_product_in_float32(settings, caplog)
     assert max(error(got, x @ w) for got in results) == 0 and caplog.text.count("stays in float32") == 1
 
 
+def test_a_product_whose_error_is_magnified_gives_and_keeps_float32s_result():
+    x, w = normal(64, 32) * 100, tf.Variable(normal(32, 24))
+    with castwise.autocast(BF16):
+        results = [tf.sin(x @ w + 1) for _ in range(3)]
+    assert max(error(got, tf.sin(x @ w + 1)) for got in results) == 0
+
+
 def test_an_overflow_between_two_checks_is_cured_or_under_a_rule_raises():
     w = tf.Variable(normal(32, 24))
     with castwise.autocast(HALF):
@@ -235,13 +242,13 @@ def test_the_hazard_graphs_stay_near_float32(settings, monkeypatch):
             monkeypatch.setattr(hazard_graphs.tf, "gradients", gradients)
             return tf.nest.map_structure(np.array, hazard.build(hazard_graphs.Parts()))
 
-    errors = {}
-    for name, hazard in hazard_graphs.ALL.items():
-        try:
-            wanted = run(hazard, contextlib.nullcontext())
-        except Exception as e:
-            print("SKIP", name, repr(e)[:80])
-            continue
-        errors[name] = hazard_graphs.error(run(hazard, castwise.autocast(**settings)), wanted)
-    assert len(errors) > 0
-    assert {name: error for name, error in errors.items() if not error < 0.03} == {}, len(errors)
+    # These are written for a graph, or hide a step in a function, which only `auto` leaves alone.
+    unseen = ("pixels", "one-hot", *["a function"] * (settings is not AUTO))
+    errors = {
+        name: hazard_graphs.error(
+            run(hazard, castwise.autocast(**settings)), run(hazard, contextlib.nullcontext())
+        )
+        for name, hazard in hazard_graphs.ALL.items()
+        if name not in hazard_graphs.PROGRAMS or not any(words in name for words in unseen)
+    }
+    assert {name: error for name, error in errors.items() if not error < 0.03} == {}
