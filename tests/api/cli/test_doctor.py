@@ -9,6 +9,7 @@ from castwise.base.tf import gpus
 from castwise.cli import doctor
 from castwise.entry import trace_time
 from castwise.graph_rewrite import bridge
+from castwise.graph_rewrite.devices import device
 from support import needs_cpu_clusters, needs_tf2
 
 
@@ -17,7 +18,8 @@ def test_doctor_proves_the_rewrite(capsys):
     assert cli.main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert f"TensorFlow {tf.__version__}" in output and "auto picks" in output
-    assert output.count("1.000244 x 1 gave 1.000000") == 3
+    assert output.count("1.000244 x 1 gave 1.000000") == 3 + ("with weights packed once" in output)
+    assert ("ok   bfloat16 matmuls: on" in output) == bool(device.local_cpu().fast)
     assert re.search(r"in Keras [23]\.\d+\S*, a weight went from 1 to 0\.5,", output)
 
 
