@@ -14,7 +14,9 @@ from castwise.graph_rewrite.options.table import OPTIONS
 
 PAGE = Path(__file__).with_suffix(".md")
 SECTIONS = {
-    "Turning it on": "enable disable initialize function autocast session_config rewrite apply_plan keep_dtype_scope",
+    "Turning it on": (
+        "enable disable initialize function autocast session_config rewrite apply_plan keep_dtype_scope"
+    ),
     "Plans, rules and checks": "plans Plan Policy tune compare",
     "Loss scaling": (
         "LossScaleOptimizer ExponentialUpdateLossScaleManager FixedLossScaleManager LossScaleLogger"

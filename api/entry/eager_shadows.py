@@ -8,6 +8,7 @@ program gets the exact result, and the products before it stay in float32 from t
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -19,6 +20,8 @@ from castwise.graph_rewrite.graph import opinfo
 
 # An op is at fault if its error is above the first, and so many times that of the products before it.
 _TOLERANCE, _MAGNIFICATION = 0.02, 8
+# Their error is small beside their terms, however near to 0 they come out, as a layer norm's mean does.
+_SUMS = ("Sum", "Mean")
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,6 +43,8 @@ class Shadow(NamedTuple):
     # The largest error among the nearest lowered products before it, and their sites.
     error: float
     sites: frozenset[Site]
+    # How much of a sum's error the value still has. That is no later op's fault.
+    slack: float = 0.0
 
 
 def _of(value: Any) -> Shadow | None:
@@ -81,9 +86,11 @@ def run(call: Call) -> Any:
         result = call.run()
         both = zip(tf.nest.flatten(result), tf.nest.flatten(exact_result(call)))
         pairs, error = [pair for pair in both if _is_shadowed(*pair)], max(shadow.error for shadow in shadows)
-        if all(_error(*pair) <= max(_TOLERANCE, _MAGNIFICATION * error) for pair in pairs):
-            for got, exact in pairs:
-                got.castwise_shadow = Shadow(exact, error, sites)
+        slack = math.inf if call.op in _SUMS else max(shadow.slack for shadow in shadows)
+        found = [_error(*pair) for pair in pairs]
+        if all(own <= max(_TOLERANCE, _MAGNIFICATION * max(error, slack)) for own in found):
+            for (got, exact), own in zip(pairs, found):
+                got.castwise_shadow = Shadow(exact, error, sites, min(own, slack))
             return result
     for site in sites:
         site.keep(f"a {call.op} after it magnifies its error")

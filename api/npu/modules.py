@@ -214,7 +214,7 @@ def _rarely_used(known: dict[str, dict[str, Any]]) -> Iterator[tuple[str, dict[s
         device, "open global_options global_npu_ctx set_npu_loop_size npu_run_context NpuDeviceHandle"
     )
     size = {"get_ranksize": cluster.size}
-    yield from {
+    names: dict[str, dict[str, Any]] = {
         NPU_INIT: {"npu_plugin": _Link(f"{_NPU}.npu_plugin"), "npu_embedding": _Link("npu_bridge.embedding")},
         "npu_bridge": {
             "npu_estimator": _Link(f"{_NPU}.npu_estimator"),
@@ -253,7 +253,8 @@ def _rarely_used(known: dict[str, dict[str, Any]]) -> Iterator[tuple[str, dict[s
         "npu_device.ops.train_ops": _take(operations, "gelu"),
         "npu_device.train.convert_dropout": {"npu_dropout_v2": tf.compat.v2.nn.dropout},
         "npu_device.utils.scope": {"keep_dtype_scope": keep_dtype_scope},
-    }.items()
+    }
+    yield from names.items()
     for advice, table in other_names.LACKING.items():
         yield from ((path, _lack(names, advice)) for path, names in table.items())
 

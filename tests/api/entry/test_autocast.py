@@ -144,6 +144,18 @@ def test_a_product_whose_error_is_magnified_gives_and_keeps_float32s_result():
     assert max(error(got, tf.sin(x @ w + 1)) for got in results) == 0
 
 
+def test_a_layer_norms_mean_near_zero_is_no_magnification():
+    x, w = normal(64, 32), tf.Variable(normal(32, 24) - tf.reduce_mean(normal(32, 24), -1, keepdims=True))
+
+    def normalised():
+        y = x @ w
+        return tf.nn.batch_normalization(y, *tf.nn.moments(y, [-1], keepdims=True), None, None, 1e-3)
+
+    with castwise.autocast(BF16):
+        results = [normalised() for _ in range(3)]
+    assert all(1e-4 < error(got, normalised()) < 0.01 for got in results)
+
+
 def test_an_overflow_between_two_checks_is_cured_or_under_a_rule_raises():
     w = tf.Variable(normal(32, 24))
     with castwise.autocast(HALF):
