@@ -106,10 +106,10 @@ def _warn_if_eager(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> N
 
 
 def _is_first_call_of_model() -> bool:
-    """Programs call a model once to create its weights."""
+    """Programs call a model once to create its weights. They need no tape for that."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__call__")
     calls = [frame for frame in frames if hasattr(type(frame.f_locals.get("self")), "trainable_variables")]
-    if not calls:
+    if not calls or eager_calls.is_recorded():
         return False
     # The mark lasts as long as the outermost call.
     state, model = calls[-1].f_locals, calls[-1].f_locals["self"]

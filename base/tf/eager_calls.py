@@ -27,7 +27,7 @@ _TAKES_SCOPE = "forward_pass_name_scope" in inspect.signature(backprop._gradient
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-unrecorded = recording.stop_recording
+unrecorded, is_recorded = recording.stop_recording, recording.could_possibly_record
 
 
 class _Thread(threading.local):

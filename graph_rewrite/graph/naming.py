@@ -19,6 +19,12 @@ def as_written(name: str) -> str:
     return _INLINING.sub("", name).replace(_FOLDED, "")
 
 
+def spellings(name: str) -> tuple[str, ...]:
+    """As written, and as a function's definition renames an op after which it has named a result."""
+    written = as_written(name)
+    return (written,) if "/" in written else (written, f"{written}_0")
+
+
 def gradient_scope(name: str) -> str:
     """The name up to its innermost gradient scope; empty if it has none.
 

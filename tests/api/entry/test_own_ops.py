@@ -247,7 +247,8 @@ def test_an_export_is_differentiable_and_no_later_pass_lowers_its_decompositions
     assert_close(gradient(loaded.lowered, block.x), gradient(block.plain, block.x), 0.05)
     y = loaded.lowered(block.x)
     castwise.enable("allow_mix_precision")
-    assert_close(loaded.lowered(block.x), y, 0.01)
+    # Fused again, its bfloat16 ops round at other points.
+    assert_close(loaded.lowered(block.x), y, 0.03)
     assert not any(op.dtype == "float16" for op in castwise.plans()[-1].decisions)
 
 

@@ -311,9 +311,10 @@ def test_it_takes_the_loss_scales_that_the_converter_hands_on(make):
         assert sess.run([weight, optimizer.loss_scale]) == [0.5, 2**14]
 
 
-def test_a_misspelt_keyword_of_a_collective_is_reported(caplog):
-    assert npu.npu_allreduce(2.0, fusion=2, fusion_id=1, group="hccl_world_group") == 2 and not caplog.text
-    assert npu.npu_allreduce(2.0, reducton="sum") == 2 and "'reducton'" in caplog.text
+def test_a_misspelt_keyword_of_a_collective_is_refused():
+    assert npu.npu_allreduce(2.0, fusion=2, fusion_id=1, group="hccl_world_group") == 2
+    with pytest.raises(TypeError, match="no argument 'reducton'; did you mean 'reduction'"):
+        npu.npu_allreduce(2.0, reducton="sum")
 
 
 def test_what_else_the_converter_for_1_x_writes():

@@ -135,7 +135,9 @@ class Planner:
     def _by_findings(self, node: Node) -> Choice | None:
         """Why an op that the graph gives no reason to keep in float32 stays there."""
         facts, findings = self._facts, self._options.findings
-        kept = facts.kept.get(naming.as_written(node.name)) if facts.kept else None
+        kept = (
+            next(filter(None, map(facts.kept.get, naming.spellings(node.name))), None) if facts.kept else None
+        )
         if kept and (self._options.mode.automatic or not kept.is_slow):
             choice = Choice(kept.reason, kept.detail)
         elif findings and findings.slower and self._options.mode.automatic:
