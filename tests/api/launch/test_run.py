@@ -206,7 +206,7 @@ def test_a_keras_script_written_for_1x_runs_on_every_version(write):
         results = [float(model.get_weights()[0][0, 0]), float(sess.run("loss_scale:0"))]
         close_session(sess)
 
-        lines = ["from npu_bridge.estimator.npu_ops import outfeed_enqueue_op", "import npu_bridge.tbe.ops"]
+        lines = ["from npu_bridge.estimator.npu_ops import no_such_op", "import npu_bridge.tbe.ops"]
         if not tf.__version__.startswith("1."):
             lines += ["tf.contrib.slim", "import tensorflow.contrib.slim", "from tensorflow import contrib"]
         for line in lines:
@@ -221,7 +221,7 @@ def test_a_keras_script_written_for_1x_runs_on_every_version(write):
     assert weight == pytest.approx(2, abs=0.01)
     # The first gradient is 4, so float16 holds it from a scale of 2**13 down.
     assert scale == 2**13
-    assert "does not supply npu_bridge.estimator.npu_ops.outfeed_enqueue_op" in name_error
+    assert "does not supply npu_bridge.estimator.npu_ops.no_such_op" in name_error
     assert "does not supply npu_bridge.tbe" in module_error
     assert ["with TensorFlow 1.15" in error for error in contrib_errors] == [True] * (0 if TF1 else 3)
 
