@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 import castwise
 import castwise.cli
@@ -239,11 +240,11 @@ def test_a_saved_model_gets_it_under_enable(tmp_path, is_converted):
     flags = ["--precision-mode", BF16["precision_mode"], "--target", "cpu-bf16"]
     assert castwise.cli.main(["convert", str(tmp_path / "plain"), str(tmp_path / "mixed"), *flags]) == 0
     castwise.enable(**BF16)
-    loaded, results = tf.saved_model.load(str(tmp_path / ("mixed" if is_converted else "plain"))), []
-    nodes = graphs.ran_in(
-        lambda: results.extend(loaded.signatures["serving_default"](normal(8, 64)).values())
-    )
-    [ours] = (node for node in nodes if "MatMul" in node.op)
+    loaded = tf.saved_model.load(str(tmp_path / ("mixed" if is_converted else "plain")))
+    with context.collect_graphs(optimized=True) as collected:
+        results = list(loaded.signatures["serving_default"](normal(8, 64)).values())
+    # Any that TensorFlow has left over from an earlier collection come first.
+    *_, [ours] = filter(None, ([node for node in graph.node if "MatMul" in node.op] for graph in collected))
     assert ours.attr["keeps_weights"].b and b"Tanh" in ours.attr["steps"].list.s
     np.testing.assert_allclose(results[0], np.tanh(normal(8, 64) @ module.w + module.bias), atol=0.01)
 
