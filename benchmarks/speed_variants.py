@@ -60,7 +60,7 @@ AWKWARD, AWKWARD_MODELS = "Awkward models", ("pinn", "speech", "towers")
 # A settled step's time over that with verify=False, and the least speed over float32.
 CHECK_COST, LEAST_SPEED = 1.01, 0.97
 # Training speed over each model's best peer: as a geometric mean for each family, and for the worst model.
-TARGETS = {KERAS: {"auto": 1.15, "fused-adam": 1.3}, HUGGING_FACE: {"auto": 1.2}, GPU: {"auto-xla": 1.0}}
+TARGETS = {KERAS: {"auto": 1.3, "fused-adam": 1.3}, HUGGING_FACE: {"auto": 1.2}, GPU: {"auto-xla": 1.0}}
 WORST_MODEL_TARGET = 0.97
 # On a GPU, the training speed of `auto` over float32, in a program that does not ask for XLA.
 UNEDITED_GPU_TARGET = 3.0

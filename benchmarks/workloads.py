@@ -56,6 +56,17 @@ def resnet() -> Workload:
     return workload(source, layers.GlobalAveragePooling2D()(trunk), batch_size=32)
 
 
+def convnet() -> Workload:
+    """Three pairs of plain convolutions, of 48, 96 and 192 channels, on 32x32 images; batch 32."""
+    source = keras.Input((32, 32, 3))
+    image = source
+    for channels in (48, 96, 192):
+        for _ in range(2):
+            image = layers.Conv2D(channels, 3, padding="same", activation="relu")(image)
+        image = layers.MaxPooling2D()(image)
+    return workload(source, layers.Flatten()(image), batch_size=32)
+
+
 def transformer(length: int = 128, batch_size: int = 16) -> Workload:
     """Two encoder blocks of width 256 with four heads and GELU, on 128 tokens; batch 16."""
     source = keras.Input((length,), dtype="int32")
@@ -170,5 +181,7 @@ def tiny() -> Workload:
     return dense_stack(16, 32, depth=2, batch_size=32)
 
 
-LARGE = (mlp, resnet, transformer, rotary, lstm, autoencoder, recommender, vgg16, resnet50, mobilenet)
-BY_NAME: dict[str, Callable[[], Workload]] = {build.__name__: build for build in (*LARGE, tiny, long)}
+_SMALL = (mlp, convnet, resnet, transformer, rotary, lstm, autoencoder, recommender)
+BY_NAME: dict[str, Callable[[], Workload]] = {
+    build.__name__: build for build in (*_SMALL, vgg16, resnet50, mobilenet, tiny, long)
+}
