@@ -116,8 +116,8 @@ bool ConvolutionAgrees(Isa isa) {
             {Pick({1, 2}), Pick({1, 2})},
             {Pick({0, 2}), Pick({0, 1}), Pick({0, 4}), Pick({0, 1})},
             Pick({0, 1}) == 1};
-  const Shape image = {Pick({0, 1, 2}), Pick({5, 7}), Pick({5, 8}), Pick({1, 3, 19})};
-  const Shape filter = {Pick({1, 2, 3}), Pick({1, 3}), image[3], Pick({1, 18})};
+  const Shape image = {Pick({0, 1, 2}), Pick({5, 7}), Pick({5, 8}), Pick({1, 3, 19, 16, 34, 130})};
+  const Shape filter = {Pick({1, 2, 3}), Pick({1, 3}), image[3], Pick({1, 5, 18})};
   const Numbers x(image), w(filter);
   gemm::Factors forward{};
   form.Read(x.operand, w.operand, {}, &forward);

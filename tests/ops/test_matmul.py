@@ -83,7 +83,7 @@ def test_convolutions_and_their_gradients(cases):
     for _ in range(14):
         window, strides = [pick(1, 2, 3, 5), pick(1, 3, 4)], [pick(1, 1, 2, 3), pick(1, 1, 2)]
         dilations = [pick(1, 2), pick(1, 2)] if strides == [1, 1] else [1, 1]
-        image, channels = (pick(0, 1, 3, 3), pick(9, 14), pick(8, 13)), pick(1, 3, 20, 75)
+        image, channels = (pick(0, 1, 3, 3), pick(9, 14), pick(8, 13)), pick(1, 3, 20, 75, 150)
         paddings = [[], [0] * 4, [pick(0, 1, 3) for _ in range(4)]][pick(0, 1, 2)]
         x, exact_x = cases.operand(*image, channels)
         w, exact_w = cases.operand(*window, channels, pick(1, 17, 70))

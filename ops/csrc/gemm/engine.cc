@@ -19,9 +19,13 @@ CASTWISE_INLINE void Multiply(const Tile& tile) {
   for (int64_t row = 0; row < tile.rows; ++row) {
     float sums[kPanel] = {}, *stored = tile.sums + row * tile.sums_stride;
     if (tile.adds) std::copy_n(stored, tile.columns, sums);
-    for (int64_t term = 0; term < tile.terms; ++term) {
-      const uint32_t word = tile.left[row * tile.left_stride + term], *others = tile.panel + term * kPanel;
-      for (int i = 0; i < kPanel; ++i) sums[i] += Low(word) * Low(others[i]) + High(word) * High(others[i]);
+    const uint32_t* others = tile.panel;
+    for (int64_t part = 0; part < tile.parts; ++part) {
+      const uint32_t* words = tile.Left(row, part);
+      for (int64_t term = 0; term < tile.terms; ++term, others += kPanel) {
+        const uint32_t word = words[term];
+        for (int i = 0; i < kPanel; ++i) sums[i] += Low(word) * Low(others[i]) + High(word) * High(others[i]);
+      }
     }
     std::copy_n(sums, tile.columns, stored);
   }
@@ -55,25 +59,30 @@ template <int kHeight, int kVectors>
 CASTWISE_PAIRS void MultiplyRows(const Tile& tile, int64_t first, const char* ahead, int64_t step) {
   const __mmask16 last = 0xffff >> (kVectors * 16 - tile.columns);
   float* const corner = tile.sums + first * tile.sums_stride;
-  const int64_t stride = tile.left_stride, sums_stride = tile.sums_stride;
+  const int64_t terms = tile.terms, sums_stride = tile.sums_stride;
   __m512 sums[kHeight][kVectors];
 #pragma GCC unroll 8
   for (int i = 0; i < kHeight; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) sums[i][j] = _mm512_setzero_ps();
   }
-  const uint32_t *words = tile.left + first * stride, *panel = tile.panel;
-  for (const uint32_t* end = words + tile.terms; words < end; ++words, panel += kPanel, ahead += step) {
-    __m512i others[kVectors];
-    __builtin_prefetch(ahead, /*write=*/0, /*locality=*/2);
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) others[j] = _mm512_loadu_si512(panel + 16 * j);
+  const uint32_t* panel = tile.panel;
+  for (int64_t part = 0; part < tile.parts; ++part) {
+    const uint32_t* words[kHeight];
 #pragma GCC unroll 8
-    for (int i = 0; i < kHeight; ++i) {
-      const __m512i word = _mm512_set1_epi32(words[i * stride]);
+    for (int i = 0; i < kHeight; ++i) words[i] = tile.Left(first + i, part);
+    for (int64_t term = 0; term < terms; ++term, panel += kPanel, ahead += step) {
+      __m512i others[kVectors];
+      __builtin_prefetch(ahead, /*write=*/0, /*locality=*/2);
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j)
-        sums[i][j] = _mm512_dpbf16_ps(sums[i][j], (__m512bh)word, (__m512bh)others[j]);
+      for (int j = 0; j < kVectors; ++j) others[j] = _mm512_loadu_si512(panel + 16 * j);
+#pragma GCC unroll 8
+      for (int i = 0; i < kHeight; ++i) {
+        const __m512i word = _mm512_set1_epi32(words[i][term]);
+#pragma GCC unroll 4
+        for (int j = 0; j < kVectors; ++j)
+          sums[i][j] = _mm512_dpbf16_ps(sums[i][j], (__m512bh)word, (__m512bh)others[j]);
+      }
     }
   }
   const bool adds = tile.adds;
@@ -98,7 +107,7 @@ CASTWISE_PAIRS void MultiplyColumns(const Tile& tile) {
   const int64_t passes = (tile.rows + kRows - 1) / kRows;
   const int64_t step = std::min<int64_t>(64, (kPanel * sizeof(uint32_t) + passes - 1) / passes);
   const char* ahead = reinterpret_cast<const char*>(tile.next);
-  for (int64_t pass = 0, row = 0; pass < passes; ++pass, ahead += step * tile.terms) {
+  for (int64_t pass = 0, row = 0; pass < passes; ++pass, ahead += step * tile.parts * tile.terms) {
     // Even heights, since a pass of one or two rows would wait for its own sums.
     const int64_t height = (tile.rows - row) / (passes - pass);
     kByHeight[height - 1](tile, row, ahead, step);
@@ -122,7 +131,12 @@ CASTWISE_PAIRS void NarrowPairs(const float* from, uint16_t* to, int64_t size) {
 
 CASTWISE_PAIRS void InterleavePairs(const uint16_t* upper, const uint16_t* lower, uint32_t* words,
                                     int64_t size) {
-  Interleave(upper, lower, words, size);
+  for (int64_t i = 0; i < size; i += 16) {
+    const __mmask16 mask = size - i < 16 ? (1 << (size - i)) - 1 : 0xffff;
+    const __m512i low = _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, upper + i));
+    const __m512i high = _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, lower + i));
+    _mm512_mask_storeu_epi32(words + i, mask, _mm512_or_si512(low, _mm512_slli_epi32(high, 16)));
+  }
 }
 
 // Four perfect shuffles of sixteen rows transpose them.

@@ -29,6 +29,14 @@ struct Tile {
   bool adds;
   // The panel that is likely to be needed next. It need not exist.
   const uint32_t* next;
+  // In place of `left`, each row may be in this many parts of `terms` words, which lie anywhere. `starts` has
+  // them part by part, for all the rows.
+  int64_t parts = 1;
+  const uint32_t* const* starts = nullptr;
+
+  const uint32_t* Left(int64_t row, int64_t part) const {
+    return starts ? starts[part * rows + row] : left + row * left_stride;
+  }
 };
 
 struct Engine {
@@ -39,6 +47,8 @@ struct Engine {
   void (*interleave)(const uint16_t* upper, const uint16_t* lower, uint32_t* words, int64_t size);
   // Both sizes, which are those of `from`, are multiples of kTermUnit.
   void (*transpose)(const uint32_t* from, int64_t rows, int64_t columns, uint32_t* to, int64_t to_stride);
+  // Whether `multiply` takes rows in parts.
+  bool gathers = true;
 };
 
 // The best of our own loops, up to a limit, for the CPU that is running.

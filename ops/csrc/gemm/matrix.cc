@@ -40,6 +40,28 @@ void Matrix::Read(const Engine& engine, Range rows, Range columns, uint16_t* to,
   }
 }
 
+void Matrix::Locate(Range rows, Range taps, const uint32_t** starts) const {
+  static const uint32_t zeros[kMostTerms] = {};
+  const uint32_t* const pixels = static_cast<const uint32_t*>(data);
+  const int64_t words = channels / 2, width = x.pixels, stride = x.stride;
+  const int64_t first_down = taps.begin / x.taps, first_across = taps.begin % x.taps;
+  int64_t at_x = rows.begin % x.positions, at_y = rows.begin / x.positions % y.positions;
+  int64_t image = rows.begin / x.positions / y.positions;
+  // A line of positions at a time.
+  for (int64_t done = 0, count; done < rows.size(); done += count, at_x = 0) {
+    count = std::min(x.positions - at_x, rows.size() - done);
+    for (int64_t tap = 0, down = first_down, across = first_across; tap < taps.size(); ++tap) {
+      const int64_t pixel_y = y.PixelAt(at_y, down), line = (image * y.pixels + pixel_y) * width;
+      const uint64_t inside = pixel_y >= 0 && pixel_y < y.pixels ? width : 0;
+      const uint32_t** to = starts + tap * rows.size() + done;
+      for (int64_t i = 0, pixel_x = x.PixelAt(at_x, across); i < count; ++i, pixel_x += stride)
+        to[i] = static_cast<uint64_t>(pixel_x) < inside ? pixels + (line + pixel_x) * words : zeros;
+      if (++across == x.taps) across = 0, ++down;
+    }
+    if (++at_y == y.positions) at_y = 0, ++image;
+  }
+}
+
 void Matrix::Fold(const float* patches, int64_t image, int64_t pixel_y, float* line) const {
   std::fill_n(line, x.pixels * channels, 0.0f);
   for (int64_t down = 0; down < y.taps; ++down) {

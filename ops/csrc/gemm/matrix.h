@@ -49,6 +49,12 @@ struct Matrix {
 
   // Writes a rectangle of it in bfloat16.
   void Read(const Engine& engine, Range rows, Range columns, uint16_t* to, int64_t stride) const;
+  // Whether a pixel is whole words, and enough of them that finding it takes less time than copying it.
+  bool can_locate() const {
+    return !is_float32 && channels % 2 == 0 && channels >= 16 && channels <= 2 * kMostTerms;
+  }
+  // Where the pixel under each of some taps begins, for some rows, tap by tap. Outside the image it is zeros.
+  void Locate(Range rows, Range taps, const uint32_t** starts) const;
   // Adds up, for one line of one image, what a matrix of this one's shape has for each of its pixels.
   void Fold(const float* patches, int64_t image, int64_t pixel_y, float* line) const;
 };

@@ -129,7 +129,7 @@ void Multiply(const Tile& tile) {
 const Engine* OnednnEngine() {
   static const bool is_fast = IsFast(Describe({kMostRows, kPanel, kPanel, {}, kPanel, {}, {}, kPanel}));
   static const Engine& own = OwnEngine(Isa::kAvx512);
-  static const Engine engine = {Multiply, own.narrow, own.interleave, own.transpose};
+  static const Engine engine = {Multiply, own.narrow, own.interleave, own.transpose, /*gathers=*/false};
   return is_fast ? &engine : nullptr;
 }
 

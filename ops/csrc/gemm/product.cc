@@ -24,6 +24,27 @@ Range Piece(int64_t index, int64_t pieces, int64_t size) {
   return {size * index / pieces, size * (index + 1) / pieces};
 }
 
+// Makes a word of each number in an even row and the one below it, straight from where the pixels lie.
+void InterleaveInPlace(const Matrix& matrix, const Engine& engine, Range rows, Range columns, uint32_t* words,
+                       int64_t stride) {
+  static thread_local Buffer buffer;
+  const int64_t channels = matrix.channels;
+  const Range taps{columns.begin / channels, Pieces(columns.end, channels)};
+  const auto starts = buffer.Reserve<const uint32_t*>(taps.size() * rows.size());
+  matrix.Locate(rows, taps, starts);
+  for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+    const int64_t begin = std::max(columns.begin, tap * channels);
+    const int64_t size = std::min(columns.end, (tap + 1) * channels) - begin;
+    const auto numbers = [&](int64_t row) {
+      const uint32_t* pixel = starts[(tap - taps.begin) * rows.size() + row];
+      return reinterpret_cast<const uint16_t*>(pixel) + (begin - tap * channels);
+    };
+    for (int64_t row = 0; row < rows.size(); row += 2)
+      engine.interleave(numbers(row), numbers(row + 1), words + row / 2 * stride + (begin - columns.begin),
+                        size);
+  }
+}
+
 // Writes a part of an operand as words, in the order in which it is stored. `stride` leaves room to pad the
 // words of each line to a multiple of kTermUnit. Both they and the lines are padded with zeros.
 void ReadWords(const Matrix& matrix, const Engine& engine, Range along, Range summed, uint32_t* words,
@@ -41,6 +62,11 @@ void ReadWords(const Matrix& matrix, const Engine& engine, Range along, Range su
   uint16_t* numbers = buffer.Reserve<uint16_t>(rows * width);
   for (int64_t first = summed.begin; first < summed.end; first += rows) {
     const int64_t count = std::min(rows, summed.end - first);
+    if (count % 2 == 0 && matrix.can_locate()) {
+      InterleaveInPlace(matrix, engine, {first, first + count}, along, words, stride);
+      words += count / 2 * stride;
+      continue;
+    }
     matrix.Read(engine, {first, first + count}, along, numbers, width);
     if (count % 2) std::fill_n(numbers + count * width, width, 0);
     for (int64_t row = 0; row < count; row += 2, words += stride)
@@ -117,7 +143,8 @@ void Product::Compute(float* result, const Threads& threads) const {
   const int64_t blocks =
       std::max(Pieces(rows(), kMostRows), std::min(enough / panels, rows() / (kFewestRows / 2)));
   // Each group of panels has to copy the left operand, unless that is read in place.
-  const int64_t groups = std::min(panels, Pieces(ReadsInPlace() ? 4 * enough : enough / 2, blocks));
+  const int64_t groups =
+      std::min(panels, Pieces(ReadsInPlace() || Gathers() ? 4 * enough : enough / 2, blocks));
   ParallelFor(threads, blocks * groups, Workers(), [&](int64_t task) {
     const Range rows = Piece(task / groups, blocks, this->rows());
     Multiply(rows, Piece(task % groups, groups, panels), result + rows.begin * columns_);
@@ -128,6 +155,10 @@ bool Product::ReadsInPlace() const {
   return left_.is_plain() && !left_.is_float32 && !left_.sums_rows && left_.depth() % 2 == 0;
 }
 
+bool Product::Gathers() const {
+  return engine_.gathers && !left_.is_plain() && !left_.sums_rows && left_.can_locate();
+}
+
 void Product::Multiply(Range rows, Range panels, float* result) const {
   static thread_local Buffer buffer;
   const int64_t depth = left_.depth(), terms = Pieces(depth, 2), panel_size = PanelTerms(depth) * kPanel;
@@ -135,13 +166,20 @@ void Product::Multiply(Range rows, Range panels, float* result) const {
     float* sums = result + row * columns_;
     std::fill(sums + panels.begin * kPanel, sums + std::min(panels.end * kPanel, columns_), 0.0f);
   }
-  const int64_t piece = depth ? Padded(Pieces(terms, Pieces(terms, kMostTerms))) : 1;
+  // A piece has whole pixels if they are gathered.
+  const int64_t unit = Gathers() ? left_.channels / 2 : kTermUnit, units = Pieces(terms, unit);
+  const int64_t piece = depth ? unit * Pieces(units, Pieces(units, kMostTerms / unit)) : 1;
   for (int64_t first = 0; first < terms; first += piece) {
     Tile tile{rows.size(), 0, std::min(piece, terms - first)};
     const Range summed{2 * first, std::min(2 * (first + piece), depth)};
     if (ReadsInPlace()) {
       tile.left = static_cast<const uint32_t*>(left_.data) + rows.begin * terms + first;
       tile.left_stride = terms;
+    } else if (Gathers()) {
+      tile.parts = tile.terms / unit, tile.terms = unit;
+      const auto starts = buffer.Reserve<const uint32_t*>(tile.parts * rows.size());
+      left_.Locate(rows, {first / unit, first / unit + tile.parts}, starts);
+      tile.starts = starts;
     } else {
       // With an odd number of cache lines, rows do not compete for the same ones.
       tile.left_stride = left_.sums_rows ? (kMostTerms | kTermUnit) : piece;

@@ -33,6 +33,8 @@ class Product {
   // `result` is where the first of the rows begins.
   void Multiply(Range rows, Range panels, float* result) const;
   bool ReadsInPlace() const;
+  // Whether a convolution reads its patches from the image, pixel by pixel, with no copy.
+  bool Gathers() const;
 
   const Matrix left_;
   const int64_t columns_;
