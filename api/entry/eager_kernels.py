@@ -56,8 +56,8 @@ class Kernel(NamedTuple):
     def run(self, call: Call) -> tf.Tensor:
         enum = precision.ENUM[self.dtype]
         if self.form:
-            inputs = [call.flat_inputs()[index] for index in self.form.order]
-            packed = Weight.of(call.flat_inputs()[self.form.packed])
+            given = call.flat_inputs()
+            inputs, packed = [given[index] for index in self.form.order], Weight.of(given[self.form.packed])
             keeps = bool(packed) and not self.form.sums_examples
             attributes = own_matmul.attributes(self.form, str(id(packed) % _MOST_NAMES), DT_FLOAT, keeps)
             attributes["Tin"] = [*map(eager_ops.type_of, inputs)]

@@ -25,6 +25,8 @@ MARGIN = 1.02
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 60
 # Ops go back to float32 if each is this much slower, and together they lose this share of all ops' time.
 _SLOWER, _SIGNIFICANT = 1.15, 0.03
+# Ops that gain less by themselves are too small to fill the cores, and the ops between them decide.
+_CLEAR_GAIN = 1.5
 # Larger ops are timed at these sizes, which takes less time and memory.
 _LONGEST_AXIS, _LARGEST_BATCH = 512, 4
 _ROUNDS_FOR_BAD_NEWS, _SECONDS_FOR_AN_OP = 6, 0.2
@@ -38,7 +40,7 @@ class MatrixTimes(NamedTuple):
     slow: list[Kept]
     mixed: float
     float32: float
-    # Whether they gain less than casting all their tensors would take.
+    # Whether they gain little, or less than casting all their tensors would take.
     is_in_doubt: bool
 
 
@@ -66,9 +68,8 @@ def time_matrix_ops(program: Program, lowered: Mapping[Node, Lowering]) -> Matri
     rest = [node for node in times if node not in slow]
     reason = "at your sizes, it is slower in 16 bits"
     kept = [Kept(naming.as_written(node.name), reason, detail, True) for node, detail in slow.items()]
-    return MatrixTimes(
-        kept, mixed, float32, bool(rest) and float32 - mixed < sum(map(casts.__getitem__, rest))
-    )
+    is_narrow = float32 - mixed < sum(map(casts.__getitem__, rest)) or float32 < _CLEAR_GAIN * mixed
+    return MatrixTimes(kept, mixed, float32, bool(rest) and is_narrow)
 
 
 def _own_form(node: Node, dtype: str) -> own_matmul.Form | None:

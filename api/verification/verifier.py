@@ -47,6 +47,8 @@ _MOST_HELD = 16
 # A float32 call with more results of matrix ops than this might not fit where the lowered one does.
 _MOST_REHEARSED = 16 << 20
 _FEWEST_IN_DOUBT, _SECONDS_IN_DOUBT = 5, 0.2
+# So short a timing may be off by this much, and in doubt float32 is the safer choice.
+_LEAST_GAIN = 1.1
 
 _holders: collections.deque[weakref.ref[Verifier]] = collections.deque()
 
@@ -274,7 +276,7 @@ class Verifier:
             except tf.errors.OpError:
                 return findings
         self._speed = "it runs", speedup
-        if speedup >= speed.MARGIN:
+        if speedup >= _LEAST_GAIN:
             return findings
         self._speed = "in 16 bits it ran", speedup
         return findings._replace(slower=f"it ran at {speedup:.2f} times float32's speed")
