@@ -18,14 +18,17 @@ from castwise.graph_rewrite.options.findings import RAW_INPUTS, Findings, Kept
 from castwise.graph_rewrite.pipeline import Rewritten, rewrite_graph
 from castwise.graph_rewrite.plan import Plan
 from castwise.measure import saved
+from castwise.measure.npz import DataError, NpzFile
 from castwise.model_files import Model, ModelError, saved_model
+
+_MOST_CHECKED = 64
 
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     try:
         yield
-    except (ModelError, OSError) as error:
+    except (DataError, ModelError, OSError) as error:
         raise CommandError(error) from None
 
 
@@ -35,6 +38,7 @@ def planned(
     options = options_in(arguments)
     if arguments.report:
         model_files.check_destination(arguments.model, arguments.report, may_exist=True)
+    data = NpzFile(arguments.data) if getattr(arguments, "data", None) else None
     model = model_files.read(arguments.model, arguments.outputs)
     options = dataclasses.replace(
         options, input_shapes=_by_tensor(options.input_shapes, model), stored_weights=stored_weights
@@ -46,8 +50,8 @@ def planned(
 
     try:
         result = rewritten(None)
-        if getattr(arguments, "data", None):
-            result = _checked_on_data(arguments, options, result, rewritten)
+        if data:
+            result = _checked_on_data(arguments, data, options, result, rewritten)
     except ValueError as error:
         raise CommandError(f"{arguments.model}: {error}") from None
     history.warn(result.plan)
@@ -56,16 +60,14 @@ def planned(
 
 def _checked_on_data(
     arguments: argparse.Namespace,
+    data: NpzFile,
     options: Options,
     unchecked: Rewritten,
     rewritten: Callable[[Findings], Rewritten],
 ) -> Rewritten:
-    arrays, model = (
-        saved.read_arrays(arguments.data),
-        model_files.read(arguments.model, arguments.outputs, True),
-    )
+    model = model_files.read(arguments.model, arguments.outputs, whole=True)
     subject = saved.subject_of(
-        model, name_of(arguments.model), arrays, arguments.signature, arguments.batch_size
+        model, name_of(arguments.model), data, arguments.signature, arguments.batch_size, spread=_MOST_CHECKED
     )
     verifier = saved.checked(subject, options)
     if not (verifier and verifier.findings):

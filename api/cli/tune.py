@@ -8,6 +8,7 @@ from castwise import model_files
 from castwise.cli import CommandError, models, options_in
 from castwise.measure import saved, tuning
 from castwise.measure.judges import Judge
+from castwise.measure.npz import NpzFile
 
 # A converted model holds only stock ops.
 _NOT_IN_FILES = ("attention", "matmuls", "fusion")
@@ -19,11 +20,13 @@ def run(arguments: argparse.Namespace) -> int:
         for path in filter(None, (arguments.output, arguments.report)):
             for source in (arguments.model, arguments.data):
                 model_files.check_destination(source, path, may_exist=True)
+        if arguments.report and arguments.output and arguments.report.resolve() == arguments.output.resolve():
+            raise CommandError(f"{arguments.output} cannot be both the output and the report")
         try:
             judge = Judge(arguments.judge, arguments.tolerance)
-            arrays = saved.read_arrays(arguments.data)
+            data = NpzFile(arguments.data)
             model = model_files.read(arguments.model, arguments.outputs, whole=True)
-            subject = saved.subject_of(model, name, arrays, arguments.signature, arguments.batch_size)
+            subject = saved.subject_of(model, name, data, arguments.signature, arguments.batch_size)
             result = tuning.run(lambda: subject, options, judge, arguments.budget, False, _NOT_IN_FILES)
         except ValueError as error:
             raise CommandError(error) from None

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
-from castwise.base import amounts
-from castwise.base.spelling import suggestion
 from castwise.entry import session, session_runs
 from castwise.graph_rewrite import survey
 from castwise.graph_rewrite.graph import graph_state
@@ -22,49 +16,20 @@ from castwise.graph_rewrite.options.checked import Options
 from castwise.model_files import Model
 from castwise.verification.verifier import Verifier
 
-from . import batches, subjects
+from . import batches, saved_data, subjects
+from .npz import NpzFile
 from .sandbox import Sandbox
 from .subjects import Endpoints, Subject
 
-LARGEST_DATA = 2 << 30
-_USUAL_BATCH = 32
-_MOST_CHECKED = 64
-_NOT_ARRAYS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError, MemoryError)
-
-
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        if size <= LARGEST_DATA:
-            with np.load(path, allow_pickle=False) as arrays:
-                return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
-    except _NOT_ARRAYS as error:
-        raise ValueError(
-            f"{path} cannot be read ({error}): write it with numpy.savez, from plain arrays"
-        ) from None
-    raise ValueError(
-        f"{path} holds {amounts.to_text(size)}, and the limit is {amounts.to_text(LARGEST_DATA)}"
-    )
-
 
 def subject_of(
-    model: Model, name: str, arrays: dict[str, np.ndarray], signature: str | None, batch_size: int | None
+    model: Model, name: str, data: NpzFile, signature: str | None, batch_size: int | None, spread: int = 0
 ) -> Subject:
+    """It gets the first batches of the data, or so many `spread` over all of it."""
     inputs, outputs = _endpoints_of(model, signature)
     nodes = {node.name: node for node in model.graph_def.node}
     specs = {label: _spec(nodes[node_name(tensor)]) for label, tensor in inputs.items()}
-    fixed = [spec.shape[0] for spec in specs.values() if spec.shape.rank and spec.shape.as_list()[0]]
-    size = batch_size if batch_size is not None else int(fixed[0]) if fixed else _USUAL_BATCH
-    given = batches.read(_matched(arrays, specs), size)
-    # A graph with a fixed batch size cannot take the rows that are left over.
-    given = [batch for batch in given if not fixed or batches.shapes(batch) == batches.shapes(given[0])]
-    for label, spec in specs.items():
-        if not spec.shape.is_compatible_with(given[0][label].shape):
-            raise ValueError(
-                f"the input {label!r} has the shape {spec.shape.as_list()}, but a batch of its data has "
-                f"{list(given[0][label].shape)}"
-            )
+    given = saved_data.read(data, specs, batch_size, spread)
     described = model.meta_graph
     assets = {
         asset.tensor_info.name: str(model.assets[Path("assets")] / asset.filename)
@@ -83,12 +48,11 @@ def subject_of(
 
 
 def checked(subject: Subject, options: Options) -> Verifier | None:
-    """The run-time check of the subject, on batches from all over its data. None if nothing is lowered."""
+    """The run-time check of the subject, on each of its batches. None if nothing is lowered."""
     config = session.configured(ConfigProto(allow_soft_placement=True), [options])
-    feeds = subject.feeds[:: math.ceil(len(subject.feeds) / _MOST_CHECKED)]
     with Sandbox(subject, subject.graph_def, config) as sandbox:
         return (
-            session_runs.check_only(sandbox.reset(), feeds, subject.fetches)
+            session_runs.check_only(sandbox.reset(), subject.feeds, subject.fetches)
             if survey.is_checked(options)
             else None
         )
@@ -124,22 +88,3 @@ def _endpoints_of(model: Model, signature: str | None) -> tuple[dict[str, str], 
 def _spec(node: Any) -> tf.TensorSpec:
     shape = tf.TensorShape(node.attr["shape"].shape) if "shape" in node.attr else None
     return tf.TensorSpec(shape, node.attr["dtype"].type)
-
-
-def _matched(arrays: dict[str, np.ndarray], specs: dict[str, tf.TensorSpec]) -> dict[str, np.ndarray]:
-    """Each input's array, in its type. A lone array is for a lone input, whatever its name."""
-    if len(arrays) == len(specs) == 1:
-        arrays = dict(zip(specs, arrays.values()))
-    matched = {}
-    for label, spec in specs.items():
-        if label not in arrays:
-            raise ValueError(
-                f"the data has no array for the input {label!r}, but only {', '.join(arrays) or 'no arrays'}"
-                + suggestion(label, arrays)
-            )
-        array, is_text = arrays[label], spec.dtype == tf.string
-        fits = array.dtype.kind in ("SU" if is_text else "biu" if spec.dtype.is_integer else "biuf")
-        if not fits:
-            raise ValueError(f"the input {label!r} takes {spec.dtype.name}, but its data is {array.dtype}")
-        matched[label] = array if is_text else array.astype(spec.dtype.as_numpy_dtype)
-    return matched

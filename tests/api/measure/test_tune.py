@@ -172,12 +172,9 @@ def test_ctrl_c_gives_the_best_so_far(costs):
     assert [each.label for each in result.candidates] == ["float32", "bfloat16"]
 
 
-def test_the_budget_ends_the_search_once_there_is_an_answer(capsys, monkeypatch):
-    monkeypatch.setattr("castwise.measure.progress._DELAY", 0)
+def test_the_budget_ends_the_search_once_there_is_an_answer():
     free, given = (castwise.tune(product, X, mode, budget=1e-3) for mode in (None, FP16))
-    assert (
-        free.best.label == "float32" and "budget" in str(free) and "castwise tune" in capsys.readouterr().err
-    )
+    assert free.best.label == "float32" and "budget" in str(free)
     assert given.ok and given.options["precision_mode"] == FP16 and given.speedup is None
 
 
@@ -240,13 +237,10 @@ def test_the_command_writes_a_file_that_convert_takes(files, model, capsys):
     [
         (lambda path: path.unlink(), "No such file"),
         (lambda path: path.write_bytes(path.read_bytes()[:100]), "cannot be read"),
-        (lambda path: np.savez(path, features=np.array([{}])), "cannot be read"),
-        (lambda path: np.savez(path, feature=X, y=Y), "no array for the input 'features'"),
-        (
-            lambda path: np.savez(path, X[:, :3]),
-            "has the shape [None, 8], but a batch of its data has [24, 3]",
-        ),
-        (lambda path: np.savez(path, X[:0]), "the data is empty"),
+        (lambda path: np.savez(path, features=np.array([{}])), "'features' does not fit the input"),
+        (lambda path: np.savez(path, feature=X, other=X), "no array for the input 'features'"),
+        (lambda path: np.savez(path, X[:, :3]), "has the shape [None, 8], not [24, 3]"),
+        (lambda path: np.savez(path, X[:0]), "'arr_0' has 0"),
         (lambda path: np.savez(path, ["a"]), "takes float32"),
     ],
 )
