@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import json
 import os
@@ -32,13 +33,12 @@ class _Pairs(list):
 def write_atomically(path: str | os.PathLike, content: str | bytes) -> None:
     """Replaces the file whole or not at all. A symbolic link, a pipe or a device is written through."""
     data = content.encode() if isinstance(content, str) else content
-    # /dev/stdout is a link to whatever the shell has opened.
-    if os.path.exists(path) and (not os.path.isfile(path) or Path(path).parent in _STREAMS):
+    if _is_stream(path):
         with open(path, "ab") as stream:
             stream.write(data)
         return
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    partial = _partial(target)
     try:
         partial.write_bytes(data)
         if os.path.lexists(target):
@@ -49,6 +49,25 @@ def write_atomically(path: str | os.PathLike, content: str | bytes) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def check_writable(path: str | os.PathLike) -> None:
+    """Raises the `OSError` that `write_atomically` would, and changes nothing."""
+    if os.path.isdir(path):
+        raise IsADirectoryError(errno.EISDIR, "it is a folder", os.fspath(path))
+    if not _is_stream(path):
+        partial = _partial(Path(os.path.realpath(path)))
+        partial.touch()
+        partial.unlink()
+
+
+def _is_stream(path: str | os.PathLike) -> bool:
+    # /dev/stdout is a link to whatever the shell has opened.
+    return os.path.exists(path) and (not os.path.isfile(path) or Path(path).parent in _STREAMS)
+
+
+def _partial(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex}")
 
 
 def without_header(document: Any, format_name: str, newest: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from castwise.base import notices
+from castwise.base import files, notices
 from castwise.base.tf import TF1, gpus
 from castwise.cli import CommandError, options_in, ranks
 from castwise.graph_rewrite.options import table
@@ -111,11 +111,12 @@ def _options(arguments: argparse.Namespace) -> dict[str, str]:
 def _report(path: str | None) -> str | None:
     if path is None:
         return None
-    report = Path(path).absolute()
     # Better now than after hours of training.
-    if report.is_dir() or not (report.parent.is_dir() and os.access(report.parent, os.W_OK)):
-        raise CommandError(f"cannot write the report {path!r}: it must be a file in a writable folder")
-    return str(report)
+    try:
+        files.check_writable(path or ".")
+    except OSError as error:
+        raise CommandError(f"cannot write the report {path!r}: {error.strerror}") from None
+    return os.path.abspath(path)
 
 
 def _tf_api(given: int | None, evidence: detection.Evidence | None) -> int | None:

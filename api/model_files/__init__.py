@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from castwise.base import files
+
 from . import frozen_graph, keras_file, saved_model, staging, widening
 from .model import WITH_WEIGHTS, Model, ModelError, check_size
 
@@ -54,6 +56,10 @@ def check_destination(source: Path, destination: Path, may_exist: bool = False) 
         raise ModelError(f"{destination} exists already; remove it or choose another output")
     if not wanted.parent.is_dir():
         raise ModelError(f"there is no folder {destination.parent} to write {destination.name} in")
+    try:
+        files.check_writable(destination)
+    except OSError as error:
+        raise ModelError(f"cannot write {destination}: {error.strerror}") from None
 
 
 def write(model: Model, graph_def: GraphDef, destination: Path) -> None:

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -498,6 +499,25 @@ def test_input_shapes_decide_what_pays(tmp_path, capsys):
         assert cli("convert", source, output, *options, "--input-shapes", f"x:{rows},128") == 0
         assert set(types(output, "MatMul", "T").values()) == dtypes
         assert f"x [{rows}, 128]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["explain", "convert", "tune"])
+@pytest.mark.parametrize("report", [".", "missing/plan.json", "/proc/plan.json", "p" * 300])
+def test_a_bad_report_path_is_refused_before_the_model_is_read(
+    command, report, tmp_path, capsys, monkeypatch
+):
+    source = frozen(tmp_path / "in.pb")
+    np.savez(tmp_path / "data.npz", X)
+    monkeypatch.setattr(model_files, "read", None)
+    more = {"explain": (), "convert": (tmp_path / "out.pb",), "tune": ("--data", tmp_path / "data.npz")}
+    assert cli(command, source, *more[command], "--report", tmp_path / report) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1 and len(list(tmp_path.iterdir())) == 2
+
+
+def test_ctrl_c_ends_convert_with_one_line_and_no_output(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(staging, "publish", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    assert cli("convert", frozen(tmp_path / "in.pb"), tmp_path / "out.pb", *FP16) == 130
+    assert capsys.readouterr().err.endswith("castwise: interrupted\n") and len(list(tmp_path.iterdir())) == 1
 
 
 def test_input_shapes_take_a_signatures_names(session_model, capsys):
