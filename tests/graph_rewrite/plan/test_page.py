@@ -1,3 +1,4 @@
+import random
 import re
 import shutil
 
@@ -85,7 +86,9 @@ def test_a_real_model_opens_on_its_layers_and_leads_to_a_rule(show):
 
     model = transformers.TFAutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     head = {"nodes": {f"{model.name}/MatMul": "float32"}}
-    forward = castwise.function(lambda ids: model(ids).logits, "allow_mix_precision_bf16", policy=head)
+    forward = castwise.function(
+        lambda ids: model(ids).logits, "allow_mix_precision_bf16", policy=head, target="gpu-8.0"
+    )
     forward.get_concrete_function(tf.TensorSpec([1, 8], tf.int32))
     page = show(castwise.plans()[-1])
     assert page.inner_text("h1") == model.name and page.title().startswith(model.name)
@@ -102,6 +105,27 @@ def test_a_real_model_opens_on_its_layers_and_leads_to_a_rule(show):
         page.click(f".scope:has-text('{scope}')")
     page.click(".op:has-text('Softmax')")
     assert "probabilities" in page.inner_text("#reason")
+
+
+def test_layers_are_drawn_in_the_order_of_the_data(show):
+    """As Grappler leaves them: each reads one layer's constant, and writes its statistics at the end."""
+    layers = [f"model/layer_{number}" for number in random.Random(0).sample(range(20), 20)]
+    decisions, last = [Decision(f"{layers[9]}/epsilon", "Const", "float32", "")], ("x",)
+    decisions.append(Decision("x", "Placeholder", "float32", ""))
+    for layer in layers:
+        inputs = (*last, decisions[0].name)
+        decisions.append(Decision(f"{layer}/conv", "Conv2D", "float32", "", flops=1, inputs=inputs))
+        decisions.append(Decision(f"{layer}_relu/Relu", "Relu", "float32", "", inputs=(f"{layer}/conv",)))
+        last = (decisions[-1].name,)
+    decisions += [
+        Decision(f"{layer}/update", "AssignSub", "float32", "", inputs=(f"{layer}/conv",))
+        for layer in layers[::-1]
+    ]
+    page = show(plan_of(decisions))
+    boxes = page.locator(".box").evaluate_all("all => all.map(b => [b.offsetTop, b.firstChild.textContent])")
+    wanted = [name for layer in layers for name in (f"{layer[6:]}/", f"{layer[6:]}_relu/Relu")]
+    assert [name for _, name in sorted(boxes)] == wanted and len({top for top, _ in boxes}) == 40
+    assert page.locator("#graph path").count() == 39
 
 
 def test_markup_in_any_field_stays_text(show):

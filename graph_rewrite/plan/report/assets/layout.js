@@ -3,20 +3,21 @@ const BOX = { width: 168, height: 50, across: 184, down: 74 };
 
 /** One box for each op and inner scope of `scope`, with its edges, in the order of its rows. */
 function rankedBoxes(scope) {
-  // The plan lists producers first, so an item's last op says where it belongs.
-  const boxes = scope.items
-    .map((item) => ({ item, order: opsOf(item).at(-1).order, sources: new Set(), readers: [], rank: 0 }))
-    .sort((a, b) => a.order - b.order);
-  const boxOf = new Map(boxes.flatMap((box) => opsOf(box.item).map((op) => [op, box])));
+  const unsorted = scope.items.map((item) => ({ item, sources: new Set(), readers: [], rank: 0 }));
+  const boxOf = new Map(unsorted.flatMap((box) => opsOf(box.item).map((op) => [op, box])));
+  for (const box of unsorted.filter((box) => !box.item.isPlumbing)) {
+    for (const op of opsOf(box.item).flatMap((op) => op.sources)) {
+      const source = boxOf.get(op);
+      // Grappler keeps one of many equal constants, in any layer's scope. That is no flow between the layers.
+      const isFlow = source && !source.item.isPlumbing && !(op.isConstant && source.item.ops);
+      if (isFlow && source !== box) box.sources.add(source);
+    }
+  }
+  const boxes = sourcesFirst(unsorted);
   for (const box of boxes) {
-    for (const op of opsOf(box.item)) {
-      for (const source of op.sources.map((each) => boxOf.get(each))) {
-        if (!source || source === box) continue;
-        box.sources.add(source);
-        if (source.order > box.order) continue;
-        source.readers.push(box);
-        box.rank = Math.max(box.rank, source.rank + 1);
-      }
+    for (const source of [...box.sources].filter((source) => source.order < box.order)) {
+      source.readers.push(box);
+      box.rank = Math.max(box.rank, source.rank + 1);
     }
   }
   // Weights and constants move down to their first reader, or they would all crowd the top row.
@@ -24,6 +25,25 @@ function rankedBoxes(scope) {
     if (box.readers.length) box.rank = box.readers.reduce((top, r) => Math.min(top, r.rank), Infinity) - 1;
   }
   return boxes.sort((a, b) => a.rank - b.rank || a.order - b.order);
+}
+
+/** Numbers the boxes in a topological order. Where they form a cycle, the one that ends last comes first. */
+function sourcesFirst(boxes) {
+  const end = (box) => opsOf(box.item).at(-1).order;
+  const sorted = [];
+  const seen = new Set();
+  const stack = [{ sources: boxes.sort((a, b) => end(a) - end(b)).values() }];
+  while (stack.length) {
+    const { value: next } = stack.at(-1).sources.next();
+    if (!next) {
+      const { box } = stack.pop();
+      if (box) box.order = sorted.push(box);
+    } else if (!seen.has(next)) {
+      seen.add(next);
+      stack.push({ box: next, sources: next.sources.values() });
+    }
+  }
+  return sorted;
 }
 
 /** Gives each box its `x` and `y`, wrapping a rank that is wider than `width`. Returns the size used. */

@@ -43,6 +43,7 @@ function buildScopes(plan) {
     const sources = op.sources.map((source, index) => source || named.get(key(op, op.inputs[index])));
     op.sources = [...new Set(sources.filter(Boolean))];
     for (const source of op.sources) source.readers.push(op);
+    op.isConstant = op.op === "Const" || (op.sources.length > 0 && op.sources.every((source) => source.isConstant));
   }
   tidy(root);
   return { ops, root };
@@ -56,11 +57,14 @@ function tidy(scope) {
     return Object.assign(item.ops[0], { parent: scope, label: `${item.label}/${item.ops[0].label}` });
   });
   if (!scope.items.some((item) => item.ops)) return;
-  const kindOf = (item) => (PLUMBING.has(item.op) ? "plumbing" : item.op);
+  // An op between two layers keeps its place. In a fold, it would tie all the layers together.
+  const inside = new Set(scope.ops.filter((op) => !op.isConstant && !PLUMBING.has(op.op)));
+  const isBetween = (op) => [op.sources, op.readers].every((ops) => ops.some((other) => inside.has(other)));
+  const kindOf = (item) => (PLUMBING.has(item.op) ? "plumbing" : item.ops || isBetween(item) ? "" : item.op);
   scope.items = groupBy(scope.items, kindOf).flatMap(([op, group]) => {
     if (!op || (op !== "plumbing" && group.length <= CROWD)) return group;
     const ordered = group.sort((a, b) => a.order - b.order);
-    const fold = Object.assign(newScope(`(${op} ops)`, scope), { items: ordered, ops: ordered });
+    const fold = Object.assign(newScope(`(${op} ops)`, scope), { items: ordered, ops: ordered, isPlumbing: op === "plumbing" });
     for (const each of group) each.parent = fold;
     return [fold];
   });
