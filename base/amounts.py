@@ -1,4 +1,4 @@
-"""Amounts of memory and percentages, as people write them."""
+"""Amounts of memory, durations and percentages, as people write them."""
 
 from __future__ import annotations
 
@@ -34,6 +34,15 @@ def to_text(amount: float) -> str:
             return f"{amount:.3g} {unit}"
         amount /= 1000
     return f"{amount:.3g} TB"
+
+
+def duration(seconds: float) -> str:
+    amount = seconds * 1e6
+    for unit in ("µs", "ms"):
+        if amount < 999.5:
+            return f"{round(amount, 2):.3g} {unit}"
+        amount /= 1000
+    return f"{amount:.3g} s" if amount < 999.5 else f"{amount:,.0f} s"
 
 
 def percent(share: float) -> str:

@@ -296,6 +296,9 @@ class _Pass:
         entries = [entry for body in reversed(program.bodies) for entry in self._entries[body]]
         decisions = tuple(entry for entry in entries if isinstance(entry, Decision))
         bodies = sorted(program.bodies, key=lambda body: body.number)
+        has_choice = options.dtype_on(self._context.machine.device()) and any(
+            op.flops is not None and op.dtype == FLOAT32 for op in decisions
+        )
         return Plan(
             name,
             options.precision_mode,
@@ -321,7 +324,7 @@ class _Pass:
                 *notes.about({(op.op, op.dtype) for op in decisions}, self._context.machine.device()),
                 *as_notes(remark for remark in self._remarks if not remark.is_warning),
             ),
-            measured=_why_unmeasured(options) if any(op.lowered or op.remedy for op in decisions) else "",
+            measured=_why_unmeasured(options) if has_choice or any(op.lowered for op in decisions) else "",
         )
 
 

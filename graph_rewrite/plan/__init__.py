@@ -7,21 +7,24 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Optional, Tuple
 
 from castwise.base import files
 from castwise.graph_rewrite.graph import naming
 from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 
-from . import report
+from . import records, report
 
 _FORMAT = "castwise-plan"
 _VERSION = 3
 _LARGEST_FILE = 256 << 20
 _SHAPES_SHOWN = 6
 _HINTS_SHOWN = 5
+# An op is named from this share of the matrix FLOPs on. Rules are advised while they can gain the second.
+_NOTABLE, _WORTH_A_RULE = 0.001, 0.01
 
 
+# `records` reads these annotations at run time, so they have the form that Python 3.7 can evaluate.
 class Decision(NamedTuple):
     """What became of one op."""
 
@@ -37,17 +40,17 @@ class Decision(NamedTuple):
     # True if it runs the float32 kernel between roundings to `dtype`.
     emulated: bool = False
     # Only matrix ops have FLOPs, which count every trip of a loop; 0 where their shapes are unknown.
-    flops: int | None = None
+    flops: Optional[int] = None
     # The library function that holds it; empty in the main graph.
     function: str = ""
-    inputs: tuple[str, ...] = ()
+    inputs: Tuple[str, ...] = ()
     # Which use of that function it is in: an index into the plan's `calls`.
     call: int = 0
     # The type of its results, if not `dtype`: float32 for a lowered op, or 16 bits for a float32 one.
     results: str = ""
     # True if it gets a mark that tells a later pass that its type is castwise's choice.
     settled: bool = False
-    # For a float32 matrix op, the rule that would lower it; empty if none would.
+    # For a float32 matrix op, the rule that would lower it; empty if none would, or to no good.
     remedy: str = ""
 
     @property
@@ -65,7 +68,7 @@ class Edit(NamedTuple):
     call: int = 0
     # The stage that makes it, and all that this needs to know, as names and values. See rewrite/patch.py.
     stage: str = ""
-    change: tuple[tuple[str, Any], ...] = ()
+    change: Tuple[Tuple[str, Any], ...] = ()
 
 
 class Call(NamedTuple):
@@ -75,7 +78,7 @@ class Call(NamedTuple):
     # The names of the calls that lead to it, the first way that was found.
     path: str
     # For each call that it makes, the node's name and an index into the plan's `calls`.
-    callees: tuple[tuple[str, int], ...]
+    callees: Tuple[Tuple[str, int], ...]
 
 
 class Hint(NamedTuple):
@@ -96,33 +99,33 @@ class Plan:
     """`print(plan)` gives a summary; `plan["dense/MatMul"]` one op's decision. It iterates over names."""
 
     graph: str
-    precision_mode: str | None
+    precision_mode: Optional[str]
     device: str
-    decisions: tuple[Decision, ...]
-    edits: tuple[Edit, ...] = ()
+    decisions: Tuple[Decision, ...]
+    edits: Tuple[Edit, ...] = ()
     casts: int = 0
     # Why nothing was lowered, if nothing was.
     why_unchanged: str = ""
     # The shape that was planned for, for each tensor whose size the graph leaves open.
-    assumed_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
-    skipped_stages: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    assumed_shapes: Tuple[Tuple[str, Tuple[int, ...]], ...] = ()
+    skipped_stages: Tuple[str, ...] = ()
+    warnings: Tuple[str, ...] = ()
     # What applying it takes, which version 1 lacks: the graph's hash, the nodes that are fed and fetched,
     # and the main graph followed by the functions that it calls.
     digest: str = ""
-    feeds: tuple[str, ...] = ()
-    fetches: tuple[str, ...] = ()
-    calls: tuple[Call, ...] = ()
+    feeds: Tuple[str, ...] = ()
+    fetches: Tuple[str, ...] = ()
+    calls: Tuple[Call, ...] = ()
     # Whether it is for XLA's auto-clustering.
     xla: bool = False
-    notes: tuple[str, ...] = ()
+    notes: Tuple[str, ...] = ()
     # Where float16 gradients get to with no scale: "update" or "output". Empty unless 0.1.0 made the plan.
     unscaled: str = ""
     # What the run-time check has measured, or why it has not. Empty before version 3.
     measured: str = ""
     # From its latest run: the largest relative error, and the speed over float32's if that was timed.
-    error: float | None = None
-    speedup: float | None = None
+    error: Optional[float] = None
+    speedup: Optional[float] = None
 
     def __iter__(self) -> Iterator[str]:
         return (decision.name for decision in self.decisions)
@@ -162,10 +165,21 @@ class Plan:
             (pair for pair in self._shares() if pair[0].dtype == FLOAT32), key=lambda pair: -pair[1]
         )
         selectors = naming.Selectors(op.name for op in self.matrix_ops)
-        return [
-            Hint(op, share, op.remedy and json.dumps({"nodes": {selectors.of(op.name): op.remedy}}))
-            for op, share in left
-        ]
+        hints, to_gain = [], self._share_open_to_rules()
+        for op, share in left:
+            helps = op.remedy and share >= _NOTABLE and to_gain >= _WORTH_A_RULE
+            policy = json.dumps({"nodes": {selectors.of(op.name): op.remedy}}) if helps else ""
+            hints.append(Hint(op, share, policy))
+            to_gain -= share * bool(op.remedy)
+        return hints
+
+    def _share_open_to_rules(self) -> float:
+        return sum(share for op, share in self._shares() if op.remedy)
+
+    def _verdict(self) -> str:
+        """What to say in place of advice."""
+        is_futile = self.matrix_ops and self._share_open_to_rules() < _WORTH_A_RULE
+        return "No rule would make it faster." if is_futile else ""
 
     def headline(self) -> str:
         """The line that castwise logs for the graph."""
@@ -186,15 +200,22 @@ class Plan:
         lines = [self.headline(), f"precision_mode {self.precision_mode or 'not set'}, on {self.device}"]
         lines += [self.measured] * bool(self.measured)
         hints = self._hints()
-        if hints:
-            lines += [
-                "The largest matrix ops in float32, by share of matrix FLOPs:",
-                *map(str, hints[:_HINTS_SHOWN]),
-            ]
-        if hints[_HINTS_SHOWN:]:
-            lines.append(
-                f"{sum(hint.share for hint in hints[_HINTS_SHOWN:]):7.1%}  {len(hints) - _HINTS_SHOWN} more"
-            )
+        named = [hint for hint in hints[:_HINTS_SHOWN] if hint.share >= _NOTABLE]
+        # An op with a rule is not left out for larger ones that nothing helps.
+        named += [hint for hint in hints[_HINTS_SHOWN:] if hint.policy][:1] * (
+            not any(hint.policy for hint in named)
+        )
+        # Then the headline has said it all.
+        if all(
+            hint.op.reason == self.why_unchanged and not (hint.op.detail or hint.policy) for hint in hints
+        ):
+            named = []
+        if named:
+            lines += ["The largest matrix ops in float32, by share of matrix FLOPs:", *map(str, named)]
+        rest = sum(hint.share for hint in hints) - sum(hint.share for hint in named)
+        if named and rest >= _NOTABLE:
+            lines.append(f"{rest:7.1%}  {len(hints) - len(named)} more")
+        lines += filter(None, [self._verdict()])
         if self.assumed_shapes:
             shown = ", ".join(f"{name} {list(shape)}" for name, shape in self.assumed_shapes[:_SHAPES_SHOWN])
             others = len(self.assumed_shapes) - _SHAPES_SHOWN
@@ -236,37 +257,25 @@ class Plan:
 
     def _page(self) -> str:
         order = {id(decision): index for index, decision in enumerate(self.decisions)}
-        hints = [(order[id(hint.op)], hint.share, hint.policy) for hint in self._hints()]
+        hints = [
+            (order[id(hint.op)], hint.share, hint.policy) for hint in self._hints() if hint.share >= _NOTABLE
+        ]
         forward = (op.name for op in self.matrix_ops if not naming.gradient_scope(op.name))
         # Keras puts all layers in a scope that it names after the model.
         scopes = {name.split("/")[0] for name in map(naming.as_written, forward) if "/" in name}
         title = scopes.pop() if len(scopes) == 1 else self.graph
-        return report.page(title, self.headline(), self.to_json(), json.dumps(hints))
+        return report.page(title, self.headline(), self._verdict(), self.to_json(), json.dumps(hints))
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Plan:
         """Reads a plan that was saved as JSON. The file may have 256 MiB, and 16 levels of nesting."""
         text = files.read_text(path, _LARGEST_FILE, "a plan")
         try:
-            fields = dict(_frozen(files.without_header(json.loads(text), _FORMAT, _VERSION)))
-            for key, kind in (("decisions", Decision), ("edits", Edit), ("calls", Call)):
-                if key in fields:
-                    fields[key] = tuple(kind(**dict(entry)) for entry in fields[key])
-            return cls(**fields)
+            plan: Plan = records.read(cls, files.without_header(json.loads(text), _FORMAT, _VERSION))
         except RecursionError:
             raise ValueError(
                 f"{os.fspath(path)} is nested more than {files.MAX_DEPTH} levels deep, the limit for a plan"
             ) from None
-        except (ValueError, TypeError) as error:
+        except ValueError as error:
             raise ValueError(f"{os.fspath(path)} is not a castwise plan: {error}") from None
-
-
-def _frozen(value: Any, depth: int = 1) -> Any:
-    """JSON's lists as tuples, and its objects as tuples of pairs."""
-    if not isinstance(value, (dict, list)):
-        return value
-    if depth > files.MAX_DEPTH:
-        raise RecursionError
-    if isinstance(value, dict):
-        return tuple([(key, _frozen(item, depth + 1)) for key, item in value.items()])
-    return tuple([_frozen(item, depth + 1) for item in value])
+        return plan

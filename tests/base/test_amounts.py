@@ -1,6 +1,6 @@
 import pytest
 
-from castwise.base.amounts import to_bytes
+from castwise.base.amounts import duration, to_bytes
 
 
 @pytest.mark.parametrize(
@@ -26,3 +26,8 @@ def test_amounts(given, expected):
 def test_anything_else_is_refused(given):
     with pytest.raises((ValueError, TypeError), match="memory_limit must be"):
         to_bytes(given)
+
+
+def test_a_duration_has_the_unit_that_needs_no_exponent():
+    texts = [duration(seconds) for seconds in (1e-12, 4.33e-6, 0.0152, 0.9999, 4321)]
+    assert texts == ["0 µs", "4.33 µs", "15.2 ms", "1 s", "4,321 s"]

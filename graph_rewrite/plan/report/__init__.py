@@ -12,11 +12,12 @@ _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("scopes.js", "layout.js", "page.js")
 
 
-def page(title: str, headline: str, plan_json: str, hints_json: str) -> str:
+def page(title: str, headline: str, verdict: str, plan_json: str, hints_json: str) -> str:
     script = "".join(map(_asset, _SCRIPTS))
     return string.Template(_asset("page.html")).substitute(
         title=html.escape(title),
         headline=html.escape(headline),
+        verdict=html.escape(verdict),
         # Without a "<", no name can close the element that holds the plan.
         plan=plan_json.replace("<", "\\u003c"),
         hints=hints_json.replace("<", "\\u003c"),

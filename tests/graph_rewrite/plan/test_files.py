@@ -13,6 +13,7 @@ from support import graphs, v1
 # Users keep plans of this version. Never regenerate it; a new version gets a file of its own.
 VERSION_1 = Path(__file__).with_name("fixtures") / "plan_v1.json"
 VERSION_2 = VERSION_1.with_name("plan_v2.json")
+FP16 = "allow_mix_precision"
 
 
 def test_a_version_1_plan_loads():
@@ -93,8 +94,8 @@ def test_a_plan_that_cannot_be_applied_says_why():
 
 def test_the_text_leads_with_the_largest_float32_ops_and_each_rule_lowers_its_own():
     with tf.Graph().as_default() as graph:
-        x = v1.placeholder(tf.float32, [8, 8])
-        tf.matmul(x * 1e6, tf.tile(x, [1, 5]))
+        x = v1.placeholder(tf.float32, [4096, 4096])
+        tf.sin(tf.matmul(x, tf.tile(x, [1, 5])))
         with tf.name_scope("inner"):
             tf.sin(tf.matmul(x, tf.tile(x, [1, 3])))
         with castwise.keep_dtype_scope():
@@ -102,22 +103,70 @@ def test_the_text_leads_with_the_largest_float32_ops_and_each_rule_lowers_its_ow
         tf.matmul(x, x, name="lowered")
 
     def plan(**options):
-        return castwise.rewrite(graph.as_graph_def(), None, "allow_mix_precision", **options).plan
+        return castwise.rewrite(graph.as_graph_def(), None, FP16, target="gpu-8.0", **options).plan
 
     lines = str(plan()).splitlines()[4:10]
-    assert lines[0].startswith("  50.0%  MatMul: a value is too large") and lines[2].startswith(
-        "  30.0%  inner/"
-    )
+    assert lines[0].startswith("  50.0%  MatMul: ") and lines[2].startswith("  30.0%  inner/")
     assert lines[4] == "  10.0%  kept: it was built in keep_dtype_scope" and "policy=" not in lines[5]
     for line, name in ((lines[1], "MatMul"), (lines[3], "inner/MatMul")):
         mended = plan(policy=json.loads(line.partition("policy=")[2]))
         assert {op.name for op in mended.matrix_ops if op.lowered} == {name, "lowered"}
 
 
+def dense(x):
+    return tf.matmul(x, v1.placeholder(tf.float32, [x.shape[1]] * 2))
+
+
+def grouped(x):
+    return tf.nn.conv2d(tf.reshape(x, [64, 64, 64, 64]), tf.ones([3, 3, 4, 64]), [1] * 4, "SAME")
+
+
+FUTILE = {
+    "a tiny op": (lambda x: [dense(x), tf.sin(tf.matmul(x[:1, :1], x[:1, :1]))], FP16, "gpu-8.0"),
+    "an overflow": (lambda x: dense(x * 1e6), FP16, "gpu-8.0"),
+    "no kernel": (lambda x: tf.sin(dense(x)), FP16, "cpu"),
+    "a ruinous kernel": (lambda x: grouped(tf.nn.relu(grouped(x))), "auto", "cpu-bf16"),
+    "costly casts": (lambda x: dense(tf.nn.relu(dense(x[:1, :64]))), "auto", "gpu-8.0"),
+}
+
+
+@pytest.mark.parametrize("case", FUTILE)
+def test_no_rule_is_advised_that_would_not_help(case):
+    build, mode, target = FUTILE[case]
+    with tf.Graph().as_default() as graph:
+        result = build(v1.placeholder(tf.float32, [4096, 4096]))
+    plan = castwise.rewrite(
+        graph.as_graph_def(), tf.nest.flatten(result), mode, target=target, verify=False
+    ).plan
+    assert any(op.dtype == "float32" for op in plan.matrix_ops)
+    assert "policy=" not in str(plan) and "0.0%" not in str(plan).split()
+    assert "No rule would make it faster." in str(plan)
+
+
 @pytest.mark.parametrize(
-    "text", ["[" * 100_000, '{"notes": ' + "[" * 16 + "]" * 16 + "}"], ids=["far", "just"]
+    ("field", "value", "message"),
+    [
+        ("casts", "6", "casts must be a whole number, not text"),
+        ("xla", 1, "xla must be true or false"),
+        ("notes", "text", "notes must be a list"),
+        ("graph", None, "graph must be text, not null"),
+        ("decisions", [[1]], r"decisions\[0\] must be an object"),
+        ("decisions", [{"name": "a"}], r"decisions\[0\].dtype is missing"),
+        ("calls", [{"function": "", "path": "", "callees": [["a"]]}], r"callees\[0\] must have 2 items"),
+        ("assumed_shapes", [["x", [1.5]]], r"assumed_shapes\[0\]\[1\]\[0\] must be a whole number"),
+        ("colour", 1, "the field colour is unknown"),
+    ],
 )
-def test_a_plan_that_is_nested_too_deeply_is_refused(tmp_path, text):
+def test_a_field_of_the_wrong_type_is_named(tmp_path, field, value, message):
+    (tmp_path / "plan.json").write_text(json.dumps({**json.loads(VERSION_2.read_text()), field: value}))
+    with pytest.raises(ValueError, match=f"plan.json is not a castwise plan: .*{message}"):
+        Plan.load(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize("depth", [100_000, 13])
+def test_a_plan_that_is_nested_too_deeply_is_refused(tmp_path, depth):
+    change = '"change": {"a": ' + "[" * depth + "]" * depth + "}"
+    text = VERSION_1.read_text().replace('"kind": "hoist"', f'{change}, "kind": "hoist"')
     (tmp_path / "plan.json").write_text(text)
     with pytest.raises(ValueError, match=r"plan\.json is nested more than 16 levels"):
         Plan.load(tmp_path / "plan.json")

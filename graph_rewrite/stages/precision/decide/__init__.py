@@ -106,7 +106,7 @@ def _decisions(body: Body, choices: Choices, runs: int, marks: bool) -> Iterator
             body.number,
             choice.round_results or (precision.FLOAT32 if choice.float32_results else ""),
             node.op in opinfo.ALLOW if lowered else marks and node in choices.to_mark,
-            policy.ALLOW if not lowered and node in choices.open_to_rules else "",
+            policy.ALLOW if node in choices.open_to_rules and not (lowered or choice.is_final) else "",
         )
 
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from castwise.graph_rewrite.graph.precision import FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 
-# The reasons that the run-time check goes by.
+# The reasons that other modules go by.
 USER_RULE = "your rule says so, which overrides the analysis"
 OUT_OF_SCOPE = "it is outside the initialized model"
+ALREADY_CHOSEN = "castwise has chosen its type already, in an inner function or an earlier run"
 COSTLY = "its casts would cost more than it gains"
 
 
@@ -29,6 +30,8 @@ class Choice(NamedTuple):
     insisted: bool = False
     # The inputs of a matrix op, by index, that are gradients for castwise to scale.
     scaled: tuple[int, ...] = ()
+    # It is known to be slower or wrong in 16 bits, so the plan advises no rule for it.
+    is_final: bool = False
 
     @property
     def lowered(self) -> bool:
@@ -51,7 +54,7 @@ class Choices:
     candidates: dict[Node, Choice] = field(default_factory=dict)
     # Nodes to mark as rewritten, since a second pass could decide otherwise among their new surroundings.
     to_mark: set[Node] = field(default_factory=set)
-    # The matrix ops that the rule "allow" would lower.
+    # The matrix ops that the rule "allow" would make faster.
     open_to_rules: set[Node] = field(default_factory=set)
     # The inputs, by index, whose cast must wait until the node could have run.
     ordered: dict[Node, list[int]] = field(default_factory=dict)

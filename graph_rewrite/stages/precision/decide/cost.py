@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Callable, Container, Mapping
 
+from castwise.base import amounts
 from castwise.graph_rewrite.devices.device import Device
 from castwise.graph_rewrite.graph import opinfo, sizes
 from castwise.graph_rewrite.graph.body import Body
@@ -60,8 +61,15 @@ def drop_unprofitable(
         scaled = (node.inputs[index] for node in matrix_ops for index in choices.of[node].scaled)
         spent += sum(_cast_time(t, choices, device, False) * _SCALING_PASSES / sharers[t] for t in scaled)
         if saved <= spent:
-            detail = f"they would take {spent:.3g} µs to save {max(saved, 0):.3g} on {device.description}"
-            choices.of.update(dict.fromkeys(region, Choice(COSTLY, detail)))
+            cost, gain = (amounts.duration(max(time, 0) / 1e6) for time in (spent, saved))
+            detail = f"they would take {cost} to save {gain} on {device.description}"
+            choices.of.update(dict.fromkeys(region, Choice(COSTLY, detail, is_final=True)))
+
+
+def pays_alone(matrix_op: Node, device: Device) -> bool:
+    """Whether the op would gain more in 16 bits than its casts take, should XLA not absorb them."""
+    saved = device.costs.saved(matrix_op)
+    return _may_well_pay(matrix_op) or saved > device.costs.cast(sizes.traffic(matrix_op))
 
 
 def _may_well_pay(matrix_op: Node) -> bool:

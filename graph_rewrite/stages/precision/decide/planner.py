@@ -24,7 +24,7 @@ from castwise.graph_rewrite.options.findings import RAW_INPUTS
 from castwise.graph_rewrite.stages import Context
 
 from . import cost, kept, loops, pairs, rules, scales
-from .choice import OUT_OF_SCOPE, USER_RULE, Choice, Choices
+from .choice import ALREADY_CHOSEN, OUT_OF_SCOPE, USER_RULE, Choice, Choices
 from .infer import InferList
 
 _STORAGE = Choice("variables, updates, feeds and fetches keep their types")
@@ -125,12 +125,17 @@ class Planner:
             choice = self._with_scale(node, choice)
             if rule or measured or node.op in opinfo.ALLOW or self._options.mode.forced:
                 self._choices.to_mark.add(node)
-            if dtype and node.op in opinfo.ALLOW:
+            if dtype and node.op in opinfo.ALLOW and self._would_gain(node, device, dtype):
                 self._choices.open_to_rules.add(node)
         if node.op in opinfo.ALLOW and (is_pinned or (rule and rule.compute == FLOAT32)):
             self._facts.pinned.update(gradient for gradient, _ in self._backward.gradients_of([node]))
         if choice is not None:
             self._choices.of[node] = choice
+
+    def _would_gain(self, node: Node, device: Device, dtype: str) -> bool:
+        if device.emulates(node, dtype, self._body.compiled):
+            return False
+        return self._context.is_compiled(self._body) or cost.pays_alone(node, device)
 
     def _by_findings(self, node: Node) -> Choice | None:
         """Why an op that the graph gives no reason to keep in float32 stays there."""
@@ -139,9 +144,9 @@ class Planner:
             next(filter(None, map(facts.kept.get, naming.spellings(node.name))), None) if facts.kept else None
         )
         if kept and (self._options.mode.automatic or not kept.is_slow):
-            choice = Choice(kept.reason, kept.detail)
+            choice = Choice(kept.reason, kept.detail, is_final=kept.reason != RAW_INPUTS)
         elif findings and findings.slower and self._options.mode.automatic:
-            choice = Choice("the plan was no faster than float32", findings.slower)
+            choice = Choice("the plan was no faster than float32", findings.slower, is_final=True)
         elif node in facts.raw:
             choice = Choice(RAW_INPUTS)
         else:
@@ -175,7 +180,7 @@ class Planner:
             return Choice("TensorFlow does not know this op")
         attr = node.proto.attr
         if REWRITTEN in attr:
-            return Choice("castwise has chosen its type already, in an inner function or an earlier run")
+            return Choice(ALREADY_CHOSEN)
         if DT_FLOAT not in types:
             return Choice("it has no float32 inputs or results")
         if node.op == "Const":
@@ -260,7 +265,7 @@ class Planner:
         """Reasons, other than safety, to leave a listed op in float32."""
         if node.op in opinfo.ALLOW:
             if node in self._facts.pinned:
-                return Choice("it is the gradient of an op that is kept in float32")
+                return Choice("it is the gradient of an op that is kept in float32", is_final=True)
             authored = self._facts.written_in_16_bits
             if authored and not self._options.mode.forced:
                 reason = "the program has mixed precision of its own, which keeps it in float32"
@@ -281,7 +286,8 @@ class Planner:
         scaled = is_gradient and dtype == FLOAT16 and self._facts.unscaled().operands.get(node)
         if scaled:
             return scales.objection(node, scaled, self._ranges)
-        return rules.objection(node, dtype, self._ranges, is_gradient)
+        objection = rules.objection(node, dtype, self._ranges, is_gradient)
+        return objection and objection._replace(is_final=True)
 
     def _unrounded(self, node: Node, choice: Choice) -> Choice:
         """The choice with 16-bit operands and a true float32 result."""

@@ -40,9 +40,9 @@ def _too_small(value: Value, dtype: str) -> bool:
 
 def measured_out_of_range(measured: Range, dtype: str) -> Choice | None:
     if measured.overflows(dtype):
-        return Choice(f"on your data, {_TOO_LARGE}", f"it reached {measured.high:.3g}")
+        return Choice(f"on your data, {_TOO_LARGE}", f"it reached {measured.high:.3g}", is_final=True)
     if measured.vanishes(dtype):
-        return Choice(f"on your data, {_TOO_SMALL}", f"it stayed below {measured.low:.3g}")
+        return Choice(f"on your data, {_TOO_SMALL}", f"it stayed below {measured.low:.3g}", is_final=True)
     return None
 
 
