@@ -1,4 +1,4 @@
-"""Installs a copy of the checkout as a user would, and trains with it from elsewhere."""
+"""Installs a copy of the checkout as a user would, and trains and serves with it from elsewhere."""
 
 import shutil
 import subprocess
@@ -13,11 +13,13 @@ WORKFLOW = """
     import sys
     import tensorflow.compat.v1 as tf
     import castwise
+    from castwise import cli
 
     assert castwise.ops.__file__.startswith(sys.argv[1])
     tf.disable_eager_execution()
     x = tf.placeholder(tf.float32, [None, 4])
-    loss = tf.reduce_mean(tf.square(tf.matmul(x, tf.Variable(tf.zeros([4, 1]))) - 1))
+    y = tf.identity(tf.matmul(x, tf.Variable(tf.zeros([4, 1]))))
+    loss = tf.reduce_mean(tf.square(y - 1))
     init = tf.global_variables_initializer()
     manager = castwise.ExponentialUpdateLossScaleManager(2**32, 1000, 2, decr_ratio=0.5)
     optimizer = castwise.LossScaleOptimizer(tf.train.GradientDescentOptimizer(0.01), manager)
@@ -30,7 +32,14 @@ WORKFLOW = """
         sess.run(init)
         losses = [sess.run([loss, train_op], {x: [[1, 2, 3, 4]]})[0] for _ in range(60)]
         assert sess.run(optimizer.skipped_steps) > 0 and losses[-1] < 1e-3
-    castwise.plans()[-1].save("plan.html")
+        castwise.plans()[-1].save("plan.html")
+        tf.saved_model.simple_save(sess, "model", {"x": x}, {"y": y})
+
+    assert cli.main(["convert", "model", "mixed", "--precision-mode", "allow_mix_precision"]) == 0
+    with tf.Session(graph=tf.Graph()) as sess:
+        tf.saved_model.load(sess, ["serve"], "mixed")
+        assert abs(sess.run(y.name, {x.name: [[1, 2, 3, 4]]}) - 1) < 0.04
+        assert any(op.type == "Cast" for op in sess.graph.get_operations())
 """
 
 

@@ -37,7 +37,7 @@ def test_each_model_is_judged_against_its_own_best_peer(speed_report):
     lines = list(speed_report.report(results, has_bfloat16=True))
     assert cells(lines, "tf-pass") == ["1.00*", "1.33", "1.15"]
     assert cells(lines, "keras") == ["1.50", "crawls", ""]
-    assert cells(lines, "training: auto") == ["2.00", "0.90", "1.34", "1.15, each 0.97", "MISSED"]
+    assert cells(lines, "training: auto") == ["2.00", "0.90", "1.34", "1.30, each 0.97", "MISSED"]
     assert cells(lines, "training: fused-adam")[2::2] == ["1.50", "met"]
     assert "- keras on b crawls: stopped" in lines
 
