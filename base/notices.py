@@ -7,11 +7,16 @@ import logging
 import os
 import sys
 import threading
+import traceback
 
 _logger = logging.getLogger("castwise")
 _SAID = "CASTWISE_SAID"
 _said: set[str] = set(json.loads(os.environ.get(_SAID, "[]")))
 _lock = threading.Lock()
+
+
+def debug(message: str) -> None:
+    _logger.debug("castwise: %s", message)
 
 
 def info(message: str) -> None:
@@ -22,9 +27,9 @@ def warn(message: str) -> None:
     _say(logging.WARNING, message)
 
 
-def info_once(message: str) -> None:
-    if _is_new(message):
-        info(message)
+def info_once(message: str, key: str | None = None) -> None:
+    """A repeat, or another message with the same `key`, is logged at the DEBUG level."""
+    (info if _is_new(key or message) else debug)(message)
 
 
 def warn_once(message: str, key: str | None = None) -> None:
@@ -56,7 +61,22 @@ def _say(level: int, message: str) -> None:
     # level set on our own logger filters.
     if level < _logger.level:
         return
-    if _logger.hasHandlers():
-        _logger.handle(_logger.makeRecord(_logger.name, level, __file__, 0, "castwise: %s", (message,), None))
+    if _is_configured():
+        frame, line = next(
+            place for place in traceback.walk_stack(None) if place[0].f_globals is not globals()
+        )
+        source = frame.f_code.co_filename
+        _logger.handle(
+            _logger.makeRecord(_logger.name, level, source, line, "castwise: %s", (message,), None)
+        )
     else:
         print(f"castwise: {'warning: ' * (level >= logging.WARNING)}{message}", file=sys.stderr, flush=True)
+
+
+def _is_configured() -> bool:
+    """Whether the program has chosen where logs go. absl's handler for stderr comes unasked."""
+    handlers = _logger.handlers + logging.root.handlers * _logger.propagate
+    return any(
+        getattr(getattr(handler, "python_handler", None), "stream", None) is not sys.stderr
+        for handler in handlers
+    )

@@ -10,6 +10,7 @@ from typing import Iterator
 from castwise.base import notices
 
 from .plan import Plan
+from .stages.precision.decide.choice import ALREADY_CHOSEN
 
 _LIMIT = 32
 _plans: collections.deque[Plan] = collections.deque(maxlen=_LIMIT)
@@ -39,17 +40,24 @@ def collect(plan: Plan) -> None:
 
 
 def announce(plan: Plan, supersedes: Plan | None = None) -> None:
-    # Initialisers, savers and metrics are graphs too. Each gets its line, but hundreds of them
-    # would bury the training step, so the same line is not repeated.
-    if not plan.matrix_ops and not plan.lowered:
-        notices.info_once(plan.headline())
+    # Initialisers, savers and metrics are graphs too. So is a caller of functions that have their own plans.
+    if not plan.lowered and all(op.reason == ALREADY_CHOSEN for op in plan.matrix_ops):
+        notices.debug(plan.headline())
         return
     if supersedes:
         replace(supersedes, None)
     with _lock:
         _plans.append(plan)
-    if not supersedes or supersedes.headline() != plan.headline():
-        notices.info(plan.headline())
+    # A function is traced again, and a session prepares a graph for each set of fetches. That is no news.
+    types = sorted({op.dtype for op in plan.lowered})
+    outcome = (
+        plan.graph,
+        plan.precision_mode,
+        types,
+        plan.flops_lowered > 0.5,
+        plan.why_unchanged.split(" (")[0],
+    )
+    notices.info_once(plan.headline(), key=repr(outcome))
     warn(plan)
 
 
@@ -73,9 +81,9 @@ def warn(plan: Plan) -> None:
     for dtype in sorted({decision.dtype for decision in emulated}):
         ops = {decision.op for decision in emulated if decision.dtype == dtype}
         notices.warn_once(
-            f"{dtype} is emulated on {plan.device}, which has no usable {dtype} kernel for this graph's "
-            f"{', '.join(sorted(ops))}: inputs and results are rounded around the float32 one. That gives "
-            f'the numbers of {dtype} but no speed; precision_mode="auto" picks what is fastest here.',
+            f"{dtype} is emulated on {plan.device}, which has no usable kernel for "
+            f"{', '.join(sorted(ops))}: you get its numbers but no speed. "
+            'precision_mode="auto" picks what is fast.',
             key=f"{dtype} is emulated on {plan.device}",
         )
     for warning in plan.warnings:

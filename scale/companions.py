@@ -61,7 +61,7 @@ class Masters(_Companions):
         master = self._value(key)
         # Bits are compared because XLA may drop a cast down and up again.
         in_step = tf.equal(*(tf.bitcast(part, tf.int16) for part in (tf.cast(master, value.dtype), value)))
-        return tf.where(in_step, master, tf.cast(value, tf.float32))
+        return tf.compat.v2.where(in_step, master, tf.cast(value, tf.float32))
 
     def refresh(self, variables: Sequence[Any]) -> list[Any]:
         return [replicas.assign(self.target(v), self.read(v)) for v in variables if self.key(v)]

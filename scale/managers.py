@@ -144,7 +144,9 @@ class ExponentialUpdateLossScaleManager(LossScaleManager):
         shrunk = tf.maximum(scale * self.decr_ratio, self.min_loss_scale)
         unchanged = ~(grow | shrink)
         return (
-            tf.where(grow & tf.math.is_finite(grown), grown, tf.where(shrink, shrunk, scale)),
+            tf.compat.v2.where(
+                grow & tf.math.is_finite(grown), grown, tf.compat.v2.where(shrink, shrunk, scale)
+            ),
             (good + 1) * tf.cast(unchanged & finite, good.dtype),
             (bad + tf.cast(~finite, bad.dtype)) * tf.cast(unchanged, bad.dtype),
         )

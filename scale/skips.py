@@ -67,7 +67,7 @@ class Skips:
             {
                 "skipped_steps": self._total() + skipped,
                 "skipped_in_a_row": in_a_row,
-                "stuck_gradient": tf.where(finite, self._once_resumed(blamed), blamed),
+                "stuck_gradient": tf.compat.v2.where(finite, self._once_resumed(blamed), blamed),
             }
         )
         # A sum over steps or replicas may owe its overflow to another loss than this one.
@@ -80,7 +80,7 @@ class Skips:
             with ops.stock_ops():
                 flags = [ops.all_finite(replicas.local(grad)) for grad in grads]
             first = tf.reduce_sum(tf.math.cumprod(tf.cast(tf.stack(flags), tf.int32)))
-            return self._blame(tf.where(is_forward, _FORWARD, first), names, knows_loss)
+            return self._blame(tf.compat.v2.where(is_forward, _FORWARD, first), names, knows_loss)
 
         with tf_compat.after(counted):
             return tf_compat.run_if(is_new, blame)
@@ -89,7 +89,7 @@ class Skips:
         """What `stuck_gradient` becomes after a finite step."""
         # A bad batch leaves no trace, except in a compiled step, which has yet to be reported.
         is_forgotten = tf.equal(blamed, _FORWARD + 1) & (not tracing.needs_stock_ops())
-        return tf.where(is_forgotten, tf.zeros_like(blamed), -tf.abs(blamed))
+        return tf.compat.v2.where(is_forgotten, tf.zeros_like(blamed), -tf.abs(blamed))
 
     def report(self) -> None:
         """Gives the warning that a compiled step could only record. Waits for the device."""

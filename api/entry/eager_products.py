@@ -246,4 +246,6 @@ def _scale(gradient: tf.Tensor, operands: list[tf.Tensor]) -> tf.Tensor:
     with eager_calls.unrecorded():
         partner = tf.reduce_max([0.0, *map(log_norm, operands)])
         exponent = tf.floor((math.log(_LARGEST) - log_norm(gradient) - partner) / math.log(2))
-        return 2.0 ** tf.where(tf.math.is_finite(exponent), tf.clip_by_value(exponent, -120, 120), 0.0)
+        return 2.0 ** tf.compat.v2.where(
+            tf.math.is_finite(exponent), tf.clip_by_value(exponent, -120, 120), 0.0
+        )

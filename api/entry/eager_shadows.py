@@ -69,7 +69,9 @@ def _error(result: tf.Tensor, exact: tf.Tensor) -> float:
     with eager_calls.unrecorded():
         got, wanted = (tf.cast(tf.abs(x), tf.float32) for x in (result - exact, exact))
         counts, zeros = tf.math.is_finite(wanted), tf.zeros_like(wanted)
-        error, size = (float(tf.reduce_sum(tf.square(tf.where(counts, x, zeros)))) for x in (got, wanted))
+        error, size = (
+            float(tf.reduce_sum(tf.square(tf.compat.v2.where(counts, x, zeros)))) for x in (got, wanted)
+        )
     return float((error / size) ** 0.5 if size else error != 0)
 
 

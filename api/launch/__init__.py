@@ -10,7 +10,7 @@ from typing import Any, Mapping
 import tensorflow
 
 from castwise.base import notices
-from castwise.base.tf import gpus
+from castwise.base.tf import TF1, gpus
 from castwise.launch import old_api, overrides, summary
 
 
@@ -22,7 +22,7 @@ def start(settings: Mapping[str, Any]) -> None:
     # A script picks its GPU by its local rank, but the launcher shows each rank only its own.
     if settings["has_ranks"]:
         gpus.answer_to(int(os.environ.get("RANK_ID", "0")))
-    if settings["tf_api"] == 1:
+    if settings["tf_api"] == 1 or TF1:
         old_api.install()
     elif settings["uses_npu_device"]:
         old_api.install_keras_2()

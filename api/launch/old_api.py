@@ -9,6 +9,7 @@ import builtins
 import functools
 import importlib.util
 import os
+import re
 import site
 import sysconfig
 import types
@@ -19,6 +20,7 @@ import tensorflow as tf
 from castwise.base.tf import TF1
 
 _REMOVED = {"contrib": "1.15", "examples": "1.15", "estimator": "1.15 or 2.15"}
+_URGES_AN_UPGRADE = re.compile(r"is deprecated\. Please use tf\.|disable_resource_variables .* is deprecated")
 
 
 def _removed(name: str) -> str:
@@ -45,6 +47,8 @@ class _OldTensorFlow(types.ModuleType):
 @functools.lru_cache(maxsize=None)
 def install() -> types.ModuleType:
     """Redirects the script's imports to `tf.compat.v1`, and returns what it now gets as `tensorflow`."""
+    # TensorFlow would urge the script towards 2.x for each name that it uses.
+    tf.get_logger().addFilter(lambda record: not _URGES_AN_UPGRADE.search(record.getMessage()))
     if TF1:
         return tf
     tf.compat.v1.disable_v2_behavior()

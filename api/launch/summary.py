@@ -21,12 +21,12 @@ def give(report: str | None, main_pid: int) -> None:
             )
         return
     largest = max(reversed(latest), key=_size)
-    others = dict.fromkeys(_lines(plan) for plan in latest if _lines(plan) != _lines(largest))
-    notices.info(
-        "\n".join(
-            ["at exit, the largest graph was", str(largest), *["Other graphs:"] * bool(others), *others]
-        )
-    )
+    # A function may have been traced and never called.
+    measured = (plan for plan in latest if plan.error is not None or plan.speedup)
+    first, *others = dict.fromkeys(map(_outcome, (largest, *measured)))
+    if largest.flops_lowered < 0.5 and not report:
+        others.append("To see why ops stay in float32, pass --report plan.html.")
+    notices.info("\n  ".join([f"at exit, {first}", *others]))
     if report and is_main:
         try:
             largest.save(report)
@@ -36,8 +36,9 @@ def give(report: str | None, main_pid: int) -> None:
             notices.info(f"wrote {report}")
 
 
-def _lines(plan: Plan) -> str:
-    return f"{plan.headline()}\n  {plan.measured}" if plan.measured else plan.headline()
+def _outcome(plan: Plan) -> str:
+    count = f"{sum(op.lowered for op in plan.matrix_ops)} of {len(plan.matrix_ops)} matrix ops lowered"
+    return f"{plan.graph}: {count}. {plan.measured}".strip()
 
 
 def _size(plan: Plan) -> tuple[int, ...]:

@@ -30,7 +30,10 @@ class Progress:
         self.must_go_on = False
         self.task = ""
         limits = {"total": budget, "bar_format": _BUDGET} if math.isfinite(budget) else {"bar_format": _STEPS}
-        self._bar = tqdm.tqdm(desc=job, disable=quiet, delay=_DELAY, leave=False, miniters=0, **limits)
+        # None leaves it out where the stream is no terminal.
+        self._bar = tqdm.tqdm(
+            desc=job, disable=quiet or None, delay=_DELAY, leave=False, miniters=0, **limits
+        )
 
     def __enter__(self) -> Progress:
         is_main = threading.current_thread() is threading.main_thread()

@@ -124,7 +124,8 @@ def local_cpu() -> Device:
     if cpu.fast and limit in onednn.WITHOUT_AMX:
         cpu = _CPUS["cpu-bf16"]
     if cpu.fast and not internals.onednn_enabled():
-        return Device("CPU", f"{cpu.description} but no oneDNN in TensorFlow (2.x: TF_ENABLE_ONEDNN_OPTS=1)")
+        why = "under TensorFlow 1.15" if TF1 else "with oneDNN off (set TF_ENABLE_ONEDNN_OPTS=1)"
+        return Device("CPU", f"a CPU {why}")
     return cpu
 
 

@@ -51,6 +51,7 @@ def test_the_example_trains_in_float16_and_the_report_is_of_its_step(tmp_path):
     assert int(re.findall(r"(\d+) steps skipped", done.stdout)[-1]) > 10
     summary = done.stderr.partition("at exit")[2]
     assert "2 of 2 matrix ops" in summary and "off float32" in summary
+    assert "nothing lowered" not in done.stderr and "deprecated" not in done.stderr
     assert [op.dtype for op in castwise.Plan.load(report).matrix_ops] == ["float16"] * 2
 
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from castwise.base.tf import internals
 from castwise.graph_rewrite.devices import device
+from support import TF1
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def machine_with(monkeypatch, tmp_path):
         ("avx2 avx512f", True, (), "without avx512_bf16"),
         ("avx512f avx512_bf16", True, ("bfloat16",), "with avx512_bf16"),
         ("avx512_bf16 amx_bf16", True, ("bfloat16",), "with amx_bf16"),
-        ("avx512_bf16", False, (), "TF_ENABLE_ONEDNN_OPTS=1"),
+        ("avx512_bf16", False, (), "1.15" if TF1 else "TF_ENABLE_ONEDNN_OPTS=1"),
         (None, True, (), "could not be read"),
     ],
 )
