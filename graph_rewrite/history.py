@@ -9,8 +9,7 @@ from typing import Iterator
 
 from castwise.base import notices
 
-from .plan import Plan
-from .stages.precision.decide.choice import ALREADY_CHOSEN
+from .plan import ALREADY_CHOSEN, Plan
 
 _LIMIT = 32
 _plans: collections.deque[Plan] = collections.deque(maxlen=_LIMIT)

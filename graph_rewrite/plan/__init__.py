@@ -15,6 +15,8 @@ from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 
 from . import records, report
 
+# The reason of an op that is no news to the user.
+ALREADY_CHOSEN = "castwise has chosen its type already, in an inner function or an earlier run"
 _FORMAT = "castwise-plan"
 _VERSION = 3
 _LARGEST_FILE = 256 << 20

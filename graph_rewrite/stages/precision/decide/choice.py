@@ -11,7 +11,6 @@ from castwise.graph_rewrite.graph.view import Node, Tensor
 # The reasons that other modules go by.
 USER_RULE = "your rule says so, which overrides the analysis"
 OUT_OF_SCOPE = "it is outside the initialized model"
-ALREADY_CHOSEN = "castwise has chosen its type already, in an inner function or an earlier run"
 COSTLY = "its casts would cost more than it gains"
 
 

@@ -21,10 +21,11 @@ from castwise.graph_rewrite.graph.precision import BFLOAT16, FLOAT16, FLOAT32
 from castwise.graph_rewrite.graph.view import Node, Tensor
 from castwise.graph_rewrite.graph.walk import reachable
 from castwise.graph_rewrite.options.findings import RAW_INPUTS
+from castwise.graph_rewrite.plan import ALREADY_CHOSEN
 from castwise.graph_rewrite.stages import Context
 
 from . import cost, kept, loops, pairs, rules, scales
-from .choice import ALREADY_CHOSEN, OUT_OF_SCOPE, USER_RULE, Choice, Choices
+from .choice import OUT_OF_SCOPE, USER_RULE, Choice, Choices
 from .infer import InferList
 
 _STORAGE = Choice("variables, updates, feeds and fetches keep their types")
