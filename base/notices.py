@@ -38,6 +38,10 @@ def warn_once(message: str, key: str | None = None) -> None:
         warn(message)
 
 
+def has_said(key: str) -> bool:
+    return key in _said
+
+
 def handed_on() -> dict[str, str]:
     """Environment variables that keep a child process from repeating this one's once-only messages."""
     return {_SAID: json.dumps([key for key in sorted(_said) if len(key) < 1000][:50])}

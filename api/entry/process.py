@@ -17,6 +17,7 @@ from castwise.graph_rewrite.graph import opinfo
 from castwise.graph_rewrite.options import table
 from castwise.graph_rewrite.options.checked import Options, from_keywords
 
+_EAGER_NOTICE = "eager op"
 # Set while castwise is enabled.
 _stop_watching: Callable[[], None] | None = None
 # The models that have been called eagerly, by their ids.
@@ -95,13 +96,13 @@ def _switch(options: Options | None) -> None:
 
 def _warn_if_eager(op_type: str, inputs: Any, outputs: Any, is_eager: bool) -> None:
     is_float32 = is_eager and op_type in opinfo.ALLOW and outputs[0].dtype.name == "float32"
-    if is_float32 and not (
-        eager_products.is_open() or eager_calls.in_backward_pass() or _is_first_call_of_model()
-    ):
+    if not is_float32 or notices.has_said(_EAGER_NOTICE):
+        return
+    if not (eager_products.is_open() or eager_calls.in_backward_pass() or _is_first_call_of_model()):
         notices.warn_once(
             f"a {op_type} ran eagerly, so in float32: enable() rewrites graphs. Put the step in "
             "`with castwise.autocast():`, or for more speed in a tf.function, with run_eagerly off.",
-            key="eager op",
+            key=_EAGER_NOTICE,
         )
 
 
