@@ -2,9 +2,10 @@
 
     python benchmarks/checking.py [--models mlp lstm] [--steps 200] [--task inference]
 
-The models are speed.py's, each in a process of its own, under `enable("auto")`. The cost is the time spent in
-the checks of the first 100 steps, and in the passes for plans that they change. It is compared with an
-allowance of 10 float32 steps and two passes, as timed in the same process.
+The models are speed.py's, each in a process of its own, under `enable("auto")`. On a CPU without bfloat16,
+where that lowers nothing, they run under `allow_mix_precision_bf16`. The cost is the time spent in the checks
+of the first 100 steps, and in the passes for plans that they change. It is compared with an allowance of 10
+float32 steps and two passes, as timed in the same process.
 """
 
 from __future__ import annotations
@@ -88,7 +89,11 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="also print what each plan says was measured")
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    families = survey()["families"]
+    machine = survey()
+    families, variant = (
+        machine["families"],
+        "auto" if machine["has_bfloat16"] or machine["has_gpu"] else "bf16",
+    )
     known = [model for family, models in families.items() if family != GPU for model in models]
     print("| | checks, s | step, s | pass, s | of allowance | lowered | back for error | back for speed |")
     print("|---" * 8 + "|")
@@ -96,7 +101,7 @@ def main() -> int:
     for model in arguments.models or [model for model in known if model != SMALL_MODEL]:
         with contextlib.closing(CappedProcess(gigabytes=4)) as process:
             try:
-                process.call(120, "build", model, "auto")
+                process.call(120, "build", model, variant)
                 result = Result(*process.call(900, "checks", arguments.task, arguments.steps))
             except Stopped as reason:
                 print(f"| {model} | {reason} |")
