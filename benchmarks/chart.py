@@ -1,4 +1,4 @@
-"""Draws the first table of training speeds in `make bench`'s output, or in a page that quotes it, as an SVG.
+"""Draws the speed ratios in `make bench`'s output, or in a page that quotes it, as an SVG.
 
 python benchmarks/chart.py docs/performance.md docs/speed.svg
 """
@@ -8,63 +8,78 @@ from __future__ import annotations
 import html
 import re
 from pathlib import Path
+from typing import Iterator, NamedTuple
 
 from absl import app
-from speed_variants import PEERS
+from frameworks_variants import TASKS
 
 from castwise.base import files
 
-_LEFT, _TOP, _ROW, _BAR, _WIDTH = 110, 56, 30, 11, 640
-_OURS, _THEIRS, _INK = "#1a6fb5", "#b4b9c0", "#24292f"
+_COLUMN, _LABEL, _BARS, _ROW, _BAR = 290, 90, 150, 19, 13
+_FASTER, _SLOWER, _INK = "#1a6fb5", "#d1701c", "#24292f"
 
 
-def speeds(text: str) -> dict[str, tuple[float, float]]:
-    """For each model, the speed over float32 of `auto` and of the fastest peer."""
-    found = re.search(r"Training: speed over float32.*\n\n((?:\|.*\n)+)", text)
-    if not found:
-        raise ValueError("it has no table under 'Training: speed over float32'")
-    header, _, *lines = (
-        [cell.strip(" `*") for cell in line.split("|")[1:-1]] for line in found[1].splitlines()
-    )
-    result = {}
-    for index, model in enumerate(header[1:-1], 1):
-        column = {line[0]: float(line[index]) for line in lines if re.fullmatch(r"[\d.]+", line[index])}
-        peers = [column[name] for name in PEERS if name in column]
-        if "auto" in column and peers:
-            result[model] = column["auto"], max(peers)
-    if not result:
-        raise ValueError("no model has a figure both for auto and for a peer")
-    return result
+class Panel(NamedTuple):
+    column: int
+    title: str
+    # It shows the first row of this name that follows these words.
+    after: str
+    row: str
 
 
-def draw(by_model: dict[str, tuple[float, float]]) -> str:
-    unit = (_WIDTH - _LEFT - 50) / max(1, *map(max, by_model.values()))
-    bottom, one = _TOP + _ROW * len(by_model), _LEFT + unit
+_TRAINING, _FASTEST = "Training: speed over float32", "auto over the fastest peer"
+_PANELS = (
+    Panel(0, "Training, over float32", _TRAINING, "auto"),
+    Panel(1, "Training, over TensorFlow's best", _TRAINING, "training: auto over the best peer"),
+    Panel(2, "Training, over PyTorch or TensorFlow", TASKS["training"][0], _FASTEST),
+    Panel(2, "Serving one example, over OpenVINO", TASKS["one"][0], _FASTEST),
+    Panel(2, "Serving a batch, over OpenVINO", TASKS["batch"][0], _FASTEST),
+)
 
-    def text(x: float, y: float, words: str, anchor: str = "start", size: int = 13) -> str:
-        place = f'x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"'
-        return f'<text {place} font-size="{size}">{html.escape(words)}</text>'
 
-    def bar(x: float, y: float, width: float, colour: str) -> str:
-        return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{_BAR}" fill="{colour}"/>'
+def speeds(text: str) -> dict[Panel, dict[str, float]]:
+    """For each panel that the text has figures for, each model's ratio."""
+    found = {panel: _ratios(text.partition(panel.after)[2], panel.row) for panel in _PANELS}
+    if not any(found.values()):
+        raise ValueError(f"it has no figures for auto, such as those under {_TRAINING!r}")
+    return {panel: ratios for panel, ratios in found.items() if ratios}
 
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 22}" '
-        f'font-family="sans-serif" fill="{_INK}">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        text(_LEFT, 20, "Training speed over float32", size=15),
-        bar(_LEFT, 31, _BAR, _OURS) + text(_LEFT + 16, 41, "castwise"),
-        bar(_LEFT + 90, 31, _BAR, _THEIRS)
-        + text(_LEFT + 106, 41, "the best of TensorFlow's pass and Keras's policy"),
-    ]
-    for row, (model, pair) in enumerate(by_model.items()):
-        top = _TOP + row * _ROW
-        parts.append(text(_LEFT - 8, top + _BAR + 5, model, "end"))
-        for y, speed, colour in zip((top, top + _BAR + 1), pair, (_OURS, _THEIRS)):
-            parts.append(bar(_LEFT, y, speed * unit, colour))
-            parts.append(text(_LEFT + speed * unit + 4, y + _BAR - 1, f"{speed:.2f}", size=11))
-    parts.append(f'<path d="M{one:.0f} {_TOP - 4}V{bottom}" stroke="{_INK}" stroke-dasharray="3"/>')
-    return "\n".join([*parts, text(one, bottom + 14, "float32", "middle"), "</svg>\n"])
+
+def _ratios(text: str, name: str) -> dict[str, float]:
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.M):
+        lines = table.replace("`", "").splitlines()
+        header, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines)
+        for row in (row for row in rows if row[0] == name):
+            cells = list(zip(header, row))[1 : header.index("geometric mean")]
+            return {model: float(cell) for model, cell in cells if re.fullmatch(r"[\d.]+", cell)}
+    return {}
+
+
+def draw(panels: dict[Panel, dict[str, float]]) -> str:
+    unit = _BARS / max(1, *(max(ratios.values()) for ratios in panels.values()))
+    parts, heights = [], dict.fromkeys((panel.column for panel in panels), 0)
+    for panel, ratios in panels.items():
+        left = _COLUMN * list(heights).index(panel.column)
+        parts += _panel(panel.title, ratios, left, heights[panel.column], unit)
+        heights[panel.column] += _ROW * (len(ratios) + 2)
+    size = f'width="{_COLUMN * len(heights)}" height="{max(heights.values())}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" fill="{_INK}">'
+    return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+
+
+def _panel(title: str, ratios: dict[str, float], left: int, top: int, unit: float) -> Iterator[str]:
+    def text(x: float, y: float, words: str, style: str = "") -> str:
+        return f'<text x="{x:.0f}" y="{y:.0f}" font-size="12"{style}>{html.escape(words)}</text>'
+
+    zero, first = left + _LABEL, top + _ROW + 8
+    yield text(left + 8, top + _ROW, title, ' font-weight="bold"')
+    for row, (model, ratio) in enumerate(ratios.items()):
+        y, colour = first + row * _ROW, _FASTER if ratio >= 1 else _SLOWER
+        yield text(zero - 6, y + _BAR - 2, model, ' text-anchor="end"')
+        yield f'<rect x="{zero}" y="{y}" width="{ratio * unit:.0f}" height="{_BAR}" fill="{colour}"/>'
+        yield text(zero + max(ratio, 1) * unit + 4, y + _BAR - 2, f"{ratio:.2f}")
+    par = f"M{zero + unit:.0f} {first - 3}v{len(ratios) * _ROW}"
+    yield f'<path d="{par}" stroke="{_INK}" stroke-dasharray="3"/>'
 
 
 def main(words: list[str]) -> None:

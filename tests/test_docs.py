@@ -128,4 +128,5 @@ def test_the_reference_is_that_of_the_docstrings():
 
 def test_the_chart_is_that_of_the_figures():
     speeds = chart.speeds((DOCS / "performance.md").read_text(encoding="utf-8"))
+    assert len(speeds) == 5
     assert chart.draw(speeds) == (DOCS / "speed.svg").read_text(encoding="utf-8"), "run `make docs`"

@@ -2,6 +2,7 @@
 
 import importlib
 
+import chart
 import pytest
 
 from support import ROOT, run_python, run_script, since
@@ -95,3 +96,10 @@ def test_a_real_run_tells_which_variants_lowered_anything():
     lines = run_python(ROOT / "benchmarks" / "speed.py", *arguments, timeout=900).stdout.splitlines()
     assert cells(lines, "auto")[0].endswith("*")
     assert float(cells(lines, "bf16")[0]) > 0
+
+
+def test_the_chart_is_drawn_from_the_report(speed_report):
+    results = {"mlp": timed(speed_report, {"float32": 4, "keras": 2, "auto": 2.5})}
+    panels = chart.speeds("\n".join(speed_report.report(results, has_bfloat16=True)))
+    assert list(panels.values()) == [{"mlp": 1.6}, {"mlp": 0.8}]
+    assert ">0.80<" in chart.draw(panels)
