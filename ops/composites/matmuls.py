@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from typing import Any
 
 import tensorflow as tf
@@ -21,11 +20,18 @@ def _matmul(attr: Any, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     b = tf.reshape(b, tf.shape(b)[-right:]) if left != 2 else b
     if (left, right, axes) == (2, 2, 1):
         return tf.raw_ops.MatMul(a=a, b=b, transpose_a=flips_a, transpose_b=flips_b)
-    letters = string.ascii_letters
-    summed, columns = letters[:axes], letters[axes:right]
-    rows = "..." if left < 0 else letters[right : right + left - axes]
-    terms = summed + rows if flips_a else rows + summed, columns + summed if flips_b else summed + columns
-    return tf.raw_ops.Einsum(inputs=[a, b], equation=f"{','.join(terms)}->{rows}{columns}")
+    # Not an Einsum: without oneDNN's kernel, TensorFlow's sums in bfloat16.
+    a, rows = _as_matrix(a, axes, is_summed_first=flips_a)
+    b, columns = _as_matrix(b, axes, is_summed_first=not flips_b)
+    product = tf.raw_ops.MatMul(a=a, b=b, transpose_a=flips_a, transpose_b=flips_b)
+    return tf.reshape(product, tf.concat([rows, columns], 0))
+
+
+def _as_matrix(x: tf.Tensor, axes: int, is_summed_first: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """Also gives the sizes of the axes that are not summed."""
+    shape, split = tf.shape(x), axes if is_summed_first else -axes
+    first, last = shape[:split], shape[split:]
+    return tf.reshape(x, [tf.reduce_prod(first), tf.reduce_prod(last)]), last if is_summed_first else first
 
 
 def _convolution(attr: Any, a: tf.Tensor, b: tf.Tensor, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:

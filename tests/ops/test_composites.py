@@ -148,6 +148,7 @@ CASES = [
         for name, build in {
             "matmul": matmul((33, 70), (90, 33), transposes=[True, True]),
             "einsum": matmul((2, 5, 3, 4), (3, 4, 6, 7), ranks=[4, 4], axes=2),
+            "both flipped": matmul((3, 4, 2, 5), (6, 7, 3, 4), ranks=[4, 4], axes=2, transposes=[True, True]),
             "any rank": matmul((2, 5, 4), (4, 7), ranks=[-1, 2]),
             "convolution": matmul((2, 9, 8, 3), (3, 2, 3, 5), form="convolution", strides=[2, 1]),
             "input": matmul(
@@ -156,6 +157,7 @@ CASES = [
             "filter": matmul((2, 9, 8, 3), (2, 9, 8, 5), (3, 2, 3, 5), form="filter_gradient"),
         }.items()
     ),
+    case("CastwiseMatMul", matmul((2, 8, 4096), (4096, 16), ranks=[3, 2], T=tf.bfloat16), "long sum", 0.02),
     *(
         case(op, attention(dtype, tokens_first, op.endswith("Grad")), dtype.name, tolerance)
         for op in ("CastwiseAttention", "CastwiseAttentionGrad")

@@ -300,4 +300,5 @@ def test_exports_load_without_castwise_and_give_the_same_numbers(block, tmp_path
     run_script(script, cwd=tmp_path)
     for name, y in np.load(tmp_path / "y.npz").items():
         # A model's export is float32, and the kernel of attention's gradient may multiply in bfloat16.
-        assert_close(y, callables[name](block.x), 0.008 if name in ("function", "compiled") else 0.03)
+        # On a CPU without bfloat16, TensorFlow's MatMul cuts its result off and does not round it.
+        assert_close(y, callables[name](block.x), 0.016 if name in ("function", "compiled") else 0.03)
