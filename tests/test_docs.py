@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import logging
 import re
 import runpy
 import shlex
@@ -89,6 +90,7 @@ FRAGMENTS = [
 def test_a_fragment_runs(block, tmp_path, monkeypatch, request, clean_process):
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(lambda: tf.config.experimental.enable_tensor_float_32_execution(True))
+    request.addfinalizer(lambda: logging.getLogger("castwise").setLevel(logging.NOTSET))
     castwise.rewrite(graph_def(), precision_mode="allow_mix_precision")
     names = {node.id for node in ast.walk(ast.parse(block)) if isinstance(node, ast.Name)}
     scope = {name: GIVEN[name]() for name in sorted(names & set(GIVEN))}

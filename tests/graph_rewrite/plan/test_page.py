@@ -87,9 +87,9 @@ def test_a_real_model_opens_on_its_layers_and_leads_to_a_rule(show):
     model = transformers.TFAutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     head = {"nodes": {f"{model.name}/MatMul": "float32"}}
     forward = castwise.function(
-        lambda ids: model(ids).logits, "allow_mix_precision_bf16", policy=head, target="gpu-8.0"
+        lambda ids: model(ids).logits, "allow_mix_precision_bf16", policy=head, target="cpu-bf16"
     )
-    forward.get_concrete_function(tf.TensorSpec([1, 8], tf.int32))
+    forward.get_concrete_function(tf.TensorSpec([16, 8], tf.int32))
     page = show(castwise.plans()[-1])
     assert page.inner_text("h1") == model.name and page.title().startswith(model.name)
     assert {f"h_._{i}/" for i in range(6)} <= set(page.locator(".scope b").all_inner_texts())
