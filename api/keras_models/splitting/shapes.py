@@ -278,7 +278,11 @@ def _strided_slice(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
 
 @_rule("Where")
 def _where(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
-    layout = Layout(selection=Selection(_expression(op.inputs[0]), inputs[0].sources))
+    mask = op.inputs[0]
+    # The same elements are selected in the same order, whatever the mask's shape.
+    while mask.op.type == "Reshape":
+        mask = mask.op.inputs[0]
+    layout = Layout(selection=Selection(_expression(mask), inputs[0].sources))
     return None if isinstance(inputs[0], Indices) else Indices(layout=layout, column=inputs[0].axis)
 
 
@@ -309,6 +313,17 @@ def _own_rows(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
             is_own and (indices.column is None or op.inputs[1].shape[-1] == 1),
         )
     return rows.but(axis=axis, layout=indices.layout) if is_own else None
+
+
+@_rule("ScatterNd")
+def _back_in_place(op: tf.Operation, inputs: Sequence[Any]) -> Relation | None:
+    """Selected rows return to their examples, as under Keras 2's `ignore_class`."""
+    indices, rows, shape = inputs
+    batch = _batch_entry(shape)
+    if not (batch and isinstance(indices, Indices) and type(rows) is Rows and indices.layout.selection):
+        return None
+    is_own = rows.axis == indices.axis and rows.layout.matches(indices.layout) and batch[0] == indices.column
+    return rows.but(axis=batch[0], layout=batch[1]) if is_own else None
 
 
 @_rule("Squeeze")
