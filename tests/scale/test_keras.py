@@ -120,6 +120,9 @@ def test_a_finite_loss_leaves_the_gradient_to_blame(family, xla, caplog, capfd):
     options = compiled(xla)
     model.compile(family.wrap(scale=4), lambda y, predicted: tf.sqrt(predicted - predicted), **options)
     model.fit(*family.batch(1, size=64), batch_size=8, verbose=0)
+    if xla and not family.modern:
+        # `fit` does not call a legacy optimizer when it ends.
+        assert family.value(model.optimizer.skipped_steps) == 8
     said = caplog.text + capfd.readouterr().err
     assert said.count("that of hidden/kernel. The loss is finite") == 1 and "forward pass" not in said
 

@@ -159,8 +159,9 @@ def test_changing_shapes_end_the_compiling():
         for size in np.repeat(np.arange(1, 150), 3):
             assert np.allclose(step(tf.zeros([size, 8])), np.tanh(2))
     """
-    verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "device_compilation_profiler=1"}
-    assert 1 < run_script(script, env=verbose).stderr.count("] Compiled cluster_") <= 12
+    modules = "device_compilation_profiler=1,xla_compilation_cache=1"
+    log = run_script(script, env={"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": modules}).stderr
+    assert 1 < log.lower().count("] compiled cluster_") <= 12
 
 
 @pytest.mark.slow

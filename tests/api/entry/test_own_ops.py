@@ -253,7 +253,7 @@ def test_an_export_is_differentiable_and_no_later_pass_lowers_its_decompositions
 
 
 @pytest.mark.slow
-@since(7, "a converter that takes a trackable")
+@since(13, "a converter that takes casts to float16")
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_tflite_converts_it(is_nested):
     def chain(x):

@@ -47,7 +47,9 @@ def test_a_training_step_is_cured_or_names_the_op_and_leaves_the_weights(entry):
             ):
                 run(LARGE)
         before, after = run(LARGE)
-    assert (before == latest).all() and np.isfinite(after).all() and (after != before).any()
+    # XLA may compute the result and the variable apart, and fuse a multiplication into only one.
+    np.testing.assert_allclose(before, latest, rtol=1e-6)
+    assert np.isfinite(after).all() and (after != before).any()
 
 
 @entries("session", "function", "function compiled")

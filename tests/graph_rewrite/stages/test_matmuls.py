@@ -74,7 +74,10 @@ def test_a_convolution_and_its_gradients(stride):
 
     forms = {node.attr["form"].s for node in lowered(step, normal(2, 9, 9, 8))[0]}
     assert forms == {b"convolution", b"input_gradient", b"filter_gradient"}
-    assert lowered(step, normal(2, 9, 9, 8), target="cpu-amx")[0] == []
+    # Only traced, since TensorFlow's own kernel may need the target's instructions.
+    castwise.function(step, **{**BF16, "target": "cpu-amx"}).get_concrete_function(normal(2, 9, 9, 8))
+    plan = castwise.plans()[-1]
+    assert plan.flops_lowered == 1 and "matmul" not in {edit.kind for edit in plan.edits}
 
 
 def test_padding_a_batch_norm_a_residual_and_an_activation_join_a_convolution():
