@@ -9,7 +9,7 @@ from tensorflow.python.eager import context
 
 import castwise
 import castwise.cli
-from support import graphs, needs_tf2, run_script, since, v1
+from support import RELEASE, graphs, needs_tf2, run_script, since, v1
 
 pytestmark = [needs_tf2, since(9, "bfloat16 kernels"), pytest.mark.usefixtures("clean_process")]
 BF16 = {"precision_mode": "allow_mix_precision_bf16", "target": "cpu-bf16", "verify": False}
@@ -74,10 +74,12 @@ def test_a_convolution_and_its_gradients(stride):
 
     forms = {node.attr["form"].s for node in lowered(step, normal(2, 9, 9, 8))[0]}
     assert forms == {b"convolution", b"input_gradient", b"filter_gradient"}
-    # Only traced, since TensorFlow's own kernel may need the target's instructions.
     castwise.function(step, **{**BF16, "target": "cpu-amx"}).get_concrete_function(normal(2, 9, 9, 8))
     plan = castwise.plans()[-1]
     assert plan.flops_lowered == 1 and "matmul" not in {edit.kind for edit in plan.edits}
+    # In these releases, TensorFlow's own kernel needs the target's instructions.
+    if RELEASE not in ((2, 9), (2, 10)):
+        assert lowered(step, normal(2, 9, 9, 8), target="cpu-amx")[0] == []
 
 
 def test_padding_a_batch_norm_a_residual_and_an_activation_join_a_convolution():
