@@ -90,11 +90,8 @@ def main() -> int:
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     machine = survey()
-    families, variant = (
-        machine["families"],
-        "auto" if machine["has_bfloat16"] or machine["has_gpu"] else "bf16",
-    )
-    known = [model for family, models in families.items() if family != GPU for model in models]
+    variant = "auto" if machine["has_bfloat16"] or machine["has_gpu"] else "bf16"
+    known = [model for family, models in machine["families"].items() if family != GPU for model in models]
     print("| | checks, s | step, s | pass, s | of allowance | lowered | back for error | back for speed |")
     print("|---" * 8 + "|")
     failed = False
